@@ -106,7 +106,7 @@ class _Kernel:
 
     def calls(self, layer: Layer) -> list[Call]:
         layout, weights = self._layout, layer.weights
-        bias = None if layer.bias is None else View.of(layer.bias)
+        bias = View.of(layer.bias) if isinstance(layer.bias, torch.Tensor) else layer.bias
         rest = [_place(view) for view in (bias, layer.residual, layer.out) if view]
         if isinstance(weights, torch.Tensor) and layout.packed_bytes:
             packed = Place(Buffer(layout.packed_bytes, self._pack(weights)))

@@ -1,8 +1,7 @@
 """Imports an ONNX file. ONNX Runtime is the judge of every node, and folds the constant ones."""
 
-import math
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +11,14 @@ import onnxruntime
 import torch
 from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
-from tvm import relax
-from tvm.ir import GenericConst
-from tvm.relax.frontend.onnx import onnx_frontend
 
-from rlens_tvm.aot.graph import Graph, Node, Selection, Unsupported, constant
-from rlens_tvm.aot.relax import translate
+from rlens_tvm.aot.graph import Graph, Node, Selection, constant
+from rlens_tvm.aot.onnx_operators import TRANSLATORS
 from rlens_tvm.aot.selecting import fixed_shape, float_input, require_names
+from rlens_tvm.aot.translating import Call, translate
 from rlens_tvm.core.errors import InputError, quote
 
-OLDEST_OPSET = 13  # that TVM's converters all know; an older model is upgraded first
+OLDEST_OPSET = 13  # that the translators know; an older model is upgraded first
 _OF_SHAPE_ALONE = ("Shape", "Size")
 
 
@@ -42,7 +39,7 @@ def read_onnx(path: Path, selection: Selection) -> Graph:
     # With no selection, an input that nothing uses keeps its place among the arguments.
     for name in (n for n in fed if n in wanted or not (selection.inputs or selection.outputs)):
         dtype, declared = _declared(types.get(name))
-        nodes[name] = float_input(name, dtype, fixed_shape(name, declared, selection), len(nodes))
+        nodes[name] = float_input(name, dtype, fixed_shape(name, declared, selection))
     inputs = dict(nodes)
     for name in wanted.intersection(weights):
         nodes[name] = constant(numpy_helper.to_array(weights[name]).copy())
@@ -89,86 +86,68 @@ def _declared(kind: Any) -> tuple[str, list[int | str] | None]:
 
 
 def _import(model: Any, node: Any, nodes: dict[str, Node], wanted: set[str]) -> dict[str, Node]:
-    attributes = {a.name: helper.get_attribute_value(a) for a in node.attribute}
-    shown = (
-        f"{k}={v.decode(errors='replace') if isinstance(v, bytes) else v}"
-        for k, v in attributes.items()
-    )
-    what = f"node {quote(node.name or node.output[0])} ({quote(' '.join([node.op_type, *shown]))})"
+    attributes = {attribute.name: _value(attribute) for attribute in node.attribute}
+    domain = node.domain.removeprefix("ai.onnx") and f"{node.domain}."
+    shown = " ".join([domain + node.op_type, *(f"{k}={v}" for k, v in attributes.items())])
+    what = f"node {quote(node.name or node.output[0])} ({quote(shown)})"
     names = {n: name for n, name in enumerate(node.output) if name in wanted and name not in nodes}
     try:
-        operands = [nodes[name] if name else None for name in node.input]
-        expected = dict(zip(names, _run(model, node, nodes, list(names.values())), strict=True))
+        operands = {name: nodes[name] for name in node.input if name}
+        session = _session(model, node, operands)
+
+        def reference(probe: Mapping[Node, torch.Tensor]) -> dict[int, torch.Tensor]:
+            feeds = {k: probe.get(x, x.value).contiguous().numpy() for k, x in operands.items()}
+            asked = {0: node.output[0], **names} if node.output[0] else names
+            results = session.run(list(asked.values()), feeds)
+            return dict(zip(asked, map(torch.from_numpy, results), strict=True))
+
+        known = reference({})
     except Exception as error:  # ONNX Runtime's errors have no common base
         raise InputError(f"cannot import {what}: ONNX Runtime cannot run it: {error}") from None
-    is_random = node.op_type.startswith(("Random", "Bernoulli", "Multinomial"))
-    fixed = all(operand.is_constant for operand in operands if operand)
-    if node.op_type in _OF_SHAPE_ALONE or (fixed and not is_random):
-        return {name: constant(expected[n]) for n, name in names.items()}
-    found = translate(what, operands, partial(_convert, node, _opset(model)), expected)
+    fixed = all(operand.is_constant for operand in operands.values())
+    if node.op_type in _OF_SHAPE_ALONE or (fixed and not _varies(node, operands)):
+        return {name: constant(known[n]) for n, name in names.items()}
+    inputs = [operands.get(name) for name in node.input]
+    while inputs and inputs[-1] is None:
+        inputs.pop()
+    call = Call(list(operands.values()), inputs, attributes, _defaults(node, _opset(model)))
+    found = translate(what, TRANSLATORS.get(domain + node.op_type), call, reference)
     return {name: found[n] for n, name in names.items()}
 
 
-def _run(model: Any, node: Any, nodes: dict[str, Node], names: list[str]) -> list[torch.Tensor]:
-    feeds = {name: nodes[name].value.contiguous().numpy() for name in node.input if name}
+def _varies(node: Any, operands: Mapping[str, Node]) -> bool:
+    """Whether it may draw random numbers, and so cannot be folded into a constant."""
+    if node.op_type == "Dropout":
+        return any(name and operands[name].number for name in node.input[2:])
+    inner = (step for attribute in node.attribute for step in attribute.g.node)
+    draws = node.op_type.startswith(("Random", "Bernoulli", "Multinomial"))
+    return draws or any(step.op_type == "Dropout" or _varies(step, {}) for step in inner)
+
+
+def _value(attribute: Any) -> Any:
+    value = helper.get_attribute_value(attribute)
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def _defaults(node: Any, opset: int) -> dict[str, Any]:
+    with suppress(onnx.defs.SchemaError):  # ONNX has none for other domains' operators
+        attributes = onnx.defs.get_schema(node.op_type, opset, node.domain).attributes
+        return {k: _value(a.default_value) for k, a in attributes.items() if a.default_value.type}
+    return {}
+
+
+def _session(model: Any, node: Any, operands: Mapping[str, Node]) -> Any:
     inputs = [
-        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(a.dtype), a.shape)
-        for name, a in feeds.items()
+        helper.make_tensor_value_info(
+            name, helper.np_dtype_to_tensor_dtype(x.value.numpy().dtype), x.shape
+        )
+        for name, x in operands.items()
     ]
-    outputs = list(map(helper.make_empty_tensor_value_info, names))
+    outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
     graph = helper.make_graph([node], "node", inputs, outputs)
     alone = helper.make_model(graph, opset_imports=model.opset_import, ir_version=10)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    session = onnxruntime.InferenceSession(
+    return onnxruntime.InferenceSession(
         alone.SerializeToString(), options, ["CPUExecutionProvider"]
     )
-    return [torch.from_numpy(array) for array in session.run(names, feeds)]
-
-
-def _convert(node: Any, opset: int, builder: Any, operands: list[Any]) -> Any:
-    if node.op_type not in onnx_frontend._get_convert_map():
-        raise Unsupported("there is no kernel for it")
-    importer = onnx_frontend.ONNXGraphImporter({}, "float32")
-    importer.bb, attributes = builder, importer._parse_attr(node.attribute)
-    inputs = onnx_frontend.onnx_input(operands)
-    # TVM turns these into loops that cannot be told apart afterwards.
-    if node.op_type == "Clip":
-        return relax.op.clip(inputs[0], _fixed(inputs[1], -math.inf), _fixed(inputs[2], math.inf))
-    if node.op_type == "Gather":
-        return relax.op.take(inputs[0], inputs[1], attributes.get("axis", 0))
-    if node.op_type == "Pad":
-        return _pad(inputs, attributes.get("mode", b"constant").decode())
-    if (mode := attributes.get("auto_pad", b"")).startswith(b"SAME"):
-        attributes |= {"auto_pad": b"NOTSET", "pads": _same_padding(inputs, attributes, mode)}
-    attributes["tvm_custom"] = {"name": node.name, "num_outputs": len(node.output)}
-    return importer._convert_operator(node.op_type, inputs, attributes, opset)
-
-
-def _fixed(operand: Any, default: Any) -> Any:
-    if operand is not None and not isinstance(operand, GenericConst):
-        raise Unsupported("its sizes and bounds must be constants")
-    if operand is None:
-        return default
-    array = operand.value.numpy()
-    return array.item() if isinstance(default, float) else array.tolist()
-
-
-def _pad(inputs: Any, mode: str) -> Any:
-    rank, sizes = inputs[0].ty.ndim, _fixed(inputs[1], [])
-    axes, sides = _fixed(inputs[3], range(rank)), [0] * 2 * rank
-    for number, axis in enumerate(axes):
-        sides[2 * (axis % rank)], sides[2 * (axis % rank) + 1] = sizes[number :: len(axes)]
-    return relax.op.nn.pad(inputs[0], sides, mode, _fixed(inputs[2], 0.0))
-
-
-def _same_padding(inputs: Any, attributes: dict[str, Any], mode: bytes) -> list[int]:
-    sizes = [int(size) for size in inputs[0].ty.shape.values[2:]]
-    taps = attributes.get("kernel_shape") or [int(size) for size in inputs[1].ty.shape.values[2:]]
-    strides, gaps = (attributes.get(name, [1] * len(sizes)) for name in ("strides", "dilations"))
-    totals = [
-        max(0, (size - 1) // stride * stride + (count - 1) * gap + 1 - size)
-        for size, count, stride, gap in zip(sizes, taps, strides, gaps, strict=True)
-    ]
-    less, more = [total // 2 for total in totals], [total - total // 2 for total in totals]
-    return less + more if mode == b"SAME_UPPER" else more + less

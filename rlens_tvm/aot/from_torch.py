@@ -1,11 +1,8 @@
-"""Imports what torch.export makes. torch judges every node, and folds the constant ones."""
+"""Imports what torch.export makes."""
 
-import math
-import operator
 import warnings
 import zipfile
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +10,11 @@ import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
-from tvm import relax
-from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
 
-from rlens_tvm.aot.graph import Graph, Node, Selection, Unsupported, constant
-from rlens_tvm.aot.relax import translate
+from rlens_tvm.aot.graph import Graph, Node, Selection, constant
 from rlens_tvm.aot.selecting import fixed_shape, float_input, require_names
+from rlens_tvm.aot.torch_nodes import decompositions, import_node
 from rlens_tvm.core.errors import InputError, quote
-
-_OF_SHAPE_ALONE = ("full_like", "empty_like", "sym_size", "sym_numel")
 
 
 def read_pt2(path: Path, selection: Selection) -> Graph:
@@ -45,7 +38,7 @@ def export_module(
 
 
 def read_program(program: ExportedProgram, selection: Selection) -> Graph:
-    program = in_core_operators(_with_fixed_shapes(program, selection))
+    program = _in_core_operators(_with_fixed_shapes(program, selection))
     by_name = {node.name: node for node in program.graph.nodes if node.op != "output"}
     results = _results(program)
     require_names(selection, [*results, *by_name])
@@ -56,11 +49,11 @@ def read_program(program: ExportedProgram, selection: Selection) -> Graph:
         if node in wanted and node not in fed:
             wanted.update(node.all_input_nodes)
 
-    nodes: dict[fx.Node, Any] = {node: constant(value) for node, value in weights(program).items()}
+    nodes: dict[fx.Node, Any] = {node: constant(value) for node, value in _weights(program).items()}
     inputs: dict[str, Node] = {}
     for node in (n for n in fed if n in wanted or not (selection.inputs or selection.outputs)):
         dtype, shape = str(node.meta["val"].dtype).removeprefix("torch."), node.meta["val"].shape
-        inputs[node.name] = nodes[node] = float_input(node.name, dtype, shape, len(inputs))
+        inputs[node.name] = nodes[node] = float_input(node.name, dtype, shape)
     for node in program.graph.nodes:
         if node in wanted and node not in nodes:
             nodes[node] = import_node(node, nodes)
@@ -69,20 +62,19 @@ def read_program(program: ExportedProgram, selection: Selection) -> Graph:
     return Graph(inputs, {name: nodes[node] for name, node in outputs.items()})
 
 
-def in_core_operators(program: ExportedProgram) -> ExportedProgram:
-    table = torch.export.default_decompositions()
-    table[torch.ops.aten._safe_softmax.default] = _safe_softmax
+def _in_core_operators(program: ExportedProgram) -> ExportedProgram:
     with warnings.catch_warnings(action="ignore"):
-        program = program.run_decompositions(table)
+        program = program.run_decompositions(dict(decompositions()))
     for spec in program.graph_signature.output_specs:
         if spec.kind != OutputKind.USER_OUTPUT:
+            advice = "; if it is in training mode, call eval() first" * ("running_" in spec.target)
             raise InputError(
-                f"the model changes {quote(spec.target)} as it runs; call eval() first"
+                f"the model changes {quote(spec.target)} as it runs, and a library cannot{advice}"
             )
     return program
 
 
-def weights(program: ExportedProgram) -> dict[fx.Node, Tensor]:
+def _weights(program: ExportedProgram) -> dict[fx.Node, Tensor]:
     stored = {**program.state_dict, **program.constants}
     pairs = zip(
         program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True
@@ -90,55 +82,6 @@ def weights(program: ExportedProgram) -> dict[fx.Node, Tensor]:
     return {
         node: stored[spec.target].detach().cpu() for node, spec in pairs if spec.target in stored
     }
-
-
-def evaluate(node: fx.Node, value_of: Any) -> Any:
-    arguments, keywords = fx.map_arg((node.args, node.kwargs), value_of)
-    # Our values need not have the strides that would let torch view them in another shape.
-    target: Any = torch.reshape if node.target is torch.ops.aten.view.default else node.target
-    return target(*arguments, **keywords)
-
-
-def import_node(node: fx.Node, nodes: Any) -> Any:
-    """Our node for torch's; for one with several results, those that are used, by position."""
-    if node.target is operator.getitem:
-        return nodes[node.args[0]][node.args[1]]
-    name = getattr(node.target, "__name__", str(node.target))
-    shown = [str(a) for a in node.args if not isinstance(a, fx.Node)] + [
-        f"{k}={v}" for k, v in node.kwargs.items()
-    ]
-    what = f"node {quote(node.name)} ({quote(' '.join([name, *shown]))})"
-    if not isinstance(node.target, torch._ops.OpOverload) or name.startswith("as_strided"):
-        raise InputError(f"cannot import {what}: there is no kernel for it")
-    if torch.Tag.nondeterministic_seeded in node.target.tags:
-        raise InputError(f"cannot import {what}: it draws random numbers; call eval() first")
-    operands = [nodes[source] for source in node.all_input_nodes]
-    value = evaluate(node, lambda source: nodes[source].value)
-    several = isinstance(value, tuple | list)
-    expected: dict[Any, Any] = (
-        {user.args[1]: value[user.args[1]] for user in node.users} if several else {0: value}
-    )
-    if name.startswith(_OF_SHAPE_ALONE) or all(operand.is_constant for operand in operands):
-        found = {position: constant(result) for position, result in expected.items()}
-    else:
-        found = translate(what, operands, partial(_convert, node, name), expected)
-    return found if several else found[0]
-
-
-def _convert(node: fx.Node, name: str, builder: Any, operands: list[Any]) -> Any:
-    if name == "amax.default":  # TVM lacks it, and attention needs it
-        return relax.op.max(operands[0], *node.args[1:])
-    importer = ExportedProgramImporter()
-    if name not in importer.convert_map:
-        raise Unsupported("there is no kernel for it")
-    importer.block_builder = builder
-    importer.env = dict(zip(node.all_input_nodes, operands, strict=True))
-    return importer.convert_map[name](node)
-
-
-def _safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
-    """Attention's softmax, which gives zeros for a row that is all masked."""
-    return torch.where(x.amax(dim, keepdim=True) == -math.inf, 0.0, x.softmax(dim, dtype))
 
 
 def _arguments(program: ExportedProgram) -> dict[str, Any]:

@@ -23,7 +23,7 @@ def fuse_constant(layer: Layer, seen: View, op: str, value: Tensor) -> bool:
     """A bias, or a half of batch norm. `seen` is the layer's output as the node sees it."""
     w = layer.workload
     vector = _by_channel(layer, seen, value.float())
-    if vector is None or w.act != "none":
+    if vector is None or w.act != "none" or isinstance(layer.bias, View):
         return False
     if op in ("add", "subtract"):
         vector = vector if op == "add" else -vector
@@ -51,10 +51,22 @@ def fuse_residual(layer: Layer, seen: View, other: View) -> bool:
     return True
 
 
+def fuse_bias(layer: Layer, seen: View, bias: View) -> bool:
+    """One whose values are known only when it runs."""
+    w, places = layer.workload, torch.arange(bias.form.numel(), dtype=torch.float32)
+    if w.bias or w.act != "none" or not bias.form.is_contiguous():
+        return False
+    vector = _by_channel(layer, seen, places.view(bias.form.shape))
+    if vector is None or not vector.equal(places):
+        return False
+    layer.workload, layer.bias = replace(w, bias=True), bias
+    return True
+
+
 def _by_channel(layer: Layer, seen: View, value: Tensor) -> Tensor | None:
     """`value` as one number for each output channel, if it is that."""
     channels = layer.workload.tensors[-1].shape[-1]
-    laid_out = torch.empty(seen.form.numel())
+    laid_out = value.new_empty(seen.form.numel())
     laid_out.as_strided(seen.form.shape, seen.form.stride()).copy_(value)
     rows = laid_out.view(-1, channels)
     return rows[0].clone() if (rows == rows[0]).all() else None

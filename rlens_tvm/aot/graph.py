@@ -1,12 +1,10 @@
 """A model in the few operators that we compile.
 
-Every node carries its value for one set of example inputs. That gives shapes, folds constants, and
-lets an importer compare each node with what the model's own framework makes of it.
+Every node carries a value. A constant's is its own; any other's gives only its shape and type.
 """
 
 import math
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +19,11 @@ from rlens_tvm.core.workload import Pair
 class Unsupported(Exception):
     """Its message says what we cannot do. The importer adds which node asked for it."""
 
+    @classmethod
+    def of_type(cls, value: Tensor) -> "Unsupported":
+        kind = str(value.dtype).removeprefix("torch.") if value.numel() else "empty"
+        return cls(f"a tensor of it is {kind}, and models are compiled in float32")
+
 
 @dataclass(eq=False)
 class Node:
@@ -28,6 +31,32 @@ class Node:
     value: Tensor
     inputs: tuple["Node", ...] = ()
     attrs: dict[str, Any] = field(default_factory=dict)
+
+    @staticmethod
+    def of(operand: "Operand") -> "Node":
+        if isinstance(operand, Node):
+            return operand
+        dtype = torch.bool if isinstance(operand, bool) else torch.float32
+        return constant(torch.tensor(operand, dtype=dtype))
+
+    def __add__(self, other: "Operand") -> "Node":
+        return apply("add", self, other)
+
+    def __sub__(self, other: "Operand") -> "Node":
+        return apply("subtract", self, other)
+
+    def __mul__(self, other: "Operand") -> "Node":
+        return apply("multiply", self, other)
+
+    def __truediv__(self, other: "Operand") -> "Node":
+        return apply("divide", self, other)
+
+    def __neg__(self) -> "Node":
+        return apply("negative", self)
+
+    @property
+    def rank(self) -> int:
+        return self.value.ndim
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -41,6 +70,10 @@ class Node:
     def number(self) -> float | None:
         """The value of a constant with one element."""
         return float(self.value) if self.is_constant and self.value.numel() == 1 else None
+
+
+Operand = Node | float
+CARRIED = (torch.float32, torch.bool)  # the types of what is not constant
 
 
 @dataclass(frozen=True)
@@ -57,17 +90,27 @@ class Graph:
     inputs: dict[str, Node]
     outputs: dict[str, Node]
 
-    def in_order(self) -> tuple[list[Node], Counter[Node]]:
-        """What the outputs need, inputs before their users, and how often each node is used."""
-        order: dict[Node, None] = {}
-        uses, pending = Counter(self.outputs.values()), list(self.outputs.values())[::-1]
-        while pending:
-            if waiting := [node for node in pending[-1].inputs if node not in order]:
-                pending += waiting[::-1]
-            elif (node := pending.pop()) not in order:
-                order[node] = None
-                uses.update(node.inputs)
-        return list(order), uses
+
+def in_order(outputs: Sequence[Node], given: Collection[Node] = ()) -> list[Node]:
+    """What the outputs need besides the `given` nodes, inputs before their users."""
+    order, pending = dict.fromkeys(given), list(outputs)[::-1]
+    while pending:
+        if pending[-1] in order:
+            pending.pop()
+        elif waiting := [node for node in pending[-1].inputs if node not in order]:
+            pending += waiting[::-1]
+        else:
+            order[pending.pop()] = None
+    return list(order)[len(given) :]
+
+
+def evaluate(outputs: Sequence[Node], given: Mapping[Node, Tensor]) -> list[Tensor]:
+    """What torch makes of our operators, from those values."""
+    values = dict(given)
+    for node in in_order(outputs, given):
+        inputs = (values[source] for source in node.inputs)
+        values[node] = _MEANINGS[node.op](*inputs, **node.attrs) if node.inputs else node.value
+    return [values[node] for node in outputs]
 
 
 @dataclass(frozen=True)
@@ -84,22 +127,27 @@ def constant(value: Any) -> Node:
     return Node("constant", torch.as_tensor(value))
 
 
-def example_input(name: str, shape: Sequence[int], number: int) -> Node:
+def new_input(name: str, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Node:
     if math.prod(shape) >> 29 or 0 in shape:
         raise InputError(
             f"the input {name} must have from 1 to 2^29 elements, not {math.prod(shape)}"
         )
-    return Node("input", torch.randn(tuple(shape), generator=torch.Generator().manual_seed(number)))
+    return Node("input", torch.zeros((), dtype=dtype).expand(tuple(shape)))
 
 
-def apply(op: str, *inputs: Node, **attrs: Any) -> Node:
-    value = (ELEMENTWISE.get(op) or _OTHERS[op])(*(node.value for node in inputs), **attrs)
+def apply(op: str, *operands: Operand, **attrs: Any) -> Node:
+    inputs = tuple(map(Node.of, operands))
+    value = _MEANINGS[op](*(node.value for node in inputs), **attrs)
     if all(node.is_constant for node in inputs):
         return constant(value)
-    if value.dtype not in (torch.float32, torch.bool) or not value.numel():
-        kind = str(value.dtype).removeprefix("torch.") if value.numel() else "empty"
-        raise Unsupported(f"its result is {kind}, and models are compiled in float32")
-    return Node(op, value, inputs, attrs)
+    if value.dtype not in CARRIED or not value.numel():
+        raise Unsupported.of_type(value)
+    # The library computes in float32 alone: it could not compare with these, or add truth values.
+    for wide in (node.value for node in inputs if node.value.dtype == torch.float64 and node.rank):
+        raise Unsupported.of_type(wide)
+    if op == "add" and value.dtype == torch.bool:
+        return apply("logical_or", *inputs)
+    return Node(op, value.new_zeros(()).expand(value.shape), inputs, attrs)
 
 
 def as_float(node: Node) -> Node:
@@ -120,25 +168,23 @@ def _conv(x: Tensor, weights: Tensor, window: Window, groups: int) -> Tensor:
 def _pool(
     x: Tensor, kind: str, size: Pair, window: Window, out: Pair, counts_padding: bool
 ) -> Tensor:
-    """Windows may hang over the padding's far edge. What they meet there never counts."""
-
-    def windows(image: Tensor, fill: float) -> Tensor:
-        image = _padded(image, (0, 0), [s + k * d for s, k, d in _axes(size, window)], fill)
-        for axis, (stride, taps, gap) in enumerate(_axes(size, window), start=2):
-            image = image.unfold(axis, (taps - 1) * gap + 1, stride)[..., ::gap]
-        return image[:, :, : out[0], : out[1]]
-
-    def with_padding(image: Tensor, fill: float) -> Tensor:
-        return _padded(image, window.before, window.after, fill)
-
-    if kind == "max":
-        return windows(with_padding(x, -math.inf), -math.inf).amax((4, 5))
-    counts = windows(with_padding(torch.ones_like(x[:1, :1]), counts_padding), 0).sum((4, 5))
-    return windows(with_padding(x, 0), 0).sum((4, 5)) / counts
-
-
-def _axes(size: Pair, window: Window) -> list[tuple[int, int, int]]:
-    return list(zip(window.stride, size, window.dilation, strict=True))
+    """`kind` is max, sum or avg. What a window meets beyond the padding never counts."""
+    neutral = -math.inf if kind == "max" else 0.0
+    settings = size, out, window.stride, window.dilation, window.before, window.after
+    for axis, (taps, count, stride, gap, before, after) in enumerate(
+        zip(*settings, strict=True), 2
+    ):
+        length, results = x.shape[axis], []
+        for start in range(-before, count * stride - before, stride):
+            places = range(start, min(start + taps * gap, length + after), gap)
+            inside = [place for place in places if 0 <= place < length]
+            met = x.index_select(axis, torch.tensor(inside, dtype=torch.int64))
+            met = _padded(met.movedim(axis, -1), [0], [1], neutral)
+            total = met.amax(-1) if kind == "max" else met.sum(-1)
+            counted = len(places if counts_padding else inside)
+            results.append(total / counted if kind == "avg" else total)
+        x = torch.stack(results, axis)
+    return x
 
 
 # native/model/operators.h has a function for each. There, truth is the number 1.
@@ -148,6 +194,7 @@ ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
         for name in (
             *("add", "subtract", "multiply", "divide", "maximum", "minimum", "negative", "abs"),
             *("sqrt", "rsqrt", "exp", "log", "sin", "cos", "erf", "tanh", "sigmoid", "relu"),
+            *("expm1", "log1p"),
             *("floor", "ceil", "clip", "where", "less", "less_equal", "greater", "greater_equal"),
             *("not_equal", "logical_not", "logical_and", "logical_or"),
         )
@@ -164,7 +211,8 @@ VIEWS: dict[str, Callable[..., Tensor]] = {
     "slice": lambda x, slices: x[slices],
     "broadcast": lambda x, shape: x.expand(shape),
 }
-_OTHERS: dict[str, Callable[..., Tensor]] = {
+_MEANINGS: dict[str, Callable[..., Tensor]] = {
+    **ELEMENTWISE,
     **VIEWS,
     "reshape": lambda x, shape: x.reshape(shape),
     "concat": lambda *parts, axis: torch.cat(parts, axis),

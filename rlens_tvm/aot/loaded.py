@@ -32,8 +32,8 @@ class LoadedModel:
 
     def __call__(self, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The arguments must have the library's shapes."""
-        inputs = [argument.float().contiguous() for argument in arguments]
-        results = [torch.empty(shape, dtype=torch.float32) for shape in self._shapes]
+        inputs = [argument.float().resolve_neg().contiguous() for argument in arguments]
+        results = [torch.empty(shape, dtype=torch.float32, device="cpu") for shape in self._shapes]
         ports = self._table(*(tensor.data_ptr() for tensor in (*inputs, *results)))
         with self._lock:
             _require_no(self._run(self._instance, ports, 0, self._calls))

@@ -20,7 +20,8 @@ def overwritten(program: Program, able: Collection[Workload]) -> dict[Buffer, Bu
         if not isinstance(step, Layer):
             needed.update(view.buffer for view in step.tensors)
             continue
-        needed.update(view.buffer for view in (step.data, step.weights) if isinstance(view, View))
+        read = step.data, step.weights, step.bias
+        needed.update(view.buffer for view in read if isinstance(view, View))
         if step.residual:
             out, old = step.out.buffer, step.residual.buffer
             is_free = old not in needed and old.content is None and out not in ports

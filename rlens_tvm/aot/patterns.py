@@ -3,31 +3,42 @@
 import math
 from dataclasses import replace
 
-from rlens_tvm.aot.graph import Node, Window, apply
+from rlens_tvm.aot.graph import Graph, Node, apply, in_order
 
 
-def convolve(x: Node, weights: Node, window: Window, groups: int) -> Node:
+def simplify(graph: Graph) -> Graph:
+    new: dict[Node, Node] = {}
+    for old in in_order(list(graph.outputs.values())):
+        node = replace(old, inputs=tuple(map(new.__getitem__, old.inputs))) if old.inputs else old
+        new[old] = _PATTERNS.get(node.op, lambda _: None)(node) or node
+    return Graph(graph.inputs, {name: new[node] for name, node in graph.outputs.items()})
+
+
+def _padded_conv(conv: Node) -> Node | None:
     """Takes over the zero padding that Keras writes as a layer of its own."""
+    (x, weights), window = conv.inputs, conv.attrs["window"]
     turned = x.op == "permute" and x.inputs[0].op == "pad"
     pad, axes = (x.inputs[0], x.attrs["axes"]) if turned else (x, range(4))
-    if pad.op == "pad" and pad.attrs["fill"] == 0:
-        sides = {side: [pad.attrs[side][axis] for axis in axes] for side in ("before", "after")}
-        if not any(size for sizes in sides.values() for size in sizes[:2]):
-            x = apply("permute", pad.inputs[0], axes=tuple(axes))
-            for side, (*_, rows, columns) in sides.items():
-                own = getattr(window, side)
-                window = replace(window, **{side: (own[0] + rows, own[1] + columns)})
-    return apply("conv", x, weights, window=window, groups=groups)
+    if pad.op != "pad" or pad.attrs["fill"] != 0:
+        return None
+    for side in ("before", "after"):
+        images, channels, rows, columns = (pad.attrs[side][axis] for axis in axes)
+        if images or channels:
+            return None
+        own = getattr(window, side)
+        window = replace(window, **{side: (own[0] + rows, own[1] + columns)})
+    inputs = apply("permute", pad.inputs[0], axes=tuple(axes)), weights
+    return replace(conv, inputs=inputs, attrs=conv.attrs | {"window": window})
 
 
-def multiply(a: Node, b: Node) -> Node:
+def _gelu(node: Node) -> Node | None:
     """Finds x * 0.5 * (1 + erf(x / sqrt 2)), in any order. ONNX had no Gelu before opset 20."""
-    for product, third in ((a, b), (b, a)):
+    for product, third in (node.inputs, node.inputs[::-1]):
         factors = [*product.inputs, third] if product.op == "multiply" else []
         for x in filter(None, map(_gated, factors)):
-            if x in factors and any(factor.number == 0.5 for factor in factors):
+            if x in factors and x.shape == node.shape and any(f.number == 0.5 for f in factors):
                 return apply("gelu", x)
-    return apply("multiply", a, b)
+    return None
 
 
 def _gated(node: Node) -> Node | None:
@@ -42,3 +53,6 @@ def _gated(node: Node) -> Node | None:
 def _other_than(node: Node, op: str, number: float) -> Node | None:
     pairs = [node.inputs, node.inputs[::-1]][: 1 if op == "divide" else 2] if node.op == op else []
     return next((x for x, c in pairs if math.isclose(c.number or 0, number, rel_tol=1e-6)), None)
+
+
+_PATTERNS = {"conv": _padded_conv, "multiply": _gelu}

@@ -5,14 +5,15 @@ that it is not in. Convolutions read and write channels-last, so between them no
 """
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from rlens_tvm.aot import fusing, routines
-from rlens_tvm.aot.graph import ELEMENTWISE, VIEWS, Graph, Node
+from rlens_tvm.aot import fusing, patterns, routines
+from rlens_tvm.aot.graph import ELEMENTWISE, VIEWS, Graph, Node, in_order
 from rlens_tvm.aot.program import Layer, Program, View
 from rlens_tvm.aot.routines import MAX_OPERANDS, Formula, Term, views_in
 from rlens_tvm.core.errors import InputError, quote
@@ -25,7 +26,7 @@ _FEW_ROWS = 4  # up to here the fastest kernels want each output's weights in on
 
 
 def plan(graph: Graph) -> Program:
-    program = _Planner(graph).program
+    program = _Planner(patterns.simplify(graph)).program
     fixed = [layer for layer in program.layers if layer.workload.const]
     if sum(layer.workload.tensors[1].nbytes for layer in fixed) > COLD_BYTES:
         for layer in fixed:
@@ -40,7 +41,8 @@ class _Planner:
         self._terms: dict[Node, Term] = dict(arguments)
         # Nodes that are the whole output of a layer, which nothing else has seen or will see.
         self._open: dict[Node, Layer] = {}
-        order, self._uses = graph.in_order()
+        order = in_order(outputs := list(graph.outputs.values()))
+        self._uses = Counter([*outputs, *(source for node in order for source in node.inputs)])
         for node in (node for node in order if node.inputs):
             kind = (
                 "elementwise" if node.op in ELEMENTWISE else "look" if node.op in VIEWS else node.op
@@ -127,6 +129,9 @@ class _Planner:
             if self._fuse(node, source):
                 self._keep_open(node, source)
                 return self._terms[source]
+        for source in node.inputs:  # what is broadcast is computed once, not for every element
+            if not source.is_constant and source.value.numel() < node.value.numel():
+                self._view(source)
         formula = Formula(node.op, tuple(map(self._term, node.inputs)))
         if len(list(views_in(formula))) <= MAX_OPERANDS:
             return formula
@@ -140,7 +145,8 @@ class _Planner:
         if other.is_constant:
             commutes = is_first or node.op in ("add", "multiply")
             return commutes and fusing.fuse_constant(layer, seen, node.op, other.value)
-        if node.op != "add" or not fusing.fuse_residual(layer, seen, self._view(other)):
+        ways = fusing.fuse_residual, fusing.fuse_bias
+        if node.op != "add" or not any(fuse(layer, seen, self._view(other)) for fuse in ways):
             return False
         self.program.steps.remove(layer)  # it now needs what was made after it
         self.program.steps.append(layer)

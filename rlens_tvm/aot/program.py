@@ -45,13 +45,13 @@ class View(NamedTuple):
 
 @dataclass(eq=False)
 class Layer:
-    """A step that a tuned kernel computes. Its weights are a tensor if they are fixed."""
+    """A step that a tuned kernel computes. Weights and bias are tensors if they are fixed."""
 
     workload: Workload
     data: View
     out: View
     weights: View | Tensor | None = None
-    bias: Tensor | None = None
+    bias: View | Tensor | None = None
     residual: View | None = None
 
 

@@ -70,7 +70,7 @@ def pool(source: View, out: View, attrs: dict[str, Any]) -> Routine:
     fields = sizes, attrs["out"], attrs["size"], window.stride, window.dilation
     axes = zip(*fields, window.before, window.after, strict=True)
     down, across = (f"(axis){{{', '.join(map(str, axis))}}}" for axis in axes)
-    kind = f"{int(attrs['kind'] == 'max')}, {int(attrs['counts_padding'])}"
+    kind = f"POOL_{attrs['kind'].upper()}, {int(attrs['counts_padding'])}"
     call = f"pool(t0, t1, {images}, {channels}, {down}, {across}, {kind}, thread, threads);"
     return Routine(call, [source, out])
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from rlens_tvm.aot.graph import Node, Selection, example_input
+from rlens_tvm.aot.graph import Node, Selection, new_input
 from rlens_tvm.core.errors import InputError, quote, suggest
 
 
@@ -28,10 +28,10 @@ def fixed_shape(name: str, declared: Sequence[int | str] | None, selection: Sele
     return [int(size) for size in given or declared or ()]
 
 
-def float_input(name: str, dtype: str, shape: Sequence[int], number: int) -> Node:
+def float_input(name: str, dtype: str, shape: Sequence[int]) -> Node:
     if dtype != "float32":
         raise InputError(
             f"the input {quote(name)} is {dtype}, and models are compiled in float32; "
             "--input can start from a later tensor"
         )
-    return example_input(quote(name), shape, number)
+    return new_input(quote(name), shape)

@@ -11,11 +11,11 @@ import torch
 from rlens_tvm.aot import header
 from rlens_tvm.aot.building import build_artifact, renamed
 from rlens_tvm.aot.driver import Library
-from rlens_tvm.aot.graph import Graph
+from rlens_tvm.aot.graph import Graph, evaluate
 from rlens_tvm.aot.header import ClassName
 from rlens_tvm.aot.loaded import LoadedModel
 from rlens_tvm.aot.planning import plan
-from rlens_tvm.aot.relax import agrees
+from rlens_tvm.aot.probes import agrees, probes, tells
 from rlens_tvm.api.models import compile_program, read_model
 from rlens_tvm.compiler.linking import archive
 from rlens_tvm.core.errors import FarmError, InputError, quote
@@ -81,7 +81,8 @@ def _export_model(
     program = plan(graph)
     prepare_folder(folder)
     library, target, choices = compile_program(program, options, str(name), quiet=quiet)
-    error = None if why_not_here(target) else _check(graph, library)
+    differences = {} if why_not_here(target) else _check(graph, library)
+    unchecked = [output for output in graph.outputs if output not in differences]
     counts = Counter(layer.workload for layer in program.layers)
     layers = [
         {
@@ -93,23 +94,27 @@ def _export_model(
         for w, c in choices.items()
     ]
     files = _write(folder, name, header.cpu_header(name, library, target), library.objects)
-    return Export(
-        **files, target=target.to_json(), **_sizes(library), layers=layers, difference=error
-    )
+    check = {"unchecked": unchecked, "difference": None if unchecked else max(differences.values())}
+    return Export(**files, target=target.to_json(), **_sizes(library), layers=layers, **check)
 
 
-def _check(graph: Graph, library: Library) -> float:
-    """The largest difference from what the model gave for the example inputs."""
-    results = LoadedModel(library)([node.value for node in graph.inputs.values()])
-    differences = []
-    for (name, node), got in zip(graph.outputs.items(), results, strict=True):
-        differences.append(float((got - node.value).nan_to_num(0, 0, 0).abs().max()))
-        if not agrees(got, node.value):
-            raise FarmError(
-                f"the library's {quote(name)} differs from the model's by {differences[-1]:.3g}, "
-                "so it was not written; try --no-winograd"
-            )
-    return max(differences)
+def _check(graph: Graph, library: Library) -> dict[str, float]:
+    """Each output's largest difference from the model's, on the first probe that can tell."""
+    model, differences = LoadedModel(library), dict[str, float]()
+    for probe in probes(list(graph.inputs.values())):
+        results = model(list(probe.values())), evaluate(list(graph.outputs.values()), probe)
+        for name, got, want in zip(graph.outputs, *results, strict=True):
+            if name in differences or not tells(want):
+                continue
+            differences[name] = float((got - want).where(got != want, 0).abs().max())
+            if not agrees(got, want):
+                raise FarmError(
+                    f"the library's {quote(name)} differs from the model's by "
+                    f"{differences[name]:.3g}, so it was not written; try --no-winograd"
+                )
+        if len(differences) == len(graph.outputs):
+            break
+    return differences
 
 
 def _export_artifact(path: Path, name: ClassName, folder: Path) -> Export:

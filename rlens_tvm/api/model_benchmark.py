@@ -8,7 +8,7 @@ import torch
 
 from rlens_tvm.aot.loaded import LoadedModel
 from rlens_tvm.aot.planning import plan
-from rlens_tvm.aot.relax import agrees
+from rlens_tvm.aot.probes import agrees, probes, tells
 from rlens_tvm.api.models import compile_program, read_model
 from rlens_tvm.core.errors import FarmError, InputError, quote
 from rlens_tvm.core.result import SCHEMA
@@ -33,10 +33,18 @@ def _bench(path: str, options: Options) -> dict[str, Any]:
         raise InputError(f"bench runs the model here, but it {reason}")
     from rlens_tvm.peers.onnx_runtime import model_call
 
-    feeds = {name: node.value for name, node in graph.inputs.items()}
-    ours = partial(LoadedModel(library, options.threads), list(feeds.values()))
-    theirs = model_call(path, feeds, options.threads)
-    pairs = list(zip(ours(), map(torch.from_numpy, theirs()), strict=True))
+    model = LoadedModel(library, options.threads)
+    for probe in probes(list(graph.inputs.values())):
+        feeds = dict(zip(graph.inputs, probe.values(), strict=True))
+        ours, theirs = (
+            partial(model, list(feeds.values())),
+            model_call(path, feeds, options.threads),
+        )
+        pairs = list(zip(ours(), map(torch.from_numpy, theirs()), strict=True))
+        if all(tells(want) for _, want in pairs):
+            break
+    else:
+        raise InputError(f"{quote(path)} gives NaNs or only zeros for every input that was tried")
     if not all(agrees(*pair) for pair in pairs):
         raise FarmError(f"our results for {quote(path)} differ from ONNX Runtime's")
     peers = [Peer("ours", "", ours), Peer("ONNX Runtime", "", theirs)]
@@ -46,6 +54,6 @@ def _bench(path: str, options: Options) -> dict[str, Any]:
         "threads": options.threads,
         "untuned": sum(not choice.tuned for choice in choices.values()),
         "scratch_bytes": library.arena_bytes + options.threads * library.thread_bytes,
-        "difference": max(float((a - b).abs().max()) for a, b in pairs),
+        "difference": max(float((a - b).where(a != b, 0).abs().max()) for a, b in pairs),
         **race_calls(peers, RACE_SECONDS, options.threads),
     }

@@ -68,6 +68,7 @@ class Export:
     scratch_bytes: int = 0
     layers: list[dict[str, Any]] = field(default_factory=list)
     difference: float | None = None
+    unchecked: list[str] = field(default_factory=list)
 
     @property
     def untuned(self) -> list[str]:

@@ -7,6 +7,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from rlens_tvm.core.errors import quote
 from rlens_tvm.core.result import Export, Result, chip
 from rlens_tvm.views import cells
 
@@ -90,8 +91,11 @@ def print_export(export: Export) -> None:
         lines.append(
             f"on random inputs it differs from the model by at most {export.difference:.2g}"
         )
-    elif export.layers:
-        lines.append("this machine cannot run it, so it has not been checked as a whole")
+    elif export.unchecked:
+        lines.append(
+            f"it could not check {', '.join(map(quote, export.unchecked))}: this machine cannot "
+            "run the library, or every input that was tried gave NaNs or only zeros"
+        )
     if export.untuned:
         lines.append(f"{len(export.untuned)} of {len(export.layers)} distinct layers are untuned:")
     for line in (*lines, *(f"  {workload}" for workload in export.untuned)):

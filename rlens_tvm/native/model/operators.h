@@ -54,6 +54,7 @@ UNARY(rsqrt, 1 / __builtin_sqrtf(x))
 UNARY(floor, __builtin_floorf(x))
 UNARY(ceil, __builtin_ceilf(x))
 UNARY(log, __builtin_logf(x))
+UNARY(log1p, __builtin_log1pf(x))
 UNARY(sin, __builtin_sinf(x))
 UNARY(cos, __builtin_cosf(x))
 UNARY(relu, x < 0 ? 0 : x)
@@ -73,6 +74,11 @@ INLINE float op_exp(float x) {
   /* In two halves, so that neither factor leaves the range of normal numbers. */
   int power = to_bits(shifted) - to_bits(rounder), half = power / 2;
   return series * from_bits(half + 127u << 23) * from_bits(power - half + 127u << 23);
+}
+
+INLINE float op_expm1(float x) {
+  float series = x * (1 + x * (0.5f + x * (1.f / 6 + x * (1.f / 24 + x * (1.f / 120)))));
+  return op_abs(x) < 0.1f ? series : op_exp(x) - 1;
 }
 
 INLINE float op_tanh(float x) {
@@ -134,9 +140,11 @@ typedef struct {
   long size, outputs, taps, stride, dilation, before, after;
 } axis;
 
+enum { POOL_MAX, POOL_SUM, POOL_AVG };
+
 INLINE void pool(const float *restrict in, float *restrict out, long images, long channels,
-                 axis down, axis across, int is_max, int counts_padding, long thread,
-                 long threads) {
+                 axis down, axis across, int kind, int counts_padding, long thread, long threads) {
+  int is_max = kind == POOL_MAX;
   SHARE(row, images * down.outputs) EACH(column, across.outputs) {
     const float *image = in + row / down.outputs * down.size * across.size * channels;
     float *pixel = out + (row * across.outputs + column) * channels, count = 0;
@@ -151,6 +159,6 @@ INLINE void pool(const float *restrict in, float *restrict out, long images, lon
         EACH(c, channels)
       pixel[c] = combine(pixel[c], image[(y * across.size + x) * channels + c], is_max);
     }
-    EACH(c, is_max ? 0 : channels) pixel[c] /= count;
+    EACH(c, kind == POOL_AVG ? channels : 0) pixel[c] /= count;
   }
 }
