@@ -124,5 +124,8 @@ def run(commands: Commands, program: str, arguments: Sequence[str] | None = None
     except (InputError, FarmError) as error:
         print_error(error)
         sys.exit(BAD_INPUT if isinstance(error, InputError) else FARM_FAILURE)
+    except OSError as error:  # such as a full disk, wherever it is met
+        print_error(error)
+        sys.exit(BAD_INPUT)
     except (KeyboardInterrupt, typer.Abort):
         sys.exit(INTERRUPTED)

@@ -146,6 +146,27 @@ def mock_harness(monkeypatch, *, before="", without=None, after=""):
     monkeypatch.setattr(programs, "harness_library", build)
 
 
+# For `mock_harness`. In a request's process, time then moves by 10 µs at each reading, and by what
+# `taking` adds. Harness and kernel both see libc's `optind`, which neither has another use for.
+MOCK_CLOCK = """#define _GNU_SOURCE
+#include <time.h>
+#include <unistd.h>
+static pid_t server;
+__attribute__((constructor)) static void remember(void) { server = getpid(); }
+static int mock_clock(clockid_t which, struct timespec *t) {
+  if (getpid() == server)
+    return clock_gettime(which, t);
+  optind += 10;
+  return *t = (struct timespec){optind / 1000000, optind % 1000000 * 1000L}, 0;
+}
+#define clock_gettime mock_clock
+"""
+
+
+def taking(microseconds):
+    return f'extern __attribute__((visibility("default"))) int optind; optind += {microseconds}'
+
+
 def shared_library(path, source):
     subprocess.run(
         ["cc", "-shared", "-fPIC", "-xc", "-", "-o", path], input=source.encode(), check=True

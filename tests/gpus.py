@@ -1,10 +1,12 @@
 """A GPU for machines that have none: a mock driver that runs generated source on CPU threads."""
 
 import ctypes
+import hashlib
 import os
 import platform
 import re
 import subprocess
+from functools import reduce
 from pathlib import Path
 
 import numpy as np
@@ -33,10 +35,19 @@ class MockGpu:
     def environment(self, chip=AMPERE):
         return {"LD_LIBRARY_PATH": str(self.folder), "MOCK_GPU": chip}
 
-    def plug_in(self, monkeypatch, chip=AMPERE):
-        """Servers that start from now on have it, and it can run whatever this process lowers."""
-        lower = Builder.lower
-        monkeypatch.setattr(Builder, "lower", lambda *given: self.teach(lower(*given)))
+    def plug_in(self, monkeypatch, chip=AMPERE, *, source=lambda built: built.text, times=None):
+        """Servers that start from now on have it, and it can run whatever this process builds.
+
+        `source` may plant a fault. `times` gives a launch's milliseconds, and the first one's more.
+        """
+        emit = Builder.emit
+
+        def emit_and_teach(*given, **options):
+            if (built := emit(*given, **options)).lowered.target.gpu:
+                self._teach(built, source(built), times(built) if times else (1, 0))
+            return built
+
+        monkeypatch.setattr(Builder, "emit", emit_and_teach)
         for name, value in self.environment(chip).items():
             monkeypatch.setenv(name, value)
         for name in ("log", "error"):
@@ -47,11 +58,16 @@ class MockGpu:
         """The kinds of code that the driver was given."""
         return set((self.folder / "log").read_text().split())
 
-    def teach(self, lowered):
-        path = self.folder / f"{lowered.layout.run.removesuffix('_run')}.so"
-        if lowered.target.gpu and not path.exists():
-            build_for_threads(lowered, lowered.ir, path)
-        return lowered
+    def _teach(self, built, source, times):
+        library = self.folder / hashlib.sha256(source.encode()).hexdigest()
+        if not library.exists():
+            build_for_threads(built.lowered, source, library)
+        cubin = built.compiled.cubin
+        for image in (built.compiled.ptx.encode(), cubin[: int.from_bytes(cubin[40:48], "little")]):
+            name = reduce(lambda hash, byte: hash * 257 % 0x7FFFFFFFFFFFE7 + byte, image, 0)
+            (path := self.folder / f"{name:x}.so").unlink(missing_ok=True)
+            path.symlink_to(library)
+            path.with_suffix(".so.times").write_text("{} {}".format(*times))
 
 
 def build_for_threads(lowered, source, path):

@@ -1,4 +1,6 @@
 import json
+import re
+import resource
 import subprocess
 import sys
 from functools import partial
@@ -14,6 +16,7 @@ from support import (
     random_inputs,
     refusal,
     run_tune,
+    spilling_tile,
     stored,
     torch_answer,
 )
@@ -24,14 +27,17 @@ from rlens_tvm.core.workload import parse_workload
 SPEC = "matmul:M=48,N=96,K=64"
 
 
-def test_a_suite_is_tuned_end_to_end(tmp_path):
+def test_a_suite_is_tuned_end_to_end(shop, tmp_path):
     specs = [f"{SPEC},dtype=float16", "conv2d:N=1,C=8,H=9,W=9,K=20,R=3,S=3,pad=1,const=1"]
     (tmp_path / "suite.txt").write_text("\n".join(specs))
-    done = run_tune(tmp_path, "suite.txt", "--trials", 18, "--json", "--out", "my kernels")
-    rows = json_lines(done)
-    assert [row["workload"] for row in rows] == specs
+    # How many hint trials a search has depends on its timings, unless its schedule is fixed.
+    tile, schedule = spilling_tile(shop.target)
+    (tmp_path / "k.toml").write_text(f'[[kernel]]\nworkload = "{tile}"\nschedule = "{schedule}"')
+    flags = "suite.txt", "k.toml", "--trials", 10, "--out", "my kernels"
+    rows = json_lines(done := run_tune(tmp_path, *flags, "--json"))
+    assert [row["workload"] for row in rows] == [*specs, tile]
     for row in rows:
-        assert (row["schema"], row["status"], row["trials"], row["threads"]) == (1, "ok", 18, 1)
+        assert (row["schema"], row["status"], row["trials"], row["threads"]) == (1, "ok", 10, 1)
         assert (row["measured"], row["device"]["key"], row["target"]["kind"]) == (
             True,
             "local",
@@ -44,11 +50,12 @@ def test_a_suite_is_tuned_end_to_end(tmp_path):
         assert {"spills", "reloads", "hot_spills"} <= row["registers"].keys()
         assert row["library"]["ratio"] > 0
         assert_computes(row["workload"], rlens_tvm.load(row["artifact"]))
-    assert "18 trials" in done.stderr
+    assert "10 trials" in done.stderr
+    assert "×" not in done.stderr  # the progress bar claims no gain
     policies = {name for (name,) in stored(tmp_path / "my kernels/trials.db", "policy")}
     assert len({name for name in policies if name.startswith("learned:")}) > 1  # it was updated
 
-    table = run_tune(tmp_path, "suite.txt", "--trials", 18, "--out", "my kernels").stdout
+    table = run_tune(tmp_path, *flags).stdout
     for heading in ("GFLOP/s", "cycles", "spills", "schedule gain", "hint gain", "fastest library"):
         assert heading in table
     assert f"{rows[0]['gflops']:.1f}" in table
@@ -99,6 +106,7 @@ def test_metaschedule_can_be_raced(shop, tmp_path, monkeypatch):
         (["matmul:M=0,N=1,K=1"], "M must be"),
         ([SPEC, "matmul:M=1\n,N=[red]a\nb,K=1"], "N must be"),
         (["matmul:M=2000000,N=2000000,K=2000000"], "GiB of memory"),
+        (["softmax:M=1,N=2147483647", "--timeout", "15"], "limit of 67,108,864 terms"),
         ([SPEC, "--target", "llvm -mcpu=skylak"], "skylake"),
         ([SPEC, "--budget", "nan"], "--budget"),
         ([SPEC, "--budget", "soon"], "--budget"),
@@ -115,6 +123,25 @@ def test_metaschedule_can_be_raced(shop, tmp_path, monkeypatch):
 def test_bad_input_is_one_line_and_status_2(tmp_path, arguments, cause):
     assert cause in refusal(run_tune(tmp_path, *arguments))
     assert list(tmp_path.iterdir()) == []
+
+
+def limited(kind, size):
+    return {"preexec_fn": partial(resource.setrlimit, kind, (size, size))}
+
+
+def test_a_cap_on_memory_is_the_devices_memory(tmp_path):
+    done = run_tune(tmp_path, "softmax:M=1024,N=1048576", **limited(resource.RLIMIT_AS, 4 << 30))
+    assert "needs 8.0 GiB of memory, but 'local' has 4.0 GiB" in refusal(done)
+
+
+@pytest.mark.parametrize("size", [10 << 10, 40 << 10])
+def test_a_write_that_fails_is_named_in_one_line(tmp_path, size):
+    flags = SPEC, "--trials", 40, "--wait", 1, "--policy", "stock"
+    done = run_tune(tmp_path, *flags, **limited(resource.RLIMIT_FSIZE, size))
+    assert (done.returncode in (2, 3), "Traceback" in done.stderr) == (True, False)
+    assert re.match(
+        r"error: .*cannot (write .*too large|use '.*trials.db')", done.stderr.splitlines()[-1]
+    )
 
 
 def test_two_tuners_share_a_store(tmp_path):

@@ -4,7 +4,6 @@ import ctypes
 import json
 import subprocess
 import sys
-import time
 import zipfile
 from contextlib import nullcontext
 from dataclasses import replace
@@ -13,8 +12,17 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from gpus import NO_GPU, ORIN, TX2, build_for_threads
-from support import json_lines, random_inputs, refusal, run_command, run_tune, stored, torch_answer
+from gpus import NO_GPU, ORIN, TX2
+from support import (
+    ROOT,
+    json_lines,
+    random_inputs,
+    refusal,
+    run_command,
+    run_tune,
+    stored,
+    torch_answer,
+)
 
 import rlens_tvm
 from rlens_tvm.api.benchmark import bench_each
@@ -24,7 +32,7 @@ from rlens_tvm.core.gpu import typical_gpu
 from rlens_tvm.core.suite import read_entries
 from rlens_tvm.core.workload import parse_workload
 from rlens_tvm.kernels.catalog import parse_schedule
-from rlens_tvm.peers import race, referee
+from rlens_tvm.peers import libraries, race, referee
 from rlens_tvm.runtime import cuda
 from rlens_tvm.search.options import Options
 from rlens_tvm.views.tables import print_bench, print_results
@@ -42,15 +50,18 @@ def tune(out, spec=SPEC, **flags):
 def torch_cuda(mock_gpu, monkeypatch):
     """Lets CPU tensors pass for CUDA ones, as the mock's memory is the host's."""
 
+    driver = ctypes.CDLL(str(mock_gpu.driver))
+    clock = ctypes.c_double.in_dll(driver, "clock_milliseconds")
+
     class Event(SimpleNamespace):
         def record(self):
-            self.at = time.perf_counter()
+            self.at = clock.value
 
         def synchronize(self):
             pass
 
         def elapsed_time(self, later):
-            return 1e3 * (later.at - self.at)
+            return later.at - self.at
 
     mock_gpu.plug_in(monkeypatch)
     monkeypatch.setattr(cuda, "DEVICE_TYPE", "cpu")
@@ -58,7 +69,7 @@ def torch_cuda(mock_gpu, monkeypatch):
     parts = {"device": nullcontext, "current_stream": lambda: stream, "Event": Event}
     for name, part in {**parts, "is_available": lambda: True}.items():
         monkeypatch.setattr(torch.cuda, name, part)
-    return ctypes.CDLL(str(mock_gpu.driver))
+    return driver
 
 
 def test_the_bare_command_compiles_and_times_nothing(tmp_path):
@@ -161,15 +172,37 @@ def test_faults_on_a_gpu(mock_gpu, monkeypatch, shop, tmp_path):
     [("__syncthreads();", "", "outputs"), ("< 19)", "< 20)", "outside its arrays")],
 )
 def test_a_wrong_kernel_is_never_timed(mock_gpu, monkeypatch, tmp_path, old, new, cause):
-    def teach_wrongly(lowered):
-        path = mock_gpu.folder / f"{lowered.layout.run.removesuffix('_run')}.so"
-        build_for_threads(lowered, lowered.ir.replace(old, new), path)
-        return lowered
-
-    mock_gpu.plug_in(monkeypatch)
-    monkeypatch.setattr(mock_gpu, "teach", teach_wrongly)
+    mock_gpu.plug_in(monkeypatch, source=lambda built: built.text.replace(old, new))
     result = tune(tmp_path, "matmul:M=19,N=20,K=24", schedule="tiled:tm=4,tn=4,ty=8,tx=8")
     assert (result.measured, cause in result.error) == (False, True)
+
+
+def is_hinted(built):
+    return built.text != built.lowered.ir
+
+
+def test_a_hinted_kernel_with_another_output_is_rejected(mock_gpu, monkeypatch, tmp_path):
+    def source(built):  # still within tolerance, but no longer the same bits
+        return built.text.replace("fmaf(", "fmaf(1.0000002f * ") if is_hinted(built) else built.text
+
+    mock_gpu.plug_in(monkeypatch, source=source, times=lambda b: (1 if is_hinted(b) else 2, 0))
+    result = tune(tmp_path, schedule=SMALL, trials=3)
+    rows = set(stored(tmp_path / "trials.db", "status, reason")[1:]) - {("tie", None)}
+    assert rows == {("wrong_result", "its output differs from that of stock allocation")}
+    assert (result.hints["functions"], result.speedup["hints"]) == ({}, 1)
+
+
+@pytest.mark.parametrize(("hinted", "gain"), [((12, 150), 1), ((8, 150), 1.5)])
+def test_a_hints_gain_owes_nothing_to_a_slow_first_launch(
+    mock_gpu, monkeypatch, tmp_path, hinted, gain
+):
+    mock_gpu.plug_in(monkeypatch, times=lambda built: hinted if is_hinted(built) else (12, 150))
+    result = tune(tmp_path, schedule=SMALL, trials=3)
+    trials = rlens_tvm.load_trials(tmp_path / "trials.db").query("status == 'timed'")
+    assert {round(s["baseline_seconds"], 6) for row in trials.samples for s in row} == {0.012}
+    assert set(trials.speedup.round(3)) == {1, gain}
+    assert (result.speedup["schedule"], round(result.speedup["hints"], 3)) == (1, gain)
+    assert bool(result.hints["functions"]) == (gain > 1)
 
 
 def test_load_runs_torch_tensors_on_the_current_stream(torch_cuda, tmp_path):
@@ -198,14 +231,36 @@ def test_bench_compares_every_output_and_the_time_with_torch(
 ):
     here = SimpleNamespace(call=lambda request, _: race.race(request | {"seconds": 0}), close=int)
     monkeypatch.setattr(referee.Worker, "for_module", _unless(referee, here))
+    clock, error = ctypes.c_double.in_dll(torch_cuda, "clock_milliseconds"), [0]
+
+    def taking_6_ms(form):
+        def timed(workload, tensors):
+            def call():
+                clock.value += 6
+                return compute() + error[0] * (tensors[0].dtype != torch.float64)
+
+            compute = form(workload, tensors)
+            return call
+
+        return timed
+
+    for kind, form in libraries.TORCH.items():
+        monkeypatch.setitem(libraries.TORCH, kind, taking_6_ms(form))
     entries = read_entries([CONV, f"{SPEC},dtype=float16,act=gelu", "softmax:M=2,N=9,backward=1"])
     rows = list(bench_each(entries, Options(target="cuda", trials=1, out=tmp_path)))
     assert [row["peers"][0]["name"] for row in rows] == ["cuDNN", "cuBLAS", "torch"]
+    # A launch of ours takes 1 ms, and the convolution packs its weights in one more.
+    assert [row["peers"][0]["ratio"] for row in rows] == pytest.approx([3, 6, 6])
+    assert [row["seconds"] for row in rows] == pytest.approx([2e-3, 1e-3, 1e-3])
     assert not torch.backends.cudnn.allow_tf32
     print_bench(rows, [])
     assert "hints alone" in capsys.readouterr().out
+    error[0] = 0.5
+    with pytest.raises(ValueError, match=r"of cuBLAS's \d+ outputs differ"):
+        list(bench_each(entries[1:], Options(target="cuda", trials=1, out=tmp_path)))
+    error[0] = 0
     monkeypatch.setattr(cuda.CudaKernel, "_launch", lambda _, __, tensors, ___: tensors[-1].zero_())
-    with pytest.raises(ValueError, match="differ from torch's"):
+    with pytest.raises(ValueError, match=r"of our \d+ outputs differ from torch's"):
         list(bench_each(entries[1:], Options(target="cuda", trials=1, out=tmp_path)))
 
 
@@ -238,13 +293,17 @@ def test_a_pack_runs_with_python_alone_and_its_results_import(mock_gpu, monkeypa
     assert ("finals" in said, (tmp_path / "new.db").exists()) == (True, False)
 
 
+def test_a_packs_results_in_format_1_import(tmp_path):
+    sample = ROOT / "tests/formats/pack-results-1.json"
+    (row,) = json_lines(run_command("devices", tmp_path, "import", sample, "--json"))
+    assert (row["status"], row["clock"], row["trials"]) == ("ok", "cuda_events", 3)
+    assert row["speedup"]["schedule_interval"]
+    assert len(stored(tmp_path / "rlens-out/trials.db")) == 3
+
+
 def test_a_packs_runner_times_no_wrong_kernel(mock_gpu, monkeypatch, tmp_path):
-    spec, taught = "matmul:M=18,N=20,K=24", []
-    mock_gpu.plug_in(monkeypatch)
-    monkeypatch.setattr(mock_gpu, "teach", lambda lowered: taught.append(lowered) or lowered)
-    write_pack(read_entries([spec]), Options(target="cuda", arch="80", trials=1), tmp_path / "p")
-    path = mock_gpu.folder / f"{taught[0].layout.run.removesuffix('_run')}.so"
-    build_for_threads(taught[0], taught[0].ir.replace("fmaf(", "fmaf(1.001f * "), path)
+    mock_gpu.plug_in(monkeypatch, source=lambda b: b.text.replace("fmaf(", "fmaf(1.001f * "))
+    write_pack(read_entries([SPEC]), Options(target="cuda", arch="80", trials=1), tmp_path / "p")
     subprocess.run([sys.executable, "p"], cwd=tmp_path, check=True)
     done = run_command("devices", tmp_path, "import", "results.json")
     assert (done.returncode, "output is wrong" in done.stderr) == (3, True)

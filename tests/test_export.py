@@ -1,20 +1,32 @@
 """Exported libraries, as C++ programs use them."""
 
+import hashlib
+import json
 import os
 import platform
+import re
+import resource
+import shutil
 import subprocess
 import sys
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from gpus import NO_GPU
-from models import FILTER, build_app, filter_through, node, onnx_file, small_cnn, weights
+from models import FILTER, Lambda, build_app, filter_through, node, onnx_file, small_cnn, weights
 from support import ROOT, json_lines, random_inputs, refusal, run_command, run_tune, torch_answer
 
 import rlens_tvm
+from rlens_tvm.aot import building
+from rlens_tvm.aot.loaded import LoadedModel
+from rlens_tvm.compiler.features import Unit, used_features
+from rlens_tvm.core.decisions import STOCK
 from rlens_tvm.core.workload import parse_workload
 from rlens_tvm.search import budgets
+from rlens_tvm.views.tables import print_export
 
 IMAGE = torch.randn(1, 3, 24, 24, generator=torch.Generator().manual_seed(5))
 HOSTILE = 'a"; */ #error \\\n??/ é{{ x }}\r//\\'
@@ -60,6 +72,91 @@ def test_cmake_finds_it_and_it_goes_into_a_shared_library(cnn, tmp_path):
     for words in (["-B", "build", f"-DNet_DIR={folder / 'Net'}"], ["--build", "build"]):
         subprocess.run([sys.executable, "-m", "cmake", *words], cwd=tmp_path, check=True)
     np.testing.assert_allclose(filter_through([tmp_path / "build/app"], IMAGE), want, atol=1e-4)
+
+
+def test_cmake_finds_two_classes_of_one_name(tmp_path):
+    lines = ["cmake_minimum_required(VERSION 3.16)", "project(app CXX)", "add_executable(app a.cc)"]
+    for space, factor in (("one", 2), ("two", 3)):
+        model = Lambda(lambda x, factor=factor: x * factor)
+        export(model, tmp_path / space, f"{space}::Net", example_inputs=torch.ones(1))
+        lines += [f"find_package(Net CONFIG REQUIRED PATHS {tmp_path / space})"]
+        lines += [f"target_link_libraries(app {space}::Net)"]
+    (tmp_path / "CMakeLists.txt").write_text("\n".join(lines))
+    (tmp_path / "a.cc").write_text(
+        '#include "one/Net/Net.h"\n#include "two/Net/Net.h"\n'
+        "template <class Net> int run(Net n) { return n.arg0(0) = 1, n.Run() * n.result0(0); }\n"
+        "int main() { return 10 * run(one::Net()) + run(two::Net()); }"
+    )
+    for words in (["-B", "build"], ["-B", "build"], ["--build", "build"]):
+        subprocess.run([sys.executable, "-m", "cmake", *words], cwd=tmp_path, check=True)
+    assert subprocess.run([tmp_path / "build/app"]).returncode == 23
+
+
+def test_a_forked_child_runs_on_threads_of_its_own(cnn):
+    forking = FILTER.replace(
+        "  std::fwrite",
+        """int status;
+        if (fork()) return wait(&status), status != 0;
+        alarm(100), net.result0(0, 0) = 1e9;
+        if (!net.Run()) return 1;
+        std::fwrite""",
+    )
+    app = build_app(cnn[0], f"#include <sys/wait.h>\n#include <unistd.h>\n{forking}", "Net")
+    np.testing.assert_allclose(filter_through([app], IMAGE), cnn[1], atol=1e-4)
+
+
+def test_the_check_uses_inputs_that_give_numbers_or_says_that_it_could_not(
+    tmp_path, monkeypatch, capsys
+):
+    roots = Lambda(lambda x: x.sqrt().sum(-1))
+    assert 0 <= export(roots, tmp_path).difference < 1e-4
+    hopeless = export(Lambda(lambda x: (x + 1, (-1 - x * x).log(), x * 0)), tmp_path)
+    assert (hopeless.difference, hopeless.unchecked) == (None, ["output1", "output2"])
+    print_export(hopeless)
+    assert "could not check 'output1', 'output2'" in capsys.readouterr().out
+    real = LoadedModel.__call__
+    monkeypatch.setattr(LoadedModel, "__call__", lambda *given: [2 * real(*given)[0]])
+    with pytest.raises(rlens_tvm.FarmError, match="differs from the model's"):
+        export(roots, tmp_path)
+
+
+def test_a_library_demands_only_the_features_that_it_uses(dense, tmp_path):
+    library = export(dense, tmp_path, target="llvm -mtriple=x86_64 -mcpu=znver4").library
+    demanded = set(re.findall(r"lacks ([\w.]+),", Path(library).read_text("latin-1")))
+    assert {"avx512f", "fma"} <= demanded
+    assert not demanded & {"avx512bf16", "avx512vnni", "avx512vbmi2", "gfni", "sse4a", "movbe"}
+
+
+def test_a_feature_that_the_code_does_use_is_demanded(shop):
+    for dtype in ("float16", "float32"):
+        built = shop.builder.emit(
+            shop.lower(f"matmul:M=8,N=16,K=8,dtype={dtype}", None, avx2 := shop.isa("avx2"))
+        )
+        used = used_features(shop.builder.llc, avx2, [Unit(built.lowered.ir, STOCK, built.code)])
+        assert ("f16c" in used) == (dtype == "float16")
+
+
+@pytest.mark.parametrize("has_hash", [True, False])
+@pytest.mark.parametrize("damage", [lambda o: o[:200] + bytes(512) + o[712:], lambda o: o[:900]])
+def test_a_damaged_object_is_refused(tmp_path, has_hash, damage):
+    artifact = shutil.copytree(ROOT / "tests/formats/artifact-1", tmp_path / "artifact")
+    (code,), manifest = artifact.glob("*.o"), artifact / "manifest.json"
+    if has_hash:
+        digest = {"object_sha256": hashlib.sha256(code.read_bytes()).hexdigest()}
+        manifest.write_text(json.dumps(json.loads(manifest.read_text()) | digest))
+    export(artifact, tmp_path, "Whole")
+    code.write_bytes(damage(code.read_bytes()))
+    with pytest.raises(rlens_tvm.InputError, match=r"\.o' is damaged"):
+        export(artifact, tmp_path)
+    assert not (tmp_path / "Net").exists()
+
+
+def test_a_write_that_fails_is_named(dense, tmp_path):
+    limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (10 << 10, 10 << 10))
+    flags = "--cpp-class", "Net", "--out", "Net", "--budget", 0
+    said = refusal(run_command("export", tmp_path, dense, *flags, preexec_fn=limit))
+    assert re.search("cannot write .*File too large", said)
+    assert not list(tmp_path.glob("Net/*"))
 
 
 def test_two_classes_run_from_two_threads(cnn):
@@ -139,7 +236,10 @@ def test_a_cpu_without_the_features_gets_an_error(qemu, dense, tmp_path):
     assert (done.returncode, b"this CPU lacks avx" in done.stderr) == (1, True)
 
 
-def test_a_model_for_aarch64_runs_under_qemu(qemu, cnn, tmp_path):
+def test_a_model_for_aarch64_runs_under_qemu(qemu, cnn, tmp_path, monkeypatch):
+    # No float32 code uses any of the features that ARM cores differ in, so one is planted.
+    real = building.used_features
+    monkeypatch.setattr(building, "used_features", lambda *given: (*real(*given), "dotprod"))
     result = export(small_cnn(), tmp_path, target="raspberry-pi-5")
     assert result.target["mcpu"] == "cortex-a76"
     # The header needs little of the C++ library, so this spares the test from building one.

@@ -88,16 +88,28 @@ def test_the_host_compiles_ahead_only_off_the_timed_cores(farm, tmp_path, monkey
 
 
 @pytest.mark.parametrize("late", [False, True])
-def test_two_kinds_under_one_key_get_neither_each_others_code_nor_times(farm, tmp_path, late):
+def test_two_kinds_under_one_key_get_neither_each_others_code_nor_times(
+    farm, tmp_path, monkeypatch, late
+):
     usual, db = {str(farm.serve("k").address) for _ in range(2)}, tmp_path / "trials.db"
     mock = {"LD_PRELOAD": build(tmp_path / "cache.so", OTHER_CACHE)}
     odd = None if late else farm.serve("k", environment=mock)
-    run = in_background(lambda: rlens_tvm.autotune(SPEC, trials=40, **farm.options("k", tmp_path)))
+    real, over = Harness.time, threading.Event()
+
+    def time(harness, *given):  # after two trials, it goes on timing until the odd one is met
+        while len(stored(db)) > 1 and not over.is_set():
+            real(harness, *given)
+            if any("left out" in event for event in list(harness.pool._events)):
+                over.set()
+        return real(harness, *given)
+
+    monkeypatch.setattr(Harness, "time", time)
+    run = in_background(lambda: rlens_tvm.autotune(SPEC, trials=12, **farm.options("k", tmp_path)))
     wait_until(lambda: stored(db))
     odd = odd or farm.serve("k", environment=mock)
     assert any(f"{odd.address} was left out" in note for note in run.result().notes)
     assert {device for (device,) in stored(db, "device")} - {None} == usual
-    wait_until(lambda: farm.listing("k").free == 3, seconds=15)
+    wait_until(lambda: farm.listing("k").free == 3)
 
 
 def test_a_run_through_port_forwards(farm, tmp_path):

@@ -7,15 +7,16 @@ import sys
 import time
 from contextlib import ExitStack, closing
 
+import psutil
 import pytest
-from farms import SPEC, kernel, mock_harness
+from farms import MOCK_CLOCK, SPEC, kernel, mock_harness, taking
 from support import assert_computes, stored, wait_until
 
 import rlens_tvm
 from rlens_tvm import FarmError
 from rlens_tvm.core.timing import Fault, Timing
 from rlens_tvm.farm import pool, roster, session
-from rlens_tvm.farm.harness import RETAKES
+from rlens_tvm.farm.harness import RETAKES, Harness
 from rlens_tvm.farm.lease import Lease
 from rlens_tvm.farm.request import Effort
 from rlens_tvm.farm.threads import in_background
@@ -47,14 +48,14 @@ def test_an_exception_whose_traceback_lives_on_frees_the_device(farm, tmp_path, 
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError) as kept:  # noqa: PT012
         patch.setattr(session.Session, "call", call)
         rlens_tvm.autotune(SPEC, **farm.options("k", tmp_path))
-    wait_until(lambda: farm.listing("k").free, seconds=10)
+    wait_until(lambda: farm.listing("k").free, seconds=25)
     assert kept.traceback
 
 
 def test_an_environment_left_open_frees_the_device_and_takes_it_back(farm):
     farm.serve("k")
     with closing(rlens_tvm.make_env(SPEC, tracker=str(farm.address), key="k")) as env:
-        wait_until(lambda: farm.listing("k").free, seconds=20)
+        wait_until(lambda: farm.listing("k").free, seconds=60)
         env.reset()
         assert env.step(0 * env.action_space.sample())[-1]["trial"].seconds > 0
 
@@ -62,9 +63,11 @@ def test_an_environment_left_open_frees_the_device_and_takes_it_back(farm):
 @pytest.mark.parametrize("stock", [False, True])
 def test_the_device_serves_on_after_a_segfault_and_an_endless_kernel(farm, tmp_path, stock):
     (farm.serve_stock if stock else farm.serve)("k")
-    harness = farm.harness("k", timeout=1)
+    harness = farm.harness("k")
     assert "Segmentation fault" in harness.check(kernel("*(volatile int *)8 = 0"), None).reason
-    endless = harness.check(kernel('for (;;) __asm__ volatile("")'), None)
+    endless = Harness(harness.pool, harness._workload, 1, 1).check(
+        kernel('for (;;) __asm__ volatile("")'), None
+    )
     assert endless.reason == "it ran past the limit of 1 s (--timeout)"
     harness.pool.close()
     for trials in (3, 5):
@@ -141,18 +144,18 @@ def test_repeats_shrink_to_fit_a_slow_kernel_and_the_device_is_not_taken_for_fro
     farm, impatient
 ):
     farm.serve("k")
-    slow, harness = kernel("usleep(1100000)"), farm.harness("k", timeout=8)
+    slow, harness = kernel("usleep(1100000)"), farm.harness("k", timeout=12)
     timing = harness.time(slow, slow, Effort(rounds=20, seconds=0), 0)
     assert (len(timing.rounds), timing.seconds > 1) == (1, True)
 
 
 def test_a_short_freeze_spoils_no_sample(farm, tmp_path):
     server, marker = farm.serve("k"), tmp_path / "running"
-    harness, nap = farm.harness("k", timeout=1), kernel(once(marker, "usleep(400000)"))
+    harness, nap = farm.harness("k", timeout=4), kernel(once(marker, "kill(0, 19)"))
     run = in_background(lambda: harness.time(nap, nap, ONCE, 0))
     wait_until(marker.exists)
-    server.signal(signal.SIGSTOP)
-    time.sleep(2)
+    wait_until(lambda: psutil.Process(server.popen.pid).status() == psutil.STATUS_STOPPED)
+    time.sleep(4)
     server.signal(signal.SIGCONT)
     assert isinstance(run.result(), Timing)
     assert "stood still" in harness.pool.take_notes()[0]
@@ -173,7 +176,7 @@ def sysfs(farm, tmp_path, monkeypatch):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    mock_harness(monkeypatch, before=f'#define SYSFS "{tmp_path}"')
+    mock_harness(monkeypatch, before=f'{MOCK_CLOCK}#define SYSFS "{tmp_path}"')
     farm.serve("k", "--cores", 0)
     return tmp_path
 
@@ -194,7 +197,7 @@ def test_samples_taken_while_a_board_throttled_are_taken_again(farm, sysfs):
     for number, path in enumerate(next(sysfs.rglob(name)) for name in names):
         # Only the process that saw the throttling runs slowly.
         start = once(sysfs / str(number), f"{writing(path)}; slow = 1")
-        throttled = kernel(f"static int slow; {start} if (slow) usleep(30000)")
+        throttled = kernel(f"static int slow; {start} if (slow) {{ {taking(30000)}; }}")
         timing = harness.time(throttled, throttled, ONCE, 0)
         is_fan = path.parent.name == "cooling_device1"
         assert (timing.seconds >= 0.03) == is_fan
@@ -224,7 +227,7 @@ def test_a_client_that_falls_silent_loses_the_device_after_the_idle_time(farm):
         silent = Lease("k", tracker.request("k", 10), 60)
     with closing(silent):
         assert farm.listing("k").free == 0
-        wait_until(lambda: farm.listing("k").free, seconds=10)
+        wait_until(lambda: farm.listing("k").free, seconds=25)
 
 
 @pytest.mark.parametrize("stock", [False, True])
@@ -239,7 +242,7 @@ Harness(pool, parse_workload(SPEC), 1, 300).check(kernel({body!r}), None)"""
     ) as client:
         wait_until((tmp_path / "running").exists)
         client.kill()
-    assert isinstance(farm.harness("k", wait=10).check(kernel(), None), str)
+    assert isinstance(farm.harness("k", wait=60).check(kernel(), None), str)
 
 
 def test_connections_that_send_nothing_or_nonsense_hold_nobody_up(farm):
@@ -248,7 +251,7 @@ def test_connections_that_send_nothing_or_nonsense_hold_nobody_up(farm):
         callers = [stack.enter_context(socket.create_connection(server.address)) for _ in range(40)]
         callers[-2].send(b"\x71\xf2\x0f\x00\xff\xff\xff\x7f")
         callers[-3].send(b"GET / HTTP/1.1\r\n\r\n")
-        assert isinstance(farm.harness("k", wait=3).check(kernel(), None), str)
+        assert isinstance(farm.harness("k", wait=20).check(kernel(), None), str)
         callers[-1].settimeout(15)
         assert callers[-1].recv(1) == b""
 

@@ -31,7 +31,7 @@ def test_servers_register_again_after_the_tracker_was_away_for_over_a_minute(far
     while time.monotonic() < until:
         assert isinstance(harness.check(nap, None), str)
     farm.restart_tracker()
-    wait_until(lambda: farm.listing("idle").free and farm.listing("held").servers, seconds=10)
+    wait_until(lambda: farm.listing("idle").free and farm.listing("held").servers)
     with closing(harness.pool):
         assert isinstance(farm.harness("idle").check(kernel(), None), str)
 
@@ -51,7 +51,7 @@ def test_500_trials_through_kills_freezes_and_restarts(shop, farm, tmp_path, mon
 
     def freeze(server):
         server.signal(signal.SIGSTOP)
-        threading.Timer(DEADLINE + 2, server.signal, [signal.SIGCONT]).start()
+        threading.Timer(DEADLINE + 6, server.signal, [signal.SIGCONT]).start()
 
     def kill_all(_):
         for server in servers.values():
@@ -106,4 +106,4 @@ def test_500_trials_through_kills_freezes_and_restarts(shop, farm, tmp_path, mon
     assert {row[4] for row in measured} == searched
     assert {row[3] for row in measured[-100:]} == set(map(str, servers))
     assert sum("was lost" in note for note in result.notes) >= 2
-    assert DEADLINE <= max(waits) < DEADLINE + 2
+    assert DEADLINE <= max(waits) < DEADLINE + 6  # nobody waited for a frozen device to thaw

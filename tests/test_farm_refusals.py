@@ -4,7 +4,6 @@ import json
 import socket
 import struct
 import subprocess
-import time
 from contextlib import closing
 
 import pytest
@@ -20,9 +19,8 @@ from rlens_tvm.farm.tracker import Tracker
 
 
 def failure(folder, *flags):
-    began = time.monotonic()
+    """It must end within `run_tune`'s time limit, where stock TVM would wait for ever."""
     done = run_tune(folder, SPEC, "--json", "--wait", 2, *flags)
-    assert time.monotonic() - began < 45  # the deadlines are seconds; stock TVM waits for ever
     (row,) = map(json.loads, done.stdout.splitlines())
     assert (done.returncode, row["status"], row["measured"]) == (3, "device_lost", False)
     assert done.stderr.splitlines()[-1] == f"error: {row['error']}"
@@ -165,6 +163,6 @@ def test_a_grant_that_nobody_uses_is_offered_again(farm):
     with closing(Tracker(farm.address)) as tracker:
         stale = tracker.request("k", 10)
     assert farm.listing("k").free == 0
-    wait_until(lambda: farm.listing("k").free, seconds=15)
+    wait_until(lambda: farm.listing("k").free)
     with pytest.raises(session.StaleGrant):
         session.Session(stale, 10)

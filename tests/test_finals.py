@@ -85,3 +85,17 @@ def test_a_winner_that_proves_slower_gives_way_to_the_default():
 
     verdict = finals.decide([lucky, STOCK], STOCK, noisy_device(cost, 0, noise=0.001))
     assert (verdict.winner, verdict.schedule.ratio) == (STOCK, 1.0)
+
+
+def test_an_interval_holds_what_a_new_run_would_see():
+    """Each process has luck of its own, which its many rounds all share."""
+    random = np.random.default_rng(0)
+
+    def time(*_):
+        luck = random.choice([1.0, 1.5], p=[0.7, 0.3]) * np.exp(random.normal(0, 0.02))
+        costs = luck * np.exp(random.normal(0, 0.002, 40))
+        return Timing(tuple(Round(cost, cost, 1, 1) for cost in costs), Clock.PMU_CYCLES)
+
+    runs = [finals.retime(HINTED[0], STOCK, time) for _ in range(400)]
+    pairs = zip((sign_interval(run.ratios) for run in runs), runs[1:], strict=False)
+    assert np.mean([low <= later.speedup <= high for (low, high), later in pairs]) > 0.92

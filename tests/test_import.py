@@ -12,7 +12,8 @@ from torch import nn
 from torch.nn import functional as f
 
 from rlens_tvm import InputError
-from rlens_tvm.aot import memory
+from rlens_tvm.aot import aten, memory, onnx_operators, operators
+from rlens_tvm.aot.graph import apply
 from rlens_tvm.aot.planning import plan
 from rlens_tvm.aot.program import Buffer
 from rlens_tvm.api.models import read_model
@@ -68,6 +69,14 @@ def reductions(x):
     return x.mean((2, 3)), x.sum(1), x.amax((0, 2)), x.mean(), x.softmax(1), x.log_softmax(-1)
 
 
+def arguments(x):
+    """Each has one that a translation could overlook."""
+    y = 200 + 50 * x
+    rare = torch.sub(y, (y - 300).relu(), alpha=0.5) / 200, torch.add(x, x.sin(), alpha=3)
+    products = torch.addmm(x[0, 0, :, :9], x[0, 1], x[1, 0].T, beta=2, alpha=-1), x.amin(-1)
+    return *rare, *products, f.selu(x), x.var(1, correction=2), f.group_norm(x, 3, eps=0.5)
+
+
 TORCH = {
     "cnn": (small_cnn(), [(1, 3, 24, 24)]),
     "encoder": (nn.TransformerEncoderLayer(40, 4, 48, activation="gelu", batch_first=True), [ROWS]),
@@ -79,6 +88,8 @@ TORCH = {
     "dilated same": (nn.Conv2d(6, 4, (3, 2), padding="same", dilation=(2, 3), groups=2), [IMAGE]),
     "conv1d": (nn.Sequential(nn.Conv1d(7, 5, 3, 2, 1), nn.PReLU(5), nn.MaxPool1d(2)), [ROWS]),
     "given weights": (Lambda(lambda x, w: f.conv2d(x, w, padding=1) * 2), [IMAGE, (5, 6, 3, 3)]),
+    "arguments": (Lambda(arguments), [IMAGE]),
+    "wide window": (nn.AvgPool2d(1280, ceil_mode=True), [(1, 1280, 7, 7)]),
     "products": (
         Lambda(lambda a, b: (a @ b, a.mT @ a, a[0] @ b[0, 0], a @ a[0, 0])),
         [ROWS, (3, 1, 40, 5)],
@@ -157,6 +168,8 @@ ONNX = {
         node("Reshape", "x,to", "rows"),
         node("Gemm", "rows,m,b", "y", alpha=0.5, beta=2.0, transB=1),
     ],
+    "selu": [node("Selu", "x", "s", alpha=2.0, gamma=3.0), node("Shrink", "s", "y", bias=0.2)],
+    "norms": [node("LRN", "x", "n", size=3, alpha=0.5), node("ReduceLogSumExp", "n,minus", "y")],
     "pieces": [
         node("Split", "x", "p,q", axis=1, num_outputs=2),
         node("Max", "p,q", "r"),
@@ -242,7 +255,7 @@ def test_what_we_cannot_honour_is_refused_by_name(tmp_path, refused, named):
     ("model", "named"),
     [
         (nn.ConvTranspose2d(6, 4, 3, 2, output_padding=1), r"node 'convolution'.* True \[1, 1\]"),
-        (nn.AvgPool2d(2, divisor_override=3), "avg_pool2d.*attributes"),
+        (nn.AvgPool2d(2, divisor_override=3), "avg_pool2d.*divisor_override=3 is not supported"),
         (nn.BatchNorm2d(6), "eval"),
         (nn.Dropout(), "eval"),
         (Lambda(lambda x: x.cumsum(1)), "cumsum"),
@@ -251,6 +264,36 @@ def test_what_we_cannot_honour_is_refused_by_name(tmp_path, refused, named):
 def test_so_is_what_torch_asks_for(model, named):
     with pytest.raises(InputError, match=named):
         read(model, torch.empty(IMAGE))
+
+
+def test_an_argument_that_a_translator_lacks_must_have_its_default(monkeypatch):
+    monkeypatch.setitem(aten.TRANSLATORS, "sub", lambda x, other: x - other)
+    read(Lambda(lambda x: torch.sub(x, x.sin(), alpha=1)), torch.zeros(IMAGE))
+    with pytest.raises(InputError, match=r"alpha=0\.5 is not supported"):
+        read(Lambda(lambda x: torch.sub(x, (x - 1e6).relu(), alpha=0.5)), torch.zeros(IMAGE))
+
+
+def test_so_must_an_attribute(monkeypatch, tmp_path):
+    monkeypatch.setitem(onnx_operators.TRANSLATORS, "Softmax", lambda x: operators.softmax(x, -1))
+    read(onnx_file(tmp_path / "m.onnx", [node("Softmax", "x", "y", axis=-1)], {"x": IMAGE}))
+    with pytest.raises(InputError, match="axis=3 is not supported"):
+        read(onnx_file(tmp_path / "m.onnx", [node("Softmax", "x", "y", axis=3)], {"x": IMAGE}))
+
+
+@pytest.mark.parametrize(
+    ("name", "wrong", "model"),
+    [
+        ("sub", lambda x, other, alpha: x - other, lambda x: x.sub((x - 1e6).relu(), alpha=2)),
+        ("log", lambda x: apply("log", x) * 2, lambda x: (-1 - x * x).log()),
+        ("hardtanh", lambda x, min_val, max_val: apply("relu", x), lambda x: f.hardtanh(x, 0, 20)),
+    ],
+)
+def test_the_second_guard_finds_a_fault_that_the_models_own_values_hide(
+    monkeypatch, name, wrong, model
+):
+    monkeypatch.setitem(aten.TRANSLATORS, name, wrong)
+    with pytest.raises(InputError, match="differs from its framework's"):
+        read(Lambda(model), torch.zeros(IMAGE))
 
 
 def test_names_choose_a_part_of_a_model(shop, tmp_path):

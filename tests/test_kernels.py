@@ -163,3 +163,16 @@ def test_scratch_is_a_few_cache_blocks_however_large_the_arrays(shop, spec):
     for number in np.random.default_rng(0).choice(len(space), 8):
         layout = shop.builder.lower(workload, target, space[number].schedule).layout
         assert layout.scratch_bytes < 4 << 20
+
+
+@pytest.mark.parametrize("m", [2, 4])
+@pytest.mark.parametrize("pixel", [(0, 0), (3, 4), (5, 6), (8, 7)])
+def test_winograd_spreads_a_nan_only_over_the_patches_that_read_it(shop, m, pixel):
+    spec = "conv2d:N=1,C=16,H=16,W=16,K=16,R=3,S=3,pad=1,const=1"
+    inputs = random_inputs(spec)
+    inputs[0][(0, 0, *pixel)] = np.nan
+    got = np.isnan(shop.kernel(spec, f"winograd:m={m}")(*inputs))
+    direct = np.isnan(torch_answer(spec, inputs))
+    patches = direct.reshape(1, 16, 16 // m, m, 16 // m, m).any((3, 5)).repeat(m, 2).repeat(m, 3)
+    assert (direct <= got).all()
+    assert (got <= patches).all()

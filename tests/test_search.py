@@ -1,7 +1,9 @@
 """The tuning loop on the real compiler and device, with faults planted in between."""
 
+import json
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from support import assert_computes, random_inputs, spilling_tile, stored
@@ -74,7 +76,9 @@ def test_hinted_code_with_another_output_is_rejected_and_never_rewarded(
     assert_computes(spec, rlens_tvm.load(result.artifact))
 
 
-def test_identical_code_is_timed_once(tune, tmp_path):
+def test_identical_code_is_timed_once(tune, tmp_path, monkeypatch):
+    level = Timing((Round(1e-4, 1e5, 1e-4, 1e5),), Clock.PMU_CYCLES)
+    monkeypatch.setattr(Harness, "time", lambda *_: level)
     tune("matmul:M=2,N=4,K=1", trials=30)
     rows = stored(tmp_path / "trials.db", "status, code_hash")
     timed = [code for status, code in rows if status == "timed"]
@@ -139,13 +143,13 @@ def test_the_output_says_when_float16_is_converted_in_software(shop, tune):
     assert said == (shop.device.arch == "x86_64")
 
 
-def test_tuning_again_into_a_folder_loads_the_new_kernel(tune):
+def test_tuning_again_into_a_folder_loads_the_new_kernel(tune, tmp_path):
     first = tune(schedule="gemm:mr=2,nv=1,kc=64", trials=1)
-    old = rlens_tvm.load(first.artifact)
+    old = rlens_tvm.load(tmp_path)
     second = tune(schedule="gemm:mr=3,nv=2,kc=16", trials=1)
-    new = rlens_tvm.load(second.artifact)
-    assert second.artifact == first.artifact
-    inputs = random_inputs(SPEC)
+    new, inputs = rlens_tvm.load(tmp_path), random_inputs(SPEC)
+    for result, kernel in ((first, old), (second, new)):
+        assert rlens_tvm.load(result.artifact)(*inputs).tobytes() == kernel(*inputs).tobytes()
     # Summing in four slices rounds differently, which shows whose code ran.
     assert old(*inputs).tobytes() != new(*inputs).tobytes()
     assert_computes(SPEC, old)
@@ -157,3 +161,14 @@ def test_winograd_can_be_turned_off(tune, tmp_path, winograd):
     tune("conv2d:N=1,C=32,H=16,W=16,K=32,R=3,S=3,const=1", winograd=winograd)
     families = {name.partition(":")[0] for (name,) in stored(tmp_path / "trials.db", "schedule")}
     assert ("winograd" in families) == winograd
+
+
+def test_each_result_keeps_its_own_kernel_until_its_run_goes_on(tune):
+    spec = "conv2d:N=1,C=32,H=16,W=16,K=32,R=3,S=3,const=1"
+    results = [tune(spec, trials=1, **flags) for flags in ({"winograd": False}, {}, {"seed": 1})]
+    assert len({result.artifact for result in results}) == 3
+    assert [result.schedule.startswith("winograd") for result in results] == [False, True, True]
+    for result in results:
+        manifest = json.loads(Path(result.artifact, "manifest.json").read_text())
+        assert manifest["result"]["schedule"] == result.schedule
+    assert tune(spec, trials=2).artifact == results[1].artifact

@@ -48,7 +48,7 @@ class Watched:
     def finish(self):
         output, errors = self.process.communicate(timeout=200)
         assert "Traceback" not in errors
-        wait_until(lambda: not self.descendants(), seconds=20)
+        wait_until(lambda: not self.descendants())
         return output
 
 
@@ -64,15 +64,15 @@ def test_an_interrupt_keeps_the_best_so_far_and_leaves_nothing(tmp_path, how):
 
 
 def test_after_kill_9_the_helpers_exit_and_the_run_resumes(tmp_path):
-    arguments = [SPEC, "--trials", "20", "--policy", "random", "--json"]
-    tuner = Watched(tmp_path, [*TUNE, *arguments])
+    arguments = [SPEC, "--policy", "random", "--json", "--trials"]
+    tuner = Watched(tmp_path, [*TUNE, *arguments, "100000"])
     tuner.stop_after(7, signal.SIGKILL)
     tuner.finish()
     before = stored(tuner.db)
-    assert 7 <= len(before) < 20
-    (row,) = json_lines(run_tune(tmp_path, *arguments))
+    assert len(before) >= 7
+    (row,) = json_lines(run_tune(tmp_path, *arguments, len(before) + 3))
     after = stored(tuner.db)
-    assert row["trials"] == len(after) == 20
+    assert row["trials"] == len(after) == len(before) + 3
     assert after[: len(before)] == before
 
 

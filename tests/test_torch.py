@@ -1,13 +1,10 @@
-"""The torch operators, the torch.compile back end, and the doctor's softmax."""
+"""The torch operators and the doctor's softmax."""
 
 import numpy as np
 import pytest
 import torch
-from models import Lambda, small_cnn
-from torch import nn
 
 import rlens_tvm
-from rlens_tvm.aot.loaded import LoadedModel
 from rlens_tvm.api import doctor, self_check
 
 SOFTMAX = [[0.24472848, 0.66524094, 0.09003057], [0.09003057, 0.24472848, 0.66524094], [1 / 3] * 3]
@@ -21,18 +18,6 @@ GRADIENTS = [
 @pytest.fixture(scope="module")
 def ops(tmp_path_factory):
     return rlens_tvm.TorchOps(budget=0, out=tmp_path_factory.mktemp("ops"))
-
-
-@pytest.fixture
-def runs(monkeypatch, tmp_path):
-    """The libraries of ours that have run, in order."""
-    monkeypatch.chdir(tmp_path)
-    torch.compiler.reset()
-    seen, call = [], LoadedModel.__call__
-    monkeypatch.setattr(
-        LoadedModel, "__call__", lambda *given: seen.append(given[0]) or call(*given)
-    )
-    return seen
 
 
 def values_and_gradients(function, *inputs):
@@ -64,35 +49,6 @@ def test_the_operators_refuse_what_they_cannot_take(ops):
         ops.matmul(torch.ones(2, 3), torch.ones(2, 3))
     with pytest.raises(ValueError, match="float64"):
         ops.softmax(torch.ones(2, dtype=torch.float64))
-
-
-@torch.no_grad()
-def test_compile_runs_a_whole_model_and_follows_its_weights(runs):
-    model, x = small_cnn(), torch.randn(2, 3, 24, 24)
-    compiled = torch.compile(model, backend="rlens_tvm")
-    for _ in range(2):
-        torch.testing.assert_close(compiled(x), model(x), atol=1e-4, rtol=1e-4)
-    assert runs == [runs[0]] * 2
-    model[0][1].running_mean.mul_(3)
-    torch.testing.assert_close(compiled(x), model(x), atol=1e-4, rtol=1e-4)
-    assert len(set(runs)) == 2
-
-
-def test_compile_leaves_the_rest_to_torch(runs):
-    def forward(embed, first, second, tokens):
-        hidden = first(embed(tokens)).transpose(0, 1)
-        ordered, places = hidden.sort(-1)
-        return second(ordered.cumsum(0) + hidden).softmax(-1), places, hidden > 0
-
-    model = Lambda(forward, nn.Embedding(9, 8), nn.Linear(8, 6), nn.Linear(6, 4)).eval()
-    compiled = torch.compile(model, backend="rlens_tvm")
-    with torch.inference_mode():
-        for rows in (3, 5):
-            tokens = torch.randint(9, (rows, 7))
-            torch.testing.assert_close(compiled(tokens), model(tokens))
-    assert len(runs) == 4
-    with pytest.warns(UserWarning, match="inference"):
-        assert compiled(tokens.clone())[0].requires_grad
 
 
 def test_the_doctors_softmax_agrees_everywhere(mock_gpu, monkeypatch):

@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 from strategies import convs, matmuls
 
 from rlens_tvm import InputError
+from rlens_tvm.core import reference
 from rlens_tvm.core.suite import read_entries
 from rlens_tvm.core.workload import parse_workload
 
@@ -89,3 +90,12 @@ def test_a_bad_suite_names_its_cause(tmp_path, content, cause):
         (tmp_path / "suite.txt").write_bytes(content)
     with pytest.raises(InputError, match=cause):
         read_entries([str(tmp_path / "suite.txt")])
+
+
+@pytest.mark.parametrize("spec", ["softmax:M=1,N=20000000", "matmul:M=99,N=99,K=4000000"])
+def test_the_reference_for_a_long_sum_reads_little_more_than_its_terms(monkeypatch, spec):
+    read, real = [], reference.input_values
+    monkeypatch.setattr(reference, "input_values", lambda *a: read.append(a[3].size) or real(*a))
+    expected = reference.expect(workload := parse_workload(spec), 0)
+    assert {0, workload.tensors[-1].size - 1} <= set(expected.positions)
+    assert sum(read) < (1.1 * workload.reduction if "softmax" in spec else 2e8)

@@ -4,6 +4,7 @@ import ctypes
 import hashlib
 import tempfile
 from collections.abc import Mapping
+from dataclasses import replace
 from importlib import resources
 from pathlib import Path
 
@@ -13,10 +14,13 @@ import torch
 from rlens_tvm.aot import memory, routines
 from rlens_tvm.aot.driver import Call, Library, Place, Port, assemble
 from rlens_tvm.aot.program import Buffer, Layer, Program, Routine, View
+from rlens_tvm.compiler.features import Unit, used_features
 from rlens_tvm.compiler.frontend import read_source
 from rlens_tvm.compiler.linking import rename
 from rlens_tvm.compiler.targets import TargetRequest, offline_target
 from rlens_tvm.core.binary import Layout
+from rlens_tvm.core.decisions import STOCK
+from rlens_tvm.core.files import write_file
 from rlens_tvm.core.target import Target
 from rlens_tvm.core.workload import Tensor, Workload
 from rlens_tvm.kernels import catalog
@@ -34,7 +38,10 @@ def build_program(
     target: Target,
     builder: Builder,
     name: str,
+    *,
+    portable: bool = False,
 ) -> Library:
+    """A `portable` one demands only the features that it uses, which takes a while to learn."""
     prefix, calls = _prefix(name), list[Call]()
     kernels = {w: _Kernel(w, choice, builder, prefix) for w, choice in choices.items()}
     bodies: dict[tuple[str, int], tuple[str, Routine]] = {}
@@ -48,7 +55,10 @@ def build_program(
     homes = memory.overwritten(program, {w for w, k in kernels.items() if k.adds_in_place})
     calls = [call.moved(homes) for call in calls]
     objects = list(dict.fromkeys(kernel.code for kernel in kernels.values()))
-    objects.append(_compile_routines(dict(bodies.values()), target, builder))
+    objects.append((steps := _compile_routines(dict(bodies.values()), target, builder)).code)
+    if portable:
+        units = dict.fromkeys([*(kernel.unit for kernel in kernels.values()), steps])
+        target = replace(target, features=used_features(builder.llc, target, units))
     arguments, results = (
         [Port(Tensor(name, tuple(v.form.shape), "float32"), v.buffer) for name, v in side.items()]
         for side in (program.arguments, program.results)
@@ -61,9 +71,8 @@ def build_artifact(manifest: Manifest, code: bytes, name: str) -> Library:
     code, layout = renamed(code, manifest.layout, prefix)
     ports = [Port(tensor, Buffer(tensor.nbytes)) for tensor in manifest.tensors]
     calls = _calls(layout, [Place(port.buffer) for port in ports])
-    return assemble(
-        prefix, manifest.target, [code], calls, (ports[:-1], ports[-1:]), len(calls) - 1
-    )
+    target = replace(manifest.target, features=manifest.features)
+    return assemble(prefix, target, [code], calls, (ports[:-1], ports[-1:]), len(calls) - 1)
 
 
 def renamed(code: bytes, layout: Layout, owner: str) -> tuple[bytes, Layout]:
@@ -95,13 +104,14 @@ class _Kernel:
         template = catalog.instantiate(workload, target, schedule)
         self.adds_in_place = isinstance(template, CpuTemplate) and template.adds_in_place
         built = builder.emit(builder.lower(workload, target, schedule), hints)
+        self.unit = Unit(built.lowered.ir, hints, built.code)
         self.code, self._layout = renamed(built.code, built.lowered.layout, owner)
         if workload.const and self._layout.packed_bytes:
             # This machine may not run the target's code, but it can lay weights out the same way.
             here = offline_target(TargetRequest(), builder.llc)
             binary = builder.emit(builder.lower(workload, target, schedule, packer_on=here)).binary
             with tempfile.NamedTemporaryFile(prefix="rlens-", suffix=f"{binary.name}.so") as file:
-                Path(file.name).write_bytes(binary.library)
+                write_file(Path(file.name), binary.library)
                 self._packer = ctypes.CDLL(file.name)[binary.layout.pack]
 
     def calls(self, layer: Layer) -> list[Call]:
@@ -130,11 +140,12 @@ def _zeros(size: int) -> np.typing.NDArray[np.uint8]:
     return array[-array.ctypes.data % memory.ALIGNMENT :][:size]
 
 
-def _compile_routines(named: Mapping[str, Routine], target: Target, builder: Builder) -> bytes:
+def _compile_routines(named: Mapping[str, Routine], target: Target, builder: Builder) -> Unit:
     definitions = "".join(routines.definition(*pair) for pair in named.items())
     flags = f"-I{resources.files('rlens_tvm.native')}", "-fno-math-errno", "-fno-stack-protector"
     with tempfile.TemporaryDirectory(prefix="rlens-") as folder:
         source = Path(folder, "steps.c")
-        source.write_text(f'#include "model/operators.h"\n{definitions}', encoding="utf-8")
+        write_file(source, f'#include "model/operators.h"\n{definitions}'.encode())
         module = read_source(source, flags, target, _C_SECONDS)
-    return builder.llc.emit(builder.llc.read(module, target)[0], target).code
+    ir, _ = builder.llc.read(module, target)
+    return Unit(ir, STOCK, builder.llc.emit(ir, target).code)

@@ -41,6 +41,7 @@ class Library:
     """Its C functions are named `prefix`_create and so on; native/model/driver.h has them."""
 
     prefix: str
+    target: Target  # with the features that it demands
     objects: list[bytes]
     arguments: list[Tensor]
     results: list[Tensor]
@@ -106,4 +107,4 @@ static const call calls[] = {{
     driver = compile_c(source, target.arch, {"weights": weights})
     arguments, results = ([port.tensor for port in side] for side in ports)
     sizes = len(calls), packing_calls, len(weights), arena_bytes, thread_bytes
-    return Library(prefix, [driver, *objects], arguments, results, *sizes)
+    return Library(prefix, target, [driver, *objects], arguments, results, *sizes)

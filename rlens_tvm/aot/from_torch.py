@@ -13,7 +13,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from rlens_tvm.aot.graph import Graph, Node, Selection, constant
 from rlens_tvm.aot.selecting import fixed_shape, float_input, require_names
-from rlens_tvm.aot.torch_nodes import decompositions, import_node
+from rlens_tvm.aot.torch_nodes import decompositions, idle_dropouts_as_aliases, import_node
 from rlens_tvm.core.errors import InputError, quote
 
 
@@ -63,7 +63,7 @@ def read_program(program: ExportedProgram, selection: Selection) -> Graph:
 
 
 def _in_core_operators(program: ExportedProgram) -> ExportedProgram:
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"), idle_dropouts_as_aliases(program.graph_module):
         program = program.run_decompositions(dict(decompositions()))
     for spec in program.graph_signature.output_specs:
         if spec.kind != OutputKind.USER_OUTPUT:

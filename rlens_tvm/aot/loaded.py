@@ -11,6 +11,7 @@ import torch
 
 from rlens_tvm.aot.driver import Library
 from rlens_tvm.compiler.linking import link
+from rlens_tvm.core.files import write_file
 
 
 class LoadedModel:
@@ -18,7 +19,7 @@ class LoadedModel:
 
     def __init__(self, library: Library, threads: int = 1) -> None:
         with tempfile.TemporaryDirectory(prefix="rlens-") as folder:
-            (path := Path(folder, "model.so")).write_bytes(link(library.objects))
+            write_file(path := Path(folder, "model.so"), link(library.objects))
             code = ctypes.CDLL(str(path))
         names = "create", "destroy", "set_threads", "run"
         create, destroy, set_threads, self._run = (code[f"{library.prefix}_{n}"] for n in names)

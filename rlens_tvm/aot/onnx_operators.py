@@ -5,13 +5,12 @@ from functools import partial, reduce
 from typing import Any
 
 import torch
+from onnx import TensorProto
 
 from rlens_tvm.aot import operators as ops
 from rlens_tvm.aot.graph import Node, Unsupported, Window, apply, as_float
 from rlens_tvm.aot.operators import Shape
 from rlens_tvm.aot.translating import Translator
-
-_FLOAT, _BOOL = 1, 9  # in onnx.TensorProto
 
 
 def _plain(op: str) -> Translator:
@@ -28,9 +27,10 @@ def _ints(given: Node | Shape | None) -> list[int]:
 
 
 def _cast(x: Node, to: int) -> Node:
-    if to not in (_FLOAT, _BOOL):
-        raise Unsupported("models are compiled in float32")
-    return as_float(x) if to == _FLOAT else ops.truth(x)
+    if to not in (TensorProto.FLOAT, TensorProto.BOOL):
+        kind = TensorProto.DataType.Name(to).lower()
+        raise Unsupported(f"it makes {kind}, and models are compiled in float32")
+    return as_float(x) if to == TensorProto.FLOAT else ops.truth(x)
 
 
 def _hard_sigmoid(x: Node, alpha: float, beta: float) -> Node:

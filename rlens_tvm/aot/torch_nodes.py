@@ -2,7 +2,8 @@
 
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -16,6 +17,10 @@ from rlens_tvm.aot.translating import Call, translate
 from rlens_tvm.core.errors import InputError, quote
 
 _OF_SHAPE_ALONE = ("full_like", "empty_like", "sym_size", "sym_numel")
+_DROPOUTS = (
+    *(torch.nn.functional.dropout, torch.dropout),
+    *(torch.ops.aten.dropout, torch.ops.aten.dropout.default),
+)
 
 
 @cache
@@ -23,6 +28,29 @@ def decompositions() -> Mapping[Any, Callable[..., Any]]:
     """torch's own ways to write its other operators in the core ones."""
     table = torch.export.default_decompositions().materialize()
     return {**table, torch.ops.aten._safe_softmax.default: _safe_softmax}
+
+
+@contextmanager
+def idle_dropouts_as_aliases(module: fx.GraphModule) -> Iterator[None]:
+    """They give their very input, but torch would trace a copy, which hides changes to either."""
+
+    def is_idle(input: Any, p: Any = 0.5, training: Any = True, *_: Any, **more: Any) -> bool:
+        return p == 0 or not more.get("train", training)
+
+    nodes = (
+        n for n in module.graph.nodes if n.target in _DROPOUTS and is_idle(*n.args, **n.kwargs)
+    )
+    calls = {node: (node.target, node.args, node.kwargs) for node in nodes}
+    try:
+        for node in calls:
+            source = node.kwargs.get("input") or node.args[0]
+            node.target, node.args, node.kwargs = torch.ops.aten.alias.default, (source,), {}
+        module.recompile()
+        yield
+    finally:
+        for node, call in calls.items():
+            node.target, node.args, node.kwargs = call
+        module.recompile()
 
 
 def _safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -68,7 +96,7 @@ def import_node(node: fx.Node, nodes: Mapping[fx.Node, Any]) -> Any:
 
 def _used(node: fx.Node) -> list[Any]:
     """The positions that are picked from its results."""
-    return sorted({user.args[1] for user in node.users if user.target is operator.getitem})  # type: ignore[type-var]
+    return sorted({user.args[1] for user in node.users if user.target is operator.getitem})
 
 
 def _run(node: fx.Node, sources: Mapping[fx.Node, Any], probe: Mapping[Node, Tensor]) -> Any:

@@ -1,8 +1,10 @@
 """`export_cpp`, and the run behind the `export` command."""
 
+import hashlib
 import os
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +19,13 @@ from rlens_tvm.aot.loaded import LoadedModel
 from rlens_tvm.aot.planning import plan
 from rlens_tvm.aot.probes import agrees, probes, tells
 from rlens_tvm.api.models import compile_program, read_model
-from rlens_tvm.compiler.linking import archive
+from rlens_tvm.compiler.linking import LOADED, archive, link, sections
 from rlens_tvm.core.errors import FarmError, InputError, quote
+from rlens_tvm.core.files import replace_files
 from rlens_tvm.core.interrupts import interruptible
 from rlens_tvm.core.result import Export
 from rlens_tvm.core.suite import is_model
-from rlens_tvm.runtime.artifact import open_artifact
+from rlens_tvm.runtime.artifact import Manifest, open_artifact
 from rlens_tvm.runtime.loading import why_not_here
 from rlens_tvm.search.options import ModelOptions, Options, prepare_folder
 
@@ -80,7 +83,9 @@ def _export_model(
 ) -> Export:
     program = plan(graph)
     prepare_folder(folder)
-    library, target, choices = compile_program(program, options, str(name), quiet=quiet)
+    library, target, choices = compile_program(
+        program, options, str(name), quiet=quiet, portable=True
+    )
     differences = {} if why_not_here(target) else _check(graph, library)
     unchecked = [output for output in graph.outputs if output not in differences]
     counts = Counter(layer.workload for layer in program.layers)
@@ -94,7 +99,10 @@ def _export_model(
         for w, c in choices.items()
     ]
     files = _write(folder, name, header.cpu_header(name, library, target), library.objects)
-    check = {"unchecked": unchecked, "difference": None if unchecked else max(differences.values())}
+    check: Any = {
+        "unchecked": unchecked,
+        "difference": None if unchecked else max(differences.values()),
+    }
     return Export(**files, target=target.to_json(), **_sizes(library), layers=layers, **check)
 
 
@@ -121,10 +129,7 @@ def _export_artifact(path: Path, name: ClassName, folder: Path) -> Export:
     if not path.is_dir():
         raise InputError(f"{quote(path)} is neither an artifact's folder nor a .onnx or .pt2 file")
     with open_artifact(path) as (manifest, shared):
-        try:
-            code, target = shared.with_suffix(".o").read_bytes(), manifest.target
-        except OSError as error:
-            raise InputError(f"cannot read {quote(error.filename)}: {error.strerror}") from None
+        code, target = _read_object(manifest, shared), manifest.target
     if manifest.roles:
         raise InputError(f"{quote(path)} is a C function; link its own .o file, or use compile")
     if target.gpu:
@@ -134,6 +139,20 @@ def _export_artifact(path: Path, name: ClassName, folder: Path) -> Export:
     library = build_artifact(manifest, code, str(name))
     files = _write(folder, name, header.cpu_header(name, library, target), library.objects)
     return Export(**files, target=target.to_json(), **_sizes(library))
+
+
+def _read_object(manifest: Manifest, shared: Path) -> bytes:
+    try:
+        code = (path := shared.with_suffix(".o")).read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {quote(error.filename)}: {error.strerror}") from None
+    intact = hashlib.sha256(code).hexdigest() == manifest.object_sha256
+    if manifest.object_sha256 is None:  # then it must link to the library, which has a hash
+        with suppress(FarmError):
+            intact = sections(link([code]), LOADED) == sections(shared.read_bytes(), LOADED)
+    if not intact:
+        raise InputError(f"{quote(path)} is damaged; tune again to rewrite it")
+    return code
 
 
 def _sizes(library: Library) -> dict[str, Any]:
@@ -148,11 +167,5 @@ def _write(folder: Path, name: ClassName, text: str, objects: list[bytes]) -> di
         "header": (f"{name.name}.h", text.encode()),
         "cmake": (f"{name.name}Config.cmake", header.cmake_package(name).encode()),
     }
-    try:
-        for file, content in files.values():
-            (folder / f"{file}.partial").write_bytes(content)
-        for file, _ in files.values():
-            (folder / f"{file}.partial").replace(folder / file)
-    except OSError as error:
-        raise InputError(f"cannot write to {quote(folder)}: {error.strerror}") from None
+    replace_files(folder, dict(files.values()))
     return {role: str(folder.absolute() / file) for role, (file, _) in files.items()}

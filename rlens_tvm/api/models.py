@@ -79,7 +79,9 @@ def model_entries(path: str | os.PathLike[str], options: Options) -> list[Entry]
     raise InputError(f"{quote(path)} has no matmul, convolution or softmax to tune")
 
 
-def compile_program(program: Program, options: Options, name: str, *, quiet: bool) -> Compiled:
+def compile_program(
+    program: Program, options: Options, name: str, *, quiet: bool, portable: bool = False
+) -> Compiled:
     """Tunes the layers unless the budget is 0, and then builds from the store's best."""
     entries, request = layer_entries(program, name), parse_target(options.target)
     if entries and options.budget != 0:
@@ -98,6 +100,7 @@ def compile_program(program: Program, options: Options, name: str, *, quiet: boo
         version = builder.version(target)
         choices = {e.workload: best_known(e.workload, target, options, version) for e in entries}
         try:
-            return Compiled(build_program(program, choices, target, builder, name), target, choices)
+            library = build_program(program, choices, target, builder, name, portable=portable)
         except WorkerError as error:
             raise FarmError(f"cannot build the model: {error}") from None
+    return Compiled(library, library.target, choices)

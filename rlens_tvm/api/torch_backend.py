@@ -12,13 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import make_boxed_func
+from torch._dynamo.exc import RestartAnalysis
+from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._guards import TracingContext
 
 from rlens_tvm.aot.graph import Graph
 from rlens_tvm.aot.loaded import LoadedModel
 from rlens_tvm.aot.partition import Loader, Untraceable, partition
 from rlens_tvm.aot.planning import plan
+from rlens_tvm.aot.torch_nodes import idle_dropouts_as_aliases
 from rlens_tvm.api.models import compile_program
 from rlens_tvm.core.errors import InputError, quote, suggest
 from rlens_tvm.search.budgets import FEWEST_SECONDS
@@ -59,11 +61,16 @@ def backend(
             graph, partial(_load, settings, _MODES[mode]), settings.freeze, changed
         )
 
-    functional = aot_autograd(
-        fw_compiler=_as_it_is,
-        inference_compiler=compile_functional,
-        keep_inference_input_mutations=False,
-    )(module, examples)
+    compilers = {"fw_compiler": _as_it_is, "inference_compiler": compile_functional}
+    trace = aot_autograd(**compilers, keep_inference_input_mutations=False)
+    try:
+        with idle_dropouts_as_aliases(module):
+            functional = trace(module, examples)
+    except RestartAnalysis:  # torch's way to trace again
+        raise
+    except RuntimeError as error:
+        _log.warning("leaving a graph to torch, which cannot make it functional: %.200s", error)
+        return module
     if not changed:
         return functional
     # torch's guards let inputs that share memory reach a graph that was traced for separate ones.

@@ -72,6 +72,7 @@ class _Record(NamedTuple):
     run_offs: dict[Candidate, Timing | Failure]
     sittings: dict[Candidate, Iterator[Timing | Failure]]
     digest: str
+    processes: int  # that timed each finalist
 
     def replay(self, candidate: Candidate, _: Candidate, effort: Effort) -> Timing | Failure:
         is_run_off = effort == finals.RUN_OFF
@@ -116,7 +117,8 @@ def _read(job: _Job, policy: str, timeout: float) -> _Record:
         )
 
     digest = hashlib.sha256(job.model_dump_json().encode()).hexdigest()[:16]
-    record = _Record(parse_workload(job.workload), {}, {}, {}, digest)
+    count = min((len(found.sittings) for found in job.outcomes if found.sittings), default=0)
+    record = _Record(parse_workload(job.workload), {}, {}, {}, digest, count)
     for packed, found in zip(job.candidates, job.outcomes, strict=True):
         c = Candidate(parse_schedule(packed.schedule), Hints.from_json(packed.hints))
         facts = packed.registers, packed.code_hash, policy if c.hints else "stock"
@@ -135,7 +137,7 @@ def _publish(record: _Record, publisher: Publisher) -> Result:
     (default, first), count = next(iter(record.trials.items())), len(record.trials)
     if isinstance(first.outcome, Failure):
         return publisher.failed(first.outcome, count)
-    verdict = finals.decide(list(record.run_offs), default, record.replay)
+    verdict = finals.decide(list(record.run_offs), default, record.replay, record.processes)
     if isinstance(verdict, Failure):
         return publisher.failed(verdict, count)
     built = publisher.bench.build(verdict.winner)

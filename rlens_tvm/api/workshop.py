@@ -20,8 +20,9 @@ from rlens_tvm.core.decisions import Schedule
 from rlens_tvm.core.errors import FarmError, InputError, quote
 from rlens_tvm.core.function import Function
 from rlens_tvm.core.gpu import FAST_MATH
+from rlens_tvm.core.reference import MAX_REDUCTION
 from rlens_tvm.core.target import Device, Target
-from rlens_tvm.core.workload import UserSchedule, Workload
+from rlens_tvm.core.workload import KINDS, UserSchedule, Workload
 from rlens_tvm.farm import loopback
 from rlens_tvm.farm.harness import Harness
 from rlens_tvm.farm.pool import Pool
@@ -69,6 +70,8 @@ def require_sense(entries: Sequence[Entry], options: Options) -> None:
         if options.threads > 1:
             raise InputError("--threads is for CPUs; a CUDA schedule has its own")
     for entry in entries:
+        if entry.workload.kind in KINDS and entry.workload.reduction > MAX_REDUCTION:
+            raise InputError(f"{entry.workload} is over the limit of {MAX_REDUCTION:,} terms a sum")
         if on_gpu and isinstance(entry.workload, UserSchedule | Function):
             raise InputError(
                 f"--target cuda takes matmul, conv2d and softmax, not {quote(entry.workload)}"

@@ -1,6 +1,7 @@
 """C and C++ to LLVM IR, with the clang in Zig's package."""
 
 import platform
+import signal
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -51,7 +52,10 @@ def read_source(path: Path, cflags: Sequence[str], target: Target, timeout: floa
         except subprocess.TimeoutExpired:
             raise InputError(f"clang took over {timeout:g} s on {quote(path)}") from None
         if done.returncode or not out.exists():
-            lines = done.stderr.splitlines() or ["clang wrote nothing"]
+            ending = (
+                signal.strsignal(-done.returncode) if done.returncode < 0 else "it said nothing"
+            )
+            lines = done.stderr.splitlines() or [f"clang cannot write {quote(out)}: {ending}"]
             cause = next((line for line in lines if "error:" in line), lines[0])
             raise InputError(f"cannot compile {quote(path)}: {cause}")
         return read_ir(out)

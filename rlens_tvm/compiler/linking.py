@@ -1,6 +1,7 @@
 """Compiles our C and links objects for any device, with the clang and lld in Zig's package."""
 
 import os
+import signal
 import struct
 import subprocess
 import tempfile
@@ -9,11 +10,13 @@ from importlib import resources
 from pathlib import Path
 
 from rlens_tvm.core.binary import Binary, Layout
-from rlens_tvm.core.errors import FarmError
+from rlens_tvm.core.errors import FarmError, InputError, quote
+from rlens_tvm.core.files import write_file
 
 OLDEST_GLIBC = "2.27"  # that of TVM's own wheels
 ZIG = Path(str(resources.files("ziglang") / "zig"))
 _SYMBOL_TABLE = 2  # ELF's SHT_SYMTAB
+LOADED, EXECUTABLE = 2, 4  # its flags for sections
 
 
 def _zig(folder: Path, *arguments: str) -> None:
@@ -22,8 +25,10 @@ def _zig(folder: Path, *arguments: str) -> None:
     done = subprocess.run(
         command, cwd=folder, env=os.environ | caches, capture_output=True, text=True, check=False
     )
+    if done.returncode == -signal.SIGXFSZ:
+        raise InputError(f"zig {arguments[0]} cannot write in {quote(folder)}: File too large")
     if done.returncode:
-        raise FarmError(f"zig {arguments[0]} failed: {done.stderr.strip()}")
+        raise FarmError(f"zig {arguments[0]} failed in {quote(folder)}: {done.stderr.strip()}")
 
 
 def compile_c(
@@ -33,7 +38,7 @@ def compile_c(
     with tempfile.TemporaryDirectory(prefix="rlens-") as name:
         folder = Path(name)
         for file, content in {"unit.c": source.encode(), **(files or {})}.items():
-            (folder / file).write_bytes(content)
+            write_file(folder / file, content)
         flags = "-O2", "-g0", "-fPIC", "-fvisibility=hidden", "-c", "unit.c", "-o", "unit.o"
         include = f"-I{resources.files('rlens_tvm.native')}"
         _zig(folder, "cc", "-target", f"{arch}-linux-gnu.{OLDEST_GLIBC}", include, *flags)
@@ -51,6 +56,13 @@ def archive(objects: Sequence[bytes]) -> bytes:
     return _combine(objects, "ar", "--format=gnu", "rcsD")
 
 
+def sections(code: bytes, flag: int) -> bytes:
+    """The content of an ELF file's sections that have that flag."""
+    table, count = struct.unpack_from("<40xQ12xH", code)
+    headers = (struct.unpack_from("<8xQ8xQQ", code, table + 64 * n) for n in range(count))
+    return b"".join(code[at : at + size] for flags, at, size in headers if flags & flag)
+
+
 def rename(code: bytes, old: str, new: str) -> bytes:
     """Replaces text, with as much, in an ELF object's symbols. Embedded GPU code keeps its own."""
     table, count = struct.unpack_from("<40xQ12xH", code)
@@ -66,7 +78,7 @@ def _combine(objects: Sequence[bytes], *command: str) -> bytes:
         folder = Path(name)
         names = [f"{number}.o" for number in range(len(objects))]
         for file, content in zip(names, objects, strict=True):
-            (folder / file).write_bytes(content)
+            write_file(folder / file, content)
         _zig(folder, *command, "out", *names)
         return (folder / "out").read_bytes()
 

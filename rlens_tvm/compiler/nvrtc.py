@@ -4,11 +4,11 @@ import base64
 import ctypes
 import importlib.metadata
 import re
-import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from rlens_tvm.compiler.linking import EXECUTABLE, sections
 from rlens_tvm.core.errors import InputError
 from rlens_tvm.core.gpu import FAST_MATH, generation
 from rlens_tvm.core.process import Message, Worker, serve
@@ -39,14 +39,7 @@ class Compiled:
     @property
     def machine_code(self) -> bytes:
         """The cubin's instructions, without its record of the hints that led to them."""
-        (table,), (size, count) = (struct.unpack_from(f, self.cubin, at) for f, at in _ELF_HEADER)
-        sections = (
-            struct.unpack_from("<8xQ8xQQ", self.cubin, table + n * size) for n in range(count)
-        )
-        return b"".join(self.cubin[at : at + n] for flags, at, n in sections if flags & _EXECUTABLE)
-
-
-_ELF_HEADER, _EXECUTABLE = (("<Q", 0x28), ("<HH", 0x3A)), 4
+        return sections(self.cubin, EXECUTABLE)
 
 
 def nvrtc_version() -> str:

@@ -17,6 +17,7 @@ _Reader = Callable[..., Array]
 _SAMPLES = 2048
 _PRODUCTS = 4_000_000  # fewer outputs are sampled when each takes many products
 _CHUNK = 250_000
+MAX_REDUCTION = 1 << 26  # a longer float32 sum may be so far off that no check could fail it
 
 
 def input_values(seed: int, tensor: int, dtype: str, index: Array) -> Array:
@@ -82,11 +83,14 @@ def expect(workload: Workload, seed: int) -> Expected:
 
     positions = sample_positions(workload, seed)
     at = [axis[:, None] for axis in np.unravel_index(positions, tensors[-1].shape)]
-    values = np.zeros(len(positions))
-    step = max(1, _CHUNK // len(positions))
+    # The outputs in one row of a softmax share their sum.
+    shared = at[0] if isinstance(workload, Softmax) else positions
+    _, first, spread = np.unique(shared.ravel(), return_index=True, return_inverse=True)
+    values, step = np.zeros(len(first)), max(1, _CHUNK // len(first))
     for start in range(0, workload.reduction, step):
         terms = np.arange(start, min(start + step, workload.reduction))[None, :]
-        values += _products(workload, read, at, terms).sum(axis=1)
+        values += _products(workload, read, [axis[first] for axis in at], terms).sum(axis=1)
+    values = values[spread]
     if isinstance(workload, Softmax) and workload.backward:
         values = read(0, *at)[:, 0] * (read(1, *at)[:, 0] - values)
     elif isinstance(workload, Softmax):
@@ -110,7 +114,11 @@ def sample_positions(workload: Workload, seed: int) -> Array:
     if np.prod(shape) <= count:
         return np.arange(np.prod(shape))
     corners = np.array(list(itertools.product(*((0, extent - 1) for extent in shape))))
-    points = random.integers(0, shape, (max(count, 64), len(shape)))
+    if (most := 16 * _PRODUCTS // workload.reduction) < 64:  # a second or two of work
+        corners = corners[
+            np.linspace(0, len(corners) - 1, min(len(corners), 2 + most // 2), dtype=int)
+        ]
+    points = random.integers(0, shape, (max(count, min(64, most // 2)), len(shape)))
     faces = corners[random.integers(0, len(corners), len(points))]
     points = np.where(random.random(points.shape) < 0.7 / len(shape), faces, points)
     return np.unique(np.ravel_multi_index(tuple(np.concatenate([corners, points]).T), shape))

@@ -43,9 +43,13 @@ class Timing:
     @property
     def ratios(self) -> list[float]:
         """The candidate's speed over the baseline's, round by round."""
-        return [
-            (r.baseline_cycles or r.baseline_seconds) / (r.cycles or r.seconds) for r in self.rounds
-        ]
+        return [d / c if c and d else t / s for s, c, t, d in self.rounds]
+
+    @property
+    def typical(self) -> Round:
+        """One round with its medians."""
+        seconds, cycles, speedup = self.seconds, self.cycles, self.speedup
+        return Round(seconds, cycles, seconds * speedup, cycles and cycles * speedup)
 
     @cached_property
     def speedup(self) -> float:

@@ -28,8 +28,10 @@ _FAULTS = {
 
 def read_timing(reply: Message, device: object) -> Timing:
     rounds = (np.array(reply["rounds"]) / (1e12, 1e3, 1e12, 1e3)).tolist()
-    # A CUDA event cannot tell apart times under half a microsecond, so one may be 0.
-    samples = (Round(max(s, 1e-9), c or None, max(t, 1e-9), d or None) for s, c, t, d in rounds)
+    # A time of 0 says only that the clock is coarse.
+    samples = [Round(s, c or None, t, d or None) for s, c, t, d in rounds if min(s, t) > 0]
+    if not samples:
+        raise FarmError(f"the clock of the device at {device} stands still")
     return Timing(tuple(samples), Clock(reply["clock"]), str(device))
 
 
@@ -83,7 +85,12 @@ class Harness:
         pair = [binary, baseline]
         request = self._request(Mode.TIME, self._workload, pair, seed=seed, effort=effort)
         answer = self._run(request, timed=True)
-        return answer if isinstance(answer, Failure) else read_timing(answer.reply, answer.address)
+        if isinstance(answer, Failure):
+            return answer
+        if answer.reply["counter_failed"]:
+            where = f"{quote(self.pool.key)} at {answer.address}"
+            self.pool.note(f"the cycle counter of {where} stopped, so the clock was used")
+        return read_timing(answer.reply, answer.address)
 
     def _run(self, request: Request, *, timed: bool) -> Answer | Failure:
         for retakes_left in range(RETAKES, -1, -1):

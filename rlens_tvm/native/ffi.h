@@ -12,7 +12,7 @@ typedef struct {
 } tvm_bytes;
 
 typedef struct {
-  int32_t type, padding;
+  int32_t type, length; /* of small text or bytes */
   union {
     int64_t integer;
     const char *text;

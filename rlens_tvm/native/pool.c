@@ -26,6 +26,7 @@ typedef struct {
 struct rlens_pool {
   worker workers[RLENS_MAX_THREADS]; /* the caller is thread 0, so workers[0] is unused */
   int64_t size;
+  pid_t owner; /* of the workers */
 };
 
 static void relax(long turn) {
@@ -79,7 +80,18 @@ rlens_pool *rlens_pool_create(void) {
   return pool;
 }
 
+/* A forked child has none of its parent's workers, and starts its own. */
+static void claim(rlens_pool *pool) {
+  pid_t self = getpid();
+  if (pool->owner != self) {
+    memset(pool->workers, 0, pool->size * sizeof *pool->workers);
+    pool->size = 1, pool->owner = self;
+  }
+}
+
 void rlens_pool_run(rlens_pool *pool, const rlens_job *job) {
+  if (job->threads > 1)
+    claim(pool);
   for (; pool->size < job->threads; pool->size++) {
     worker *next = &pool->workers[pool->size];
     next->index = pool->size;
@@ -98,6 +110,7 @@ void rlens_pool_run(rlens_pool *pool, const rlens_job *job) {
 }
 
 void rlens_pool_destroy(rlens_pool *pool) {
+  claim(pool);
   for (int64_t i = 1; i < pool->size; i++) {
     hand_over(&pool->workers[i], NULL);
     pthread_join(pool->workers[i].thread, NULL);

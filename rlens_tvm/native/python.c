@@ -37,15 +37,6 @@ static void free_workspace(void *pointer) {
   free(w);
 }
 
-/* A forked child has none of the pool's threads. */
-static void forget_pool(void) {
-  workspace *w = pthread_getspecific(workspace_key);
-  if (w) {
-    free(w->pool);
-    w->pool = NULL;
-  }
-}
-
 static workspace *get_workspace(size_t bytes) {
   workspace *w = pthread_getspecific(workspace_key);
   if (!w && (w = calloc(1, sizeof *w)))
@@ -151,6 +142,5 @@ static PyMethodDef methods[] = {{"run", (PyCFunction)(void (*)(void))run, METH_F
 PyMODINIT_FUNC PyInit__native(void) {
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", NULL, -1, methods};
   pthread_key_create(&workspace_key, free_workspace);
-  pthread_atfork(NULL, NULL, forget_pool);
   return PyModule_Create(&definition);
 }

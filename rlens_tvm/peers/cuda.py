@@ -10,7 +10,14 @@ from rlens_tvm.core.process import Message
 from rlens_tvm.core.reference import expect, make_inputs
 from rlens_tvm.core.workload import Conv2d, Workload
 from rlens_tvm.peers.libraries import TORCH, layouts
-from rlens_tvm.peers.standings import SAMPLE_SECONDS, SLACK, Peer, interleave, standings
+from rlens_tvm.peers.standings import (
+    FLOAT16_SLACK,
+    SAMPLE_SECONDS,
+    SLACK,
+    Peer,
+    interleave,
+    standings,
+)
 from rlens_tvm.runtime import cuda
 from rlens_tvm.runtime.kernel import Kernel
 
@@ -25,10 +32,9 @@ def race_on_gpu(w: Workload, kernel: Kernel, seconds: float) -> Message:
     inputs = [torch.from_numpy(array).to(cuda.DEVICE_TYPE) for array in make_inputs(w, seed=1)]
     call, arguments = (kernel.bind(*inputs[1:]), inputs[:1]) if w.const else (kernel, inputs)
     out = call(*arguments)
-    _require_torchs_answer(w, inputs, out)
-
     ours = Peer("ours", "", partial(call, *arguments, out=out))
     forms = [Peer(_LIBRARIES[w.kind], name, TORCH[w.kind](w, t)) for name, t in layouts(w, inputs)]
+    _require_right_answers(w, inputs, out, forms)
     rough = {peer: min(_sample(peer.call, 1) for _ in range(3)) for peer in (ours, *forms)}
     entrants = {peer.library: peer for peer in (ours, min(forms, key=rough.__getitem__))}
     timers = {
@@ -38,15 +44,19 @@ def race_on_gpu(w: Workload, kernel: Kernel, seconds: float) -> Message:
     return standings(interleave(timers, seconds), entrants) | {"peak_gflops": None, "blas": None}
 
 
-def _require_torchs_answer(w: Workload, inputs: list[torch.Tensor], out: torch.Tensor) -> None:
-    """Every output, against torch in float64."""
+def _require_right_answers(
+    w: Workload, inputs: list[torch.Tensor], out: torch.Tensor, forms: list[Peer]
+) -> None:
+    """Every output, ours and the library's, against torch in float64."""
     _, wide = next(layouts(w, [tensor.double() for tensor in inputs]))
-    want = TORCH[w.kind](w, wide)()
-    if isinstance(w, Conv2d) and w.layout == "nhwc":
-        want = want.permute(0, 2, 3, 1)
-    rtol, atol = torch.finfo(out.dtype).eps, SLACK * expect(w, seed=1).tolerance
-    if wrong := int((~torch.isclose(out.double(), want, rtol, atol)).sum()):
-        raise ValueError(f"{wrong} of our {out.numel()} outputs differ from torch's")
+    want, tolerance = TORCH[w.kind](w, wide)(), expect(w, seed=1).tolerance
+    ours = out.permute(0, 3, 1, 2) if isinstance(w, Conv2d) and w.layout == "nhwc" else out
+    slack = FLOAT16_SLACK if w.has_float16 else SLACK
+    entrants = [("our", ours, SLACK), *((f"{p.library}'s", p.call(), slack) for p in forms)]
+    for name, got, allowed in entrants:
+        close = torch.isclose(got.double(), want, torch.finfo(got.dtype).eps, allowed * tolerance)
+        if wrong := int((~close).sum()):
+            raise ValueError(f"{wrong} of {name} {out.numel()} outputs differ from torch's")
 
 
 def _sample(call: Callable[[], Any], calls: int) -> float:

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,7 @@ from pydantic import AfterValidator, BaseModel, Field, ValidationError
 
 from rlens_tvm.core.binary import Binary, Layout
 from rlens_tvm.core.errors import InputError, quote
+from rlens_tvm.core.files import replace_files
 from rlens_tvm.core.target import MAX_THREADS, Target
 from rlens_tvm.core.workload import ITEM_BYTES, MAX_RANK, MAX_TENSORS, Role, Tensor
 
@@ -39,7 +41,15 @@ class Manifest(BaseModel):
     threads: int = Field(ge=1, le=MAX_THREADS)
     name: str = Field(pattern=r"^kernel-[0-9a-f]{24}$")  # of the .o and the .so
     layout: Layout
+    # The first artifacts have neither of these.
+    object_sha256: str | None = None
+    needs: tuple[str, ...] | None = None  # those of the target's features that the code uses
     result: dict[str, Any]  # for people: how the kernel was found and what it measured
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        """What a CPU must have to run it."""
+        return self.target.features if self.needs is None else self.needs
 
 
 @contextmanager
@@ -62,10 +72,7 @@ def write_artifact(folder: Path, manifest: Manifest, binary: Binary) -> None:
         MANIFEST: manifest.model_dump_json(indent=1).encode(),
     }
     with _locked(folder, fcntl.LOCK_EX):
-        for name, content in files.items():
-            # Writing over a loaded library would crash the process that has it.
-            (folder / "partial").write_bytes(content)
-            (folder / "partial").replace(folder / name)
+        replace_files(folder, files)
         for old in folder.glob("kernel-*"):
             if old.suffix in (".o", ".so", ".cu", ".cubin") and old.name not in files:
                 old.unlink()
@@ -98,12 +105,12 @@ def open_artifact(path: Path) -> Iterator[tuple[Manifest, Path]]:
 
 
 def _find(path: Path) -> Path:
-    """The artifact at `path`, or the only one in an output folder."""
+    """The artifact at `path`, or that of the only workload in an output folder: the newest."""
     if (path / MANIFEST).is_file():
         return path
     inside = sorted(manifest.parent for manifest in path.glob(f"*/{MANIFEST}"))
-    if len(inside) == 1:
-        return inside[0]
+    if len({re.sub(r"(-[0-9a-f]{6})\.[0-9a-f]{6}$", r"\1", folder.name) for folder in inside}) == 1:
+        return max(inside, key=lambda folder: (folder / MANIFEST).stat().st_mtime_ns)
     if inside:
         names = ", ".join(folder.name for folder in inside)
         raise InputError(f"{quote(path)} holds several artifacts; load one of {names}")

@@ -2,6 +2,7 @@
 
 import os
 import platform
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ def load(artifact: str | os.PathLike[str], *, threads: int | None = None) -> Any
     if threads is not None and not 1 <= threads <= MAX_THREADS:
         raise InputError(f"threads must be from 1 to {MAX_THREADS}, not {threads}")
     with open_artifact(Path(artifact)) as (manifest, library):
-        if reason := why_not_here(manifest.target):
+        if reason := why_not_here(replace(manifest.target, features=manifest.features)):
             raise InputError(f"{quote(artifact)} {reason}")
         if manifest.roles:
             return LoadedFunction(manifest, library)

@@ -14,10 +14,11 @@ from rlens_tvm.trial.runner import Candidate
 
 FINALISTS = 4
 RUN_OFF = Effort(rounds=1, seconds=0.15)
-# Where arrays and code land in memory favours one kernel for as long as a process lives, so a
-# published figure pools several processes.
-SITTINGS = 3
-SITTING = Effort(rounds=MIN_ROUNDS // SITTINGS, seconds=0.12)
+# Where arrays and code land in memory favours one kernel for as long as a process lives, so each
+# process counts as one sample. The 95% interval of eight is their range, which also holds the
+# median of a new eight 19 times in 20.
+SITTINGS = 8
+SITTING = Effort(rounds=1, seconds=0.045)
 
 Timer = Callable[[Candidate, Candidate, Effort], Timing | Failure]
 
@@ -33,12 +34,14 @@ def seconds_needed(call_seconds: float) -> float:
     """About how long `decide` takes when one call of the kernel takes `call_seconds`."""
 
     def cost(effort: Effort) -> float:
-        return max(effort.seconds, 4 * effort.rounds * call_seconds) + call_seconds + 0.02
+        return max(effort.seconds, 4 * effort.rounds * call_seconds) + 2 * call_seconds + 0.02
 
     return (FINALISTS + 1) * cost(RUN_OFF) + 2 * SITTINGS * cost(SITTING)
 
 
-def decide(finalists: Sequence[Candidate], default: Candidate, time: Timer) -> Verdict | Failure:
+def decide(
+    finalists: Sequence[Candidate], default: Candidate, time: Timer, count: int = SITTINGS
+) -> Verdict | Failure:
     """At least one of `finalists` must be stock: hints have to beat it to be kept."""
     outcomes = {candidate: time(candidate, default, RUN_OFF) for candidate in finalists}
     speeds = {c: outcome.speedup for c, outcome in outcomes.items() if isinstance(outcome, Timing)}
@@ -48,29 +51,35 @@ def decide(finalists: Sequence[Candidate], default: Candidate, time: Timer) -> V
         return next(outcome for outcome in outcomes.values() if isinstance(outcome, Failure))
 
     winner, hinted, hints = best_stock, None, NO_GAIN
-    if ranked[0].hints and isinstance(fresh := retime(ranked[0], ranked[0].stock, time), Timing):
+    if ranked[0].hints and isinstance(
+        fresh := retime(ranked[0], ranked[0].stock, time, count), Timing
+    ):
         found = gain(fresh.ratios)
         if found.ratio > 1:
             winner, hinted, hints = ranked[0], fresh, found
         elif found.ratio == 1 and ranked[0].stock == best_stock:
             hints = found
 
-    stock = retime(winner.stock, default, time)
+    stock = retime(winner.stock, default, time, count)
     if isinstance(stock, Failure):
         return stock
     schedule = NO_GAIN if winner.stock == default else gain(stock.ratios)
     # The run-off can err too. A winner that proves slower than the default gives way to it.
     if default in speeds and schedule.ratio * hints.ratio < 1:
-        return decide([default], default, time)
+        return decide([default], default, time, count)
     return Verdict(winner, hinted or stock, schedule, hints)
 
 
-def retime(candidate: Candidate, baseline: Candidate, time: Timer) -> Timing | Failure:
+def retime(
+    candidate: Candidate, baseline: Candidate, time: Timer, count: int = SITTINGS
+) -> Timing | Failure:
     sittings = []
-    for _ in range(SITTINGS):
+    for _ in range(count):
         if isinstance(sitting := time(candidate, baseline, SITTING), Failure):
             return sitting
         sittings.append(sitting)
     # Sittings may meet different devices, and not every one need have a counter.
     clock = min((sitting.clock for sitting in sittings), key=lambda c: c == Clock.PMU_CYCLES)
-    return Timing(sum((sitting.rounds for sitting in sittings), ()), clock)
+    if count < MIN_ROUNDS:  # an early pack's runner used three, too few for an interval
+        return Timing(sum((sitting.rounds for sitting in sittings), ()), clock)
+    return Timing(tuple(sitting.typical for sitting in sittings), clock)

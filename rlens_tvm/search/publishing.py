@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from rlens_tvm.compiler.features import Unit, used_features
 from rlens_tvm.core.decisions import Schedule
 from rlens_tvm.core.errors import InputError, quote
 from rlens_tvm.core.function import Function
@@ -93,6 +94,8 @@ class Publisher:
             threads=result.threads,
             name=built.binary.name,
             layout=built.binary.layout,
+            object_sha256=hashlib.sha256(built.binary.object).hexdigest(),
+            needs=self._needs(built, winner),
             result={k: v for k, v in result.to_json().items() if k not in ("artifact", "library")},
         )
         try:
@@ -101,17 +104,31 @@ class Publisher:
             raise InputError(f"cannot write {quote(folder)}: {error.strerror}") from None
         return result
 
+    def _needs(self, built: Built, winner: Candidate) -> tuple[str, ...]:
+        """A user's function may hold assembly, of which LLVM knows nothing."""
+        target = self.bench.target
+        if isinstance(self.bench.workload, Function):
+            return target.features
+        return used_features(
+            self.bench.llc, target, [Unit(built.lowered.ir, winner.hints, built.code)]
+        )
+
     def _folder(self) -> Path:
         workload, target, options = self.bench.workload, self.bench.target, self.options
         name = f"{workload}-{self.device.key}-{target.mcpu}-t{options.threads}"
         readable = re.sub(r"[^A-Za-z0-9_]+", "-", name.replace("=", ""))[-150:].strip("-")
         # The readable part drops characters, so it alone could stand for two kernels.
-        # A config file may also list one workload twice, with schedules of its own.
-        flag = options.schedule and catalog.parse_schedule(options.schedule)
-        own = None if self.fixed == flag else self.fixed
-        hidden = target.arch, target.mattr, getattr(workload, "arguments", ()), own
-        unique = hashlib.sha256(f"{name}{hidden}".encode()).hexdigest()[:6]
-        return options.out.absolute() / f"{readable}-{unique}"
+        hidden = target.arch, target.mattr, getattr(workload, "arguments", ()), None
+        folder = f"{readable}-{_digest(f'{name}{hidden}')}"
+        # Only a run that goes on may replace its kernel, so other settings get another folder.
+        settings = self.fixed, options.winograd, str(options.policy), options.seed
+        if settings != (None, True, "learned", 0):
+            folder += f".{_digest(str(settings))}"
+        return options.out.absolute() / folder
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:6]
 
 
 def _caveats(target: Target, has_float16: bool) -> list[str]:

@@ -52,8 +52,7 @@ class ProgressBar:
 
     def update(self, search: Search) -> None:
         assert self._task is not None
-        best = next(iter(search.leaders().values()), 1.0)
-        status = f"{len(search.trials)} trials, best {best:.2f}× the default"
+        status = f"{len(search.trials)} trials"  # and no gain, since none is confirmed yet
         self._progress.update(self._task, completed=search.progress, status=status, refresh=True)
         if self._cell:
             self._cell.update(self._progress)

@@ -1,15 +1,17 @@
 /* A mock libcuda. Its memory is the host's, and for a kernel it runs what gpus.py built from the
- * same source with threads.h. MOCK_GPU is "name generation driver registers_per_block". */
+ * same source with threads.h, found by a hash of the code that it was given. Its clock moves only
+ * when a kernel runs. MOCK_GPU is "name generation driver registers_per_block". */
 #include <dlfcn.h>
+#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 #include <unistd.h>
 
 typedef struct {
   void (*launch)(unsigned, unsigned, unsigned, void **);
   unsigned dynamic_bytes;
+  float milliseconds, first_milliseconds; /* of a launch, and what the first one adds */
 } function;
 
 static char gpu_name[64] = "Mock";
@@ -17,6 +19,7 @@ static int generation = 80, driver = 12090, registers_per_block = 1 << 16;
 static __thread void *context;
 void *last_stream;
 int launches;
+double clock_milliseconds;
 
 static void record(const char *line) {
   FILE *log = fopen(FOLDER "/log", "a");
@@ -63,9 +66,19 @@ int cuCtxGetCurrent(void **current) { return *current = context, 0; }
 int cuCtxSetCurrent(void *current) { return context = current, 0; }
 int cuPointerGetAttribute(int *device, int which, void *memory) { return *device = 0, which != 9; }
 
+/* As gpus.py has it: the bytes of PTX, or those of a cubin up to its table of sections. */
+static uintptr_t hash_of(const char *image) {
+  size_t size = memcmp(image, "\177ELF", 4) ? strlen(image) : *(const size_t *)(image + 0x28);
+  uintptr_t hash = 0;
+  for (size_t i = 0; i < size; i++)
+    hash = hash * 257 % 0x7fffffffffffe7 + (unsigned char)image[i];
+  return hash;
+}
+
 int cuModuleLoadData(void **module, const char *image) {
   if (!context)
     return 201;
+  *module = (void *)hash_of(image);
   if (!memcmp(image, "\177ELF", 4))
     return record("cubin"), driver < 12000 ? 200 : 0;
   int major, minor, target;
@@ -77,10 +90,14 @@ int cuModuleLoadData(void **module, const char *image) {
 
 int cuModuleGetFunction(function **found, void *module, const char *name) {
   char path[4096], symbol[128];
-  snprintf(path, sizeof path, FOLDER "/%.*s.so", (int)(strrchr(name, '_') - name), name);
+  snprintf(path, sizeof path, FOLDER "/%lx.so", (uintptr_t)module);
   snprintf(symbol, sizeof symbol, "launch_%s", name);
   void *library = dlopen(path, RTLD_NOW);
   *found = calloc(1, sizeof **found);
+  (*found)->milliseconds = 1;
+  FILE *times = fopen(strcat(path, ".times"), "r");
+  if (times && fscanf(times, "%f %f", &(*found)->milliseconds, &(*found)->first_milliseconds))
+    fclose(times);
   return library && ((*found)->launch = dlsym(library, symbol)) ? 0 : 500;
 }
 
@@ -96,6 +113,7 @@ int cuLaunchKernel(function *f, unsigned blocks, unsigned y, unsigned z, unsigne
   if (!context || shared > f->dynamic_bytes || threads > 1024 || y * z * ty * tz != 1)
     return 1;
   last_stream = stream, launches++;
+  clock_milliseconds += f->milliseconds + f->first_milliseconds, f->first_milliseconds = 0;
   f->launch(blocks, threads, shared, parameters);
   return 0;
 }
@@ -106,10 +124,6 @@ int cuMemAlloc_v2(void **memory, size_t bytes) {
 int cuMemcpyHtoD_v2(void *to, const void *from, size_t n) { return memcpy(to, from, n), 0; }
 int cuMemcpyDtoH_v2(void *to, const void *from, size_t n) { return memcpy(to, from, n), 0; }
 int cuEventCreate(void **event, unsigned flags) { return *event = malloc(16), 0; }
-int cuEventRecord(struct timespec *at, void *stream) { return clock_gettime(CLOCK_MONOTONIC, at); }
+int cuEventRecord(double *at, void *stream) { return *at = clock_milliseconds, 0; }
 int cuEventSynchronize(void *event) { return 0; }
-
-int cuEventElapsedTime(float *milliseconds, struct timespec *a, struct timespec *b) {
-  *milliseconds = (b->tv_sec - a->tv_sec) * 1e3 + (b->tv_nsec - a->tv_nsec) * 1e-6;
-  return 0;
-}
+int cuEventElapsedTime(float *milliseconds, double *a, double *b) { return *milliseconds = *b - *a, 0; }

@@ -8,6 +8,7 @@
 
 #define __global__
 #define __launch_bounds__(...)
+#define __maxnreg__(...)
 #define HELPER static inline
 #define CUDART_INF_F INFINITY
 

@@ -7,6 +7,7 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <unistd.h>
@@ -48,7 +49,19 @@ void rlens_fill_input(const request *r, int index, void *data) {
   }
 }
 
+unsigned rlens_shuffle_addresses(void) {
+  static uint32_t state;
+  state += (uint32_t)(uint64_t)(rlens_now() * 1e9) + getpid();
+  /* Of every size, so that they fill the holes between the server's own mappings too. */
+  for (int bits = 9; bits >= 0; bits--) {
+    size_t pages = 1 + (state = scramble(state + 1)) % (1u << bits);
+    mmap(NULL, pages * sysconf(_SC_PAGESIZE), PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  }
+  return scramble(state);
+}
+
 static kernel load_kernel(const kernel_spec *spec) {
+  rlens_shuffle_addresses();
   void *library = dlopen(spec->library, RTLD_NOW | RTLD_LOCAL);
   if (!library)
     _exit(NOT_LOADED);

@@ -2,10 +2,11 @@
 #include "harness.h"
 
 #include <linux/perf_event.h>
+#include <sched.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-int rlens_open_cycle_counter(void) {
+static int open_here(void) {
   struct perf_event_attr event = {.type = PERF_TYPE_HARDWARE,
                                   .size = sizeof event,
                                   .config = PERF_COUNT_HW_CPU_CYCLES,
@@ -23,4 +24,17 @@ int rlens_open_cycle_counter(void) {
     return counter;
   close(counter);
   return -1;
+}
+
+int rlens_open_cycle_counter(void) {
+  /* A hybrid CPU counts on one kind of core, so a move in mid-sample would lose cycles unseen. */
+  cpu_set_t allowed, here;
+  CPU_ZERO(&here);
+  CPU_SET(sched_getcpu(), &here);
+  if (sched_getaffinity(0, sizeof allowed, &allowed) || sched_setaffinity(0, sizeof here, &here))
+    return -1;
+  int counter = open_here();
+  if (counter < 0)
+    sched_setaffinity(0, sizeof allowed, &allowed);
+  return counter;
 }

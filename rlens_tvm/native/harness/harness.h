@@ -57,6 +57,10 @@ void rlens_fill_input(const request *r, int index, void *data);
 
 double rlens_now(void);
 
+/* A forked child has its server's addresses, and some suit one kernel better than another. This
+ * makes the next mapping land somewhere new, and gives a random number. */
+unsigned rlens_shuffle_addresses(void);
+
 /* A job's entry is an rlens_cuda_entry here. `copy_in` claims GPU memory, and fills it unless
  * `data` is null. Stopping the clock waits for the GPU, and gives the seconds between two CUDA
  * events. */
@@ -82,5 +86,5 @@ first_line rlens_read_line(const char *path);
 const char *rlens_changed_condition(void);
 
 /* A descriptor that counts this thread's core cycles, or -1 where the system has no such counter.
- */
+ * With one, the thread stays on its core. */
 int rlens_open_cycle_counter(void);

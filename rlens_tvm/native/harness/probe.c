@@ -6,6 +6,9 @@
 #include <gnu/libc-version.h>
 #include <limits.h>
 #include <sched.h>
+#include <stdlib.h>
+#include <sys/param.h>
+#include <sys/resource.h>
 #include <sys/utsname.h>
 #include <unistd.h>
 
@@ -45,6 +48,16 @@ static void print_runtime(FILE *reply) {
   fprintf(reply, "\"ffi\": \"%u.%u.%u\", ", version[0], version[1], version[2]);
 }
 
+/* All that there is, unless `ulimit` or a container allows less. */
+static unsigned long long usable_memory(void) {
+  unsigned long long bytes = (unsigned long long)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  struct rlimit space, data;
+  if (!getrlimit(RLIMIT_AS, &space) && !getrlimit(RLIMIT_DATA, &data))
+    bytes = MIN(bytes, MIN(space.rlim_cur, data.rlim_cur));
+  unsigned long long cap = strtoull(rlens_read_line(SYSFS "/fs/cgroup/memory.max").text, NULL, 10);
+  return cap ? MIN(bytes, cap) : bytes;
+}
+
 static int says_qemu(void) {
 #if defined(__x86_64__)
   uint32_t words[4];
@@ -68,10 +81,9 @@ void rlens_probe(FILE *reply) {
   print_runtime(reply);
   rlens_probe_gpu(reply);
   fprintf(reply,
-          "\"memory_bytes\": %lld, \"l1_bytes\": %ld, \"l2_bytes\": %ld, "
+          "\"memory_bytes\": %llu, \"l1_bytes\": %ld, \"l2_bytes\": %ld, "
           "\"cycle_counter\": %d, \"cpu_words\": [",
-          (long long)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE),
-          sysconf(_SC_LEVEL1_DCACHE_SIZE), sysconf(_SC_LEVEL2_CACHE_SIZE),
+          usable_memory(), sysconf(_SC_LEVEL1_DCACHE_SIZE), sysconf(_SC_LEVEL2_CACHE_SIZE),
           rlens_open_cycle_counter() >= 0);
   rlens_cpu_words words;
   rlens_read_cpu(words);

@@ -4,6 +4,7 @@
 #include "harness.h"
 
 #include <alloca.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -13,6 +14,7 @@
 
 #define MAX_ROUNDS 400
 #define SAMPLE_SECONDS 200e-6
+#define SHORTEST_SECONDS 20e-9 /* a coarse clock may read 0 for one call */
 #define WARM_UP_SECONDS 3e-3
 #define GPU_WARM_UP_SECONDS 40e-3 /* its clocks are slow to rise */
 /* A call longer than this outlasts whatever the other kernel left in the caches. */
@@ -39,10 +41,11 @@ double rlens_now(void) {
   return t.tv_sec + 1e-9 * t.tv_nsec;
 }
 
+/* Not a number if the system has taken the counter away. */
 static double read_cycles(int counter) {
   uint64_t cycles = 0;
   if (counter >= 0 && read(counter, &cycles, sizeof cycles) != sizeof cycles)
-    _exit(BAD_REQUEST);
+    return NAN;
   return cycles;
 }
 
@@ -124,7 +127,8 @@ static reading repeat(const subject *s, int64_t calls, int counter) {
     for (int64_t turn = 0; turn < together; turn++)
       call(s);
     total.seconds += rlens_now() - start;
-    total.cycles += read_cycles(counter) - cycles;
+    double counted = read_cycles(counter) - cycles;
+    total.cycles += counted > 0 ? counted : NAN;
   }
   return total;
 }
@@ -143,6 +147,7 @@ __attribute__((noinline)) static reading sample(const subject *s, int64_t calls,
 static void *place(const request *r, int index) {
   size_t bytes = size_of(&r->tensors[index]);
   size_t offset = r->alignment > 1 ? 9 * index * r->alignment : 16;
+  rlens_shuffle_addresses();
   char *map =
       mmap(NULL, bytes + offset, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   rlens_need(map == MAP_FAILED ? NULL : map);
@@ -152,6 +157,31 @@ static void *place(const request *r, int index) {
   if (r->tensors[index].is_read)
     rlens_fill_input(r, index, map + offset);
   return r->on_gpu ? rlens_gpu_copy_in(map + offset, bytes) : map + offset;
+}
+
+typedef struct {
+  reading kernels[2];
+  double hertz;
+} round_readings;
+
+/* A counter that missed one sample is believed for none. */
+static void print_rounds(const request *r, const round_readings *rounds, int count, int counter,
+                         FILE *reply) {
+  int counted = counter >= 0;
+  for (int n = 0; n < count; n++)
+    counted &= !isnan(rounds[n].kernels[0].cycles + rounds[n].kernels[1].cycles);
+  const char *clock = r->on_gpu ? "cuda_events" : counted ? "pmu_cycles" : "estimated_cycles";
+  fprintf(reply, "{\"clock\": \"%s\", \"counter_failed\": %d, \"rounds\": [", clock,
+          counter >= 0 && !counted);
+  for (int n = 0; n < count; n++)
+    for (int i = 0; i < 2; i++) {
+      reading own = rounds[n].kernels[i];
+      double cycles = counted ? own.cycles : own.seconds * rounds[n].hertz;
+      /* Integers, because %f follows the server's locale. */
+      fprintf(reply, "%s%lld,%lld", i ? "," : n ? "],[" : "[", (long long)(own.seconds * 1e12),
+              (long long)(cycles * 1e3));
+    }
+  fprintf(reply, "]]}");
 }
 
 void rlens_time(const request *r, const kernel k[2], FILE *reply) {
@@ -173,7 +203,7 @@ void rlens_time(const request *r, const kernel k[2], FILE *reply) {
   int shared = !r->fixed_weights || packed_bytes <= SHARED_BYTES;
   void *packed = NULL;
   subject s[2];
-  double longest = 0;
+  double longest = SHORTEST_SECONDS;
   for (int i = 0; i < 2; i++) {
     const kernel_spec *spec = &r->kernels[i];
     if (!packed || !shared)
@@ -192,26 +222,24 @@ void rlens_time(const request *r, const kernel k[2], FILE *reply) {
     s[i].run.entry = k[i].run;
     if (packs)
       launch(&s[i], &job);
-    if (longest > LONG_CALL_SECONDS)
-      continue;
     if (r->on_gpu)
       repeat(&s[i], 1, -1); /* the first launch loads the code, and may compile it */
     double start = rlens_now(), seconds;
-    do
+    do /* nor is a first call on a CPU ever a sample */
       seconds = sample(&s[i], 1, 0, -1, 0).seconds;
     while (rlens_now() - start < (r->on_gpu ? GPU_WARM_UP_SECONDS : WARM_UP_SECONDS));
-    longest = seconds > longest ? seconds : longest;
+    longest = MAX(seconds, longest);
   }
 
   int64_t calls = SAMPLE_SECONDS / longest + 1;
-  int warm = longest < LONG_CALL_SECONDS, counter = r->on_gpu ? -1 : rlens_open_cycle_counter();
-  fprintf(reply, "{\"clock\": \"%s\", \"rounds\": [",
-          r->on_gpu     ? "cuda_events"
-          : counter < 0 ? "estimated_cycles"
-                        : "pmu_cycles");
+  int warm = longest < LONG_CALL_SECONDS, round = 0;
+  /* A counter sees only this thread, and so would reward a schedule that gives it no work. */
+  int counter = r->on_gpu || r->threads > 1 ? -1 : rlens_open_cycle_counter();
+  size_t stack_pages = rlens_shuffle_addresses() % 16;
+  round_readings rounds[MAX_ROUNDS];
   double start = rlens_now();
-  for (int round = 0; round < MAX_ROUNDS; round++) {
-    size_t offset = (round + r->seed) * 17 % 256 * 16;
+  for (int enough = 0; !enough; round++) {
+    size_t offset = stack_pages * 4096 + (round + r->seed) * 17 % 256 * 16;
     /* The inner pair runs back to back, so the kernels take turns at being it. */
     int outer = round % 2, inner = 1 - outer;
     reading first[2], second[2];
@@ -221,21 +249,13 @@ void rlens_time(const request *r, const kernel k[2], FILE *reply) {
     second[outer] = sample(&s[outer], calls, warm, counter, offset);
     if (warm) /* the next round opens with the other kernel */
       repeat(&s[inner], 1, -1);
-    double hertz = counter < 0 && !r->on_gpu ? estimate_hertz() : 0;
-    for (int i = 0; i < 2; i++) {
-      double seconds = (first[i].seconds + second[i].seconds) / 2;
-      double cycles = counter < 0 ? seconds * hertz : (first[i].cycles + second[i].cycles) / 2;
-      /* Integers, because %f follows the server's locale. */
-      fprintf(reply, "%s%lld,%lld",
-              i       ? ","
-              : round ? "],["
-                      : "[",
-              (long long)(seconds * 1e12), (long long)(cycles * 1e3));
-    }
+    rounds[round].hertz = r->on_gpu ? 0 : estimate_hertz();
+    for (int i = 0; i < 2; i++)
+      rounds[round].kernels[i] = (reading){(first[i].seconds + second[i].seconds) / 2,
+                                           (first[i].cycles + second[i].cycles) / 2};
     double spent = rlens_now() - start, next = spent / (round + 1);
-    int enough = round + 1 >= r->min_rounds && (spent + next) * 1e6 > r->budget_us;
-    if (enough || (rlens_now() - began + 2 * next) * 1e3 > r->limit_ms)
-      break;
+    enough = round + 1 >= r->min_rounds && (spent + next) * 1e6 > r->budget_us;
+    enough |= round + 1 == MAX_ROUNDS || (rlens_now() - began + 2 * next) * 1e3 > r->limit_ms;
   }
-  fprintf(reply, "]]}");
+  print_rounds(r, rounds, round, counter, reply);
 }

@@ -83,7 +83,7 @@ INLINE float op_expm1(float x) {
 
 INLINE float op_tanh(float x) {
   float e = op_exp(-2 * op_abs(x));
-  return op_abs(x) < 0.05f ? x - x * x * x / 3 : __builtin_copysignf((1 - e) / (1 + e), x);
+  return op_abs(x) < 0.05f ? x * (1 - x * x / 3) : __builtin_copysignf((1 - e) / (1 + e), x);
 }
 
 /* Abramowitz and Stegun's 7.1.26, and the start of its series near 0. */
@@ -93,7 +93,7 @@ INLINE float op_erf(float x) {
   float t = 1 / (1 + 0.3275911f * op_abs(x)), sum = 0;
   EACH(i, 5) sum = (sum + terms[i]) * t;
   float large = __builtin_copysignf(1 - sum * op_exp(-x * x), x);
-  return op_abs(x) < 0.05f ? 1.12837917f * (x - x * x * x / 3) : large;
+  return op_abs(x) < 0.05f ? 1.12837917f * x * (1 - x * x / 3) : large;
 }
 
 UNARY(sigmoid, 1 / (1 + op_exp(-x)))

@@ -1,10 +1,12 @@
-/* Runs TVM's server loop, and gives it the two functions that TVM itself has only in Python. */
+/* Runs TVM's server loop, and gives it the functions that work on a session's files. */
 #define _GNU_SOURCE
 #include "../ffi.h"
 #include "server.h"
 
 #include <dlfcn.h>
+#include <errno.h>
 #include <limits.h>
+#include <signal.h>
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
@@ -36,21 +38,50 @@ static void *global(const char *name) {
   return need(function);
 }
 
-static int workpath(void *self, const tvm_value *args, int32_t count, tvm_value *result) {
-  /* A name comes as a C string, as a small one inside the value, or as an object. */
-  enum { SMALL_STRING = 11, STRING = 65, OBJECT_HEADER = 24 };
-  int type = count == 1 ? args[0].type : 0;
-  const char *name = type == TVM_C_STRING   ? args[0].text
-                     : type == SMALL_STRING ? (const char *)&args[0].integer
-                     : type == STRING ? ((const tvm_bytes *)(args[0].text + OBJECT_HEADER))->data
-                                      : NULL;
-  char path[PATH_MAX];
-  if (!name || snprintf(path, sizeof path, "%s/%s", session_folder, name) >= (int)sizeof path) {
-    tvm.raise("ValueError", "expected one file name");
-    return -1;
+/* Text or bytes, which come by pointer, inside a small value, or as an object. Empty otherwise. */
+static tvm_bytes contents(const tvm_value *value) {
+  enum { SMALL_STRING = 11, SMALL_BYTES, STRING = 65, BYTES, HEADER = 24 };
+  switch (value->type) {
+  case TVM_C_STRING:
+    return bytes(value->text);
+  case TVM_BYTES:
+    return *value->bytes;
+  case SMALL_STRING:
+  case SMALL_BYTES:
+    return (tvm_bytes){(const char *)&value->integer, value->length};
+  case STRING:
+  case BYTES:
+    return *(const tvm_bytes *)(value->text + HEADER);
   }
+  return bytes("");
+}
+
+static int refuse(const char *message) { return tvm.raise("ValueError", message), -1; }
+
+static int path_of(const tvm_value *name, char path[PATH_MAX]) {
+  return snprintf(path, PATH_MAX, "%s/%s", session_folder, contents(name).data) < PATH_MAX;
+}
+
+static int workpath(void *self, const tvm_value *args, int32_t count, tvm_value *result) {
+  char path[PATH_MAX];
+  if (count != 1 || !path_of(args, path))
+    return refuse("expected one file name");
   tvm_bytes text = bytes(path);
   return tvm.string(&text, result);
+}
+
+/* TVM's own takes no notice of a write that fails. */
+static int upload(void *self, const tvm_value *args, int32_t count, tvm_value *result) {
+  char path[PATH_MAX], message[PATH_MAX + 100];
+  if (count != 2 || !path_of(args, path))
+    return refuse("expected a file's name and its content");
+  tvm_bytes content = contents(args + 1);
+  FILE *file = fopen(path, "wb");
+  int written = file && fwrite(content.data, 1, content.size, file) == content.size;
+  if (file && fclose(file) == 0 && written)
+    return 0;
+  snprintf(message, sizeof message, "cannot write %s: %s", path, strerror(errno));
+  return refuse(message);
 }
 
 static int load_module(void *self, const tvm_value *args, int32_t count, tvm_value *result) {
@@ -77,11 +108,13 @@ void load_runtime(void) {
   tvm.server_loop = global("rpc.ServerLoop");
   tvm.load_file = global("ffi.ModuleLoadFromFile");
   define("tvm.rpc.server.workpath", workpath);
+  define("tvm.rpc.server.upload", upload);
   define("tvm.rpc.server.load_module", load_module);
 }
 
 void run_session(int socket, const char *folder) {
   session_folder = folder;
+  signal(SIGXFSZ, SIG_IGN); /* the write then fails, and can be named */
   tvm_value result = {0};
   _exit(tvm.call(tvm.server_loop, &(tvm_value){TVM_INT, .integer = socket}, 1, &result) != 0);
 }

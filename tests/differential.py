@@ -1,0 +1,179 @@
+"""Compares the torch back end and export with eager torch, on drawn programs.
+
+python tests/differential.py FIRST_SEED COUNT
+"""
+
+import copy
+import itertools
+import sys
+import tempfile
+import traceback
+import warnings
+from collections import Counter
+from contextlib import closing
+from functools import cache
+from unittest import mock
+
+import torch
+from drawing import Drawer
+from torch._dynamo.exc import TorchRuntimeError
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from rlens_tvm import InputError
+from rlens_tvm.aot.building import build_program
+from rlens_tvm.aot.loaded import LoadedModel
+from rlens_tvm.aot.planning import plan
+from rlens_tvm.api import torch_backend
+from rlens_tvm.api.models import read_model
+from rlens_tvm.compiler.targets import TargetRequest, offline_target
+from rlens_tvm.search.options import Options
+from rlens_tvm.search.records import best_known
+from rlens_tvm.trial.builder import Builder
+
+
+class Rounding(TorchDispatchMode):
+    """Rounds every new result a little differently, as another correct library might."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        if op.is_view or op._schema.is_mutable:
+            return result
+        return tree_map_only(torch.Tensor, self.shake, result)
+
+    def shake(self, x):
+        return x.clone().mul_(1 + 3e-7 * torch.randn(x.shape)) if x.is_floating_point() else x
+
+
+def call(function, module, inputs, shared):
+    """All that a caller can see afterwards: the results, the inputs and the weights."""
+    given = [x.clone() for x in inputs]
+    given[1] = given[0].view_as(given[0]) if shared else given[1]
+    return [*function(*given), *given, *module.parameters(), *module.buffers()]
+
+
+def leeway(module, inputs, shared):
+    """What eager torch gives, and how far rounding alone moves each element of it."""
+    twins = [copy.deepcopy(module) for _ in range(6)]
+    want = call(module, module, inputs, shared)
+    with Rounding():
+        runs = [call(twin, twin, inputs, shared) for twin in twins]
+    moved = [
+        torch.stack([distance(other, tensor) for other in others]).amax(0)
+        for tensor, *others in zip(want, *runs, strict=True)
+    ]
+    return want, moved
+
+
+def distance(a, b):
+    same = (a == b) | (a.isnan() & b.isnan())
+    return (a.double() - b.double()).abs().nan_to_num(torch.inf).where(~same, 0)
+
+
+def assert_same_values(got, want, moved):
+    for number, (ours, theirs, slack) in enumerate(zip(got, want, moved, strict=True)):
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), f"tensor {number}"
+        sizes = theirs.double().abs().nan_to_num(0, 0, 0)
+        allowed = 1e-4 * sizes + 1e-5 * (1 + sizes.median()) + 30 * slack
+        wrong = distance(ours, theirs) > allowed
+        assert not wrong.any(), f"tensor {number}: {ours[wrong][:4]}, not {theirs[wrong][:4]}"
+
+
+def aliasing(tensors):
+    """For each pair that shares memory, how they lie in it."""
+
+    def form(x):
+        return [stride for stride, size in zip(x.stride(), x.shape, strict=True) if size > 1]
+
+    return {
+        (m, n): (a.data_ptr() - b.data_ptr(), form(a), form(b))
+        for (m, a), (n, b) in itertools.combinations(enumerate(tensors), 2)
+        if a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
+    }
+
+
+class Comparison:
+    """It keeps one compiler for all programs, and compiles even stretches with no layer."""
+
+    def __init__(self, builder, folder):
+        self.counts, self.options = Counter(), Options(out=folder)
+        self.builder, self.target = builder, offline_target(TargetRequest(), builder.llc)
+        self.choose = cache(lambda workload: best_known(workload, self.target, self.options, ""))
+
+    def load(self, graph):
+        program = plan(graph)
+        choices = {layer.workload: self.choose(layer.workload) for layer in program.layers}
+        self.counts["libraries"] += 1
+        return LoadedModel(build_program(program, choices, self.target, self.builder, "drawn"))
+
+    @torch.no_grad()
+    def compare(self, seed):
+        drawer = Drawer(seed)
+        module, shape = drawer.draw(), drawer.shape
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                self.exported(copy.deepcopy(module), shape)
+                with mock.patch.object(torch_backend, "_load", lambda *given: self.load(given[-1])):
+                    self.compiled(module, shape, freeze=seed % 5 == 0)
+        except Exception as error:
+            error.add_note(f"seed {seed}, inputs of {shape}:\n{module.source}")
+            raise
+
+    def compiled(self, module, shape, freeze):
+        torch.compiler.reset()
+        eager = copy.deepcopy(module)
+        fast = torch.compile(module, backend="rlens_tvm", options={"freeze": freeze})
+        for turn, make in enumerate((torch.zeros, torch.randn, torch.randn, torch.rand)):
+            inputs, shared = [make(shape), make(shape)], turn == 3
+            try:
+                want, moved = leeway(eager, inputs, shared)
+            except RuntimeError:  # torch refuses to write to memory that the same step reads
+                assert shared
+                break
+            got = call(fast, module, inputs, shared)
+            assert_same_values(got, want, moved)
+            assert aliasing(got) == aliasing(want), (turn, aliasing(got), aliasing(want))
+            self.counts["calls"] += 1
+            count = len(got) - len(module.state_dict())
+            for ours, theirs in zip(got[count:], want[count:], strict=True):
+                if ours.is_floating_point() and not freeze:
+                    ours.data.copy_(theirs.mul_(1.25))  # unseen by torch's version counter
+            own = {x.untyped_storage().data_ptr() for x in got[count:]}
+            for result in (x for x in got if x.untyped_storage().data_ptr() not in own):
+                result.untyped_storage().fill_(1)
+
+    def exported(self, module, shape):
+        try:
+            graph = read_model(
+                copy.deepcopy(module), self.options, [torch.zeros(shape) for _ in "ab"]
+            )
+            model = self.load(graph)
+        except InputError:
+            self.counts["refused by export"] += 1
+            return
+        self.counts["exported"] += 1
+        for scale in (0, 1, 30):
+            inputs = [scale * torch.randn(shape) + 0.0 for _ in "ab"]  # and no minus zeros
+            want, moved = leeway(module, inputs, False)
+            count = len(graph.outputs)
+            assert_same_values([*model(inputs), *inputs], want[: count + 2], moved[: count + 2])
+
+
+def main(first, count):
+    with closing(Builder()) as builder, tempfile.TemporaryDirectory() as folder:
+        comparison = Comparison(builder, folder)
+        for seed in range(first, first + count):
+            try:
+                comparison.compare(seed)
+                comparison.counts["agreed"] += 1
+            except TorchRuntimeError:  # before any back end is asked
+                comparison.counts["untraceable by torch"] += 1
+            except Exception as error:
+                comparison.counts["failed"] += 1
+                print(*traceback.format_exception(error, limit=-2), sep="", flush=True)
+    print(dict(comparison.counts))
+    return bool(comparison.counts["failed"])
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])))
