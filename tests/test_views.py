@@ -16,11 +16,13 @@ import pytest
 from support import ROOT, refusal, run_command
 
 import rlens_tvm
+from rlens_tvm.api.reporting import write_report
 from rlens_tvm.compiler.targets import offline_target, parse_target
 from rlens_tvm.core.decisions import STOCK
 from rlens_tvm.core.loop_code import Line, LiveRange, LoopCode
 from rlens_tvm.core.workload import parse_workload
 from rlens_tvm.kernels.catalog import parse_schedule
+from rlens_tvm.store import database
 from rlens_tvm.store.database import Store
 from rlens_tvm.trial.listing import hot_loops
 
@@ -221,3 +223,16 @@ def test_a_report_refuses_bad_input_and_loses_nothing(tuned, tmp_path):
     ):
         assert cause in refusal(run_command("report", tmp_path, "--db", db, "--out", out))
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_report_of_a_large_store_reads_no_samples_and_stays_small(tuned, tmp_path, monkeypatch):
+    shutil.copy(tuned[1], db := tmp_path / "a.db")
+    with closing(sqlite3.connect(db)) as connection, connection:
+        connection.execute("CREATE TEMP TABLE copy AS SELECT * FROM trials")
+        connection.execute("UPDATE copy SET id = NULL")
+        for _ in range(999):
+            connection.execute("INSERT INTO trials SELECT * FROM copy")
+    monkeypatch.delattr(database, "Round")
+    write_report(db, page := tmp_path / "a.html")
+    assert "5,000 trials" in page.read_text("utf-8")
+    assert page.stat().st_size < 1_000_000

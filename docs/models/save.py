@@ -37,10 +37,13 @@ def bert_layer(folder: Path) -> tuple[torch.nn.Module, torch.Tensor]:
     return model.encoder.layer[0], torch.randn(1, 128, 768)
 
 
+MODELS = {make.__name__: make for make in (resnet50, mobilenetv2, bert_layer)}
+
+
 def save(name: str, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(0)
-    model, example = {f.__name__: f for f in (resnet50, mobilenetv2, bert_layer)}[name](folder)
+    model, example = MODELS[name](folder)
     program = torch.export.export(model.eval(), (example,))
     torch.export.save(program, folder / f"{name}.pt2")
     torch.onnx.export(program, f=folder / f"{name}.onnx", external_data=False, verbose=False)

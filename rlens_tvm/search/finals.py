@@ -43,6 +43,9 @@ def decide(
     finalists: Sequence[Candidate], default: Candidate, time: Timer, count: int = SITTINGS
 ) -> Verdict | Failure:
     """At least one of `finalists` must be stock: hints have to beat it to be kept."""
+    if list(finalists) == [default]:  # nothing to choose, and no gain to give an interval for
+        timing = retime(default, default, time, min(count, 2))
+        return timing if isinstance(timing, Failure) else Verdict(default, timing, NO_GAIN, NO_GAIN)
     outcomes = {candidate: time(candidate, default, RUN_OFF) for candidate in finalists}
     speeds = {c: outcome.speedup for c, outcome in outcomes.items() if isinstance(outcome, Timing)}
     ranked = sorted(speeds, key=speeds.__getitem__, reverse=True)
@@ -80,6 +83,6 @@ def retime(
         sittings.append(sitting)
     # Sittings may meet different devices, and not every one need have a counter.
     clock = min((sitting.clock for sitting in sittings), key=lambda c: c == Clock.PMU_CYCLES)
-    if count < MIN_ROUNDS:  # an early pack's runner used three, too few for an interval
+    if count < MIN_ROUNDS:  # too few for an interval, as from an early pack's runner
         return Timing(sum((sitting.rounds for sitting in sittings), ()), clock)
     return Timing(tuple(sitting.typical for sitting in sittings), clock)

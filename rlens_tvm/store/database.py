@@ -46,6 +46,11 @@ _COLUMNS = {
     ),
     "results": ("result", "created"),
 }
+# Hints that say anything are longer than this, and stay true.
+_SUMMARY = {
+    "rounds": "NULL",
+    "hints": """CASE WHEN length(hints) > 60 THEN '{"allocator": "unread"}' ELSE hints END""",
+}
 
 
 @dataclass(frozen=True)
@@ -114,10 +119,14 @@ class Store:
                 row["reason"] = reason
         self._insert("trials", row)
 
-    def trials(self, run: int) -> list[Trial]:
-        rows = self._query("SELECT * FROM trials WHERE run = :run ORDER BY id", {"run": run})
+    def trials(self, run: int, *, samples: bool = True) -> list[Trial]:
+        """Without `samples` they have neither those nor their hints, which are most of a store."""
+        columns = {name: name for name in _COLUMNS["trials"]} | ({} if samples else _SUMMARY)
+        names = ", ".join(f"{value} AS {name}" for name, value in columns.items())
+        query = f"SELECT {names}, json_valid(rounds) AS intact FROM trials WHERE run = :run"
+        rows = self._query(f"{query} ORDER BY id", {"run": run})
         with self._as_input_error(_DAMAGE):
-            return [_read_trial(row) for row in rows]
+            return [_read_trial(row, samples) for row in rows]
 
     def add_result(self, run: int, result: Result) -> None:
         self._insert("results", {"run": run, "result": json.dumps(asdict(result))})
@@ -128,11 +137,14 @@ class Store:
         with self._as_input_error(_DAMAGE):
             return Result(**json.loads(rows[0]["result"])) if rows else None
 
-    def runs(self) -> list[StoredRun]:
+    def runs(self, *, samples: bool = True) -> list[StoredRun]:
         """All that it holds, the oldest run first."""
         return [
             StoredRun(
-                row["id"], _read_key(row), self.trials(row["id"]), self.last_result(row["id"])
+                row["id"],
+                _read_key(row),
+                self.trials(row["id"], samples=samples),
+                self.last_result(row["id"]),
             )
             for row in self._query("SELECT * FROM runs ORDER BY id")
         ]
@@ -210,12 +222,14 @@ def _read_key(row: sqlite3.Row) -> RunKey:
     return RunKey(**{column.name: row[column.name] for column in fields(RunKey)})
 
 
-def _read_trial(row: sqlite3.Row) -> Trial:
+def _read_trial(row: sqlite3.Row, samples: bool) -> Trial:
     outcome: Timing | Tie | Failure
-    if row["status"] == "timed":
+    if row["status"] == "timed" and not row["intact"]:
+        raise ValueError("a trial's samples are damaged")
+    if row["status"] == "timed" and samples:
         rounds = tuple(Round(*values) for values in json.loads(row["rounds"]))
         outcome = Timing(rounds, Clock(row["clock"]), row["device"])
-    elif row["status"] == "tie":
+    elif row["status"] in ("timed", "tie"):
         outcome = Tie(row["speedup"])
     else:
         outcome = Failure(Fault(row["status"]), row["reason"])

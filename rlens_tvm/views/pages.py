@@ -15,7 +15,8 @@ from rlens_tvm.core.timing import Trial, over_default
 from rlens_tvm.store.database import StoredRun
 from rlens_tvm.views import cells, plots
 
-MAX_DRAWN = 50  # results with figures on one page; tables list them all
+MAX_DRAWN = 8  # runs with figures on one page, at up to a second each; tables list them all
+MAX_GAINS = 50  # rows in the figure of speed-ups
 
 
 def read_loops(loops: Mapping[str, Any]) -> dict[str, LoopCode]:
@@ -64,6 +65,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.globals |= {"cells": cells, "plots": plots, "chip": chip, "MAX_DRAWN": MAX_DRAWN}
+    environment.globals["MAX_GAINS"] = MAX_GAINS
     environment.globals |= {"read_loops": read_loops, "search_figure": search_figure}
     environment.filters |= {"address": _address, "breakable": _breakable}
     return environment

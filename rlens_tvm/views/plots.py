@@ -39,6 +39,7 @@ _GAINS = {
 }
 _WIDTH = 10.5  # inches
 _LABELLED_ROWS = 48
+_DRAWN_POINTS = 1000  # more become one picture, in place of an element each
 
 
 @contextmanager
@@ -58,13 +59,22 @@ class Figure(matplotlib.figure.Figure):
 
 
 def _figure(height: float) -> Figure:
-    return Figure(figsize=(_WIDTH, height), layout="constrained")
+    """With fixed margins: matplotlib would draw it twice more to find its own."""
+    figure = Figure(figsize=(_WIDTH, height))
+    sides = {"left": 0.06, "right": 0.99, "bottom": 0.8 / height, "top": 1 - 0.3 / height}
+    figure.subplots_adjust(**sides, wspace=0.13, hspace=0.05)
+    return figure
 
 
 def _legend(figure: Figure) -> None:
     pairs = (zip(*axes.get_legend_handles_labels(), strict=True) for axes in figure.axes)
     handles = {label: handle for pair in pairs for handle, label in pair}
-    figure.legend(handles.values(), handles, loc="outside lower center", ncols=len(handles))
+    figure.legend(
+        handles.values(),
+        handles,
+        loc="outside lower center" if figure.get_layout_engine() else "lower center",
+        ncols=len(handles),
+    )
 
 
 @_styled()
@@ -141,6 +151,7 @@ def search(trials: Sequence[Trial], limit: int | None) -> Figure:
     ):
         for axes, across in ((course, numbers), (cliff, pressure)) if own.any() else ():
             look: dict[str, Any] = {"ms": 4, "mew": 0, "alpha": 0.7, "zorder": 2 + (marker == "o")}
+            look["rasterized"] = len(trials) > _DRAWN_POINTS
             axes.plot(across[own], speeds[own], marker, color=colour, label=label, **look)
     best = np.fmax.accumulate(speeds)
     course.step(numbers, best, where="post", color="black", lw=1, label="best so far")
@@ -158,7 +169,7 @@ def search(trials: Sequence[Trial], limit: int | None) -> Figure:
 @_styled()
 def speedups(results: Sequence[Result]) -> Figure:
     """Each result's speed-ups with their 95% intervals. Untimed results keep an empty row."""
-    figure = _figure(1.1 + 0.42 * len(results))
+    figure = Figure(figsize=(_WIDTH, 1.1 + 0.42 * len(results)), layout="constrained")
     axes = figure.subplots()
     for offset, (name, (label, colour)) in zip((-0.24, 0, 0.24), _GAINS.items(), strict=True):
         for number, result in enumerate(results):
