@@ -12,18 +12,18 @@ from typing import TYPE_CHECKING, Any
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 if TYPE_CHECKING:
-    from rlens_tvm.api.exporting import export_cpp
-    from rlens_tvm.api.measuring import measure
-    from rlens_tvm.api.predicting import predict_pressure
-    from rlens_tvm.api.reporting import load_trials
-    from rlens_tvm.api.torch_ops import TorchOps
-    from rlens_tvm.api.training import make_env, train_policy
-    from rlens_tvm.api.tuning import autotune
-    from rlens_tvm.core.errors import FarmError, InputError
-    from rlens_tvm.core.measurement import Measurement
-    from rlens_tvm.core.result import Export
+    from rlens_tvm.ir.measurement import Measurement
+    from rlens_tvm.ir.result import Export
+    from rlens_tvm.models.exporting import export_cpp
+    from rlens_tvm.models.torch_ops import TorchOps
     from rlens_tvm.runtime.kernel import Kernel
     from rlens_tvm.runtime.loading import load
+    from rlens_tvm.support.errors import FarmError, InputError
+    from rlens_tvm.tuning.measuring import measure
+    from rlens_tvm.tuning.predicting import predict_pressure
+    from rlens_tvm.tuning.reporting import load_trials
+    from rlens_tvm.tuning.running import autotune
+    from rlens_tvm.tuning.training import make_env, train_policy
     from rlens_tvm.views.notebook import Result, Results
 
 __all__ = [
@@ -46,22 +46,22 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Export": "core.result",
-    "FarmError": "core.errors",
-    "InputError": "core.errors",
+    "Export": "ir.result",
+    "FarmError": "support.errors",
+    "InputError": "support.errors",
     "Kernel": "runtime.kernel",
-    "Measurement": "core.measurement",
+    "Measurement": "ir.measurement",
     "Result": "views.notebook",
     "Results": "views.notebook",
-    "TorchOps": "api.torch_ops",
-    "autotune": "api.tuning",
-    "export_cpp": "api.exporting",
+    "TorchOps": "models.torch_ops",
+    "autotune": "tuning.running",
+    "export_cpp": "models.exporting",
     "load": "runtime.loading",
-    "load_trials": "api.reporting",
-    "make_env": "api.training",
-    "measure": "api.measuring",
-    "predict_pressure": "api.predicting",
-    "train_policy": "api.training",
+    "load_trials": "tuning.reporting",
+    "make_env": "tuning.training",
+    "measure": "tuning.measuring",
+    "predict_pressure": "tuning.predicting",
+    "train_policy": "tuning.training",
 }
 
 

@@ -7,11 +7,11 @@ from gpus import MockGpu
 from hypothesis import HealthCheck, Phase, settings
 from support import Workshop
 
-from rlens_tvm.compiler.targets import TargetRequest, choose_target
+from rlens_tvm.backends.builder import Builder
+from rlens_tvm.backends.targets import TargetRequest, choose_target
 from rlens_tvm.farm import loopback
 from rlens_tvm.farm.bundle import missing_for_emulation
 from rlens_tvm.farm.pool import Pool
-from rlens_tvm.trial.builder import Builder
 
 # Test processes outnumber the cores, so an idle thread of theirs must not spin.
 os.environ |= {"OMP_WAIT_POLICY": "passive", "OPENBLAS_THREAD_TIMEOUT": "4"}

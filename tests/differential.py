@@ -21,15 +21,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from rlens_tvm import InputError
-from rlens_tvm.aot.building import build_program
-from rlens_tvm.aot.loaded import LoadedModel
-from rlens_tvm.aot.planning import plan
-from rlens_tvm.api import torch_backend
-from rlens_tvm.api.models import read_model
-from rlens_tvm.compiler.targets import TargetRequest, offline_target
-from rlens_tvm.search.options import Options
-from rlens_tvm.search.records import best_known
-from rlens_tvm.trial.builder import Builder
+from rlens_tvm.backends.builder import Builder
+from rlens_tvm.backends.targets import TargetRequest, offline_target
+from rlens_tvm.models import torch_backend
+from rlens_tvm.models.building import build_program
+from rlens_tvm.models.compiling import read_model
+from rlens_tvm.models.loaded import LoadedModel
+from rlens_tvm.models.planning import plan
+from rlens_tvm.tuning.options import Options
+from rlens_tvm.tuning.records import best_known
 
 
 class Rounding(TorchDispatchMode):

@@ -13,13 +13,13 @@ from functools import cache
 
 from support import ROOT, wait_until
 
-from rlens_tvm.compiler.linking import binary_from_c, compile_c, link
-from rlens_tvm.core.workload import parse_workload
+from rlens_tvm.backends.linking import binary_from_c, compile_c, link
 from rlens_tvm.farm import programs
 from rlens_tvm.farm.harness import Harness
 from rlens_tvm.farm.pool import Pool
 from rlens_tvm.farm.tracker import Listing, Tracker
 from rlens_tvm.farm.wire import Address
+from rlens_tvm.ops.workload import parse_workload
 
 DEVICES = [sys.executable, "-m", "rlens_tvm.devices"]
 ARCH = os.uname().machine

@@ -9,11 +9,11 @@ import torch
 from onnx import helper, numpy_helper
 from torch import nn
 
-from rlens_tvm.aot.building import build_program
-from rlens_tvm.aot.loaded import LoadedModel
-from rlens_tvm.aot.planning import plan
-from rlens_tvm.search.options import Options
-from rlens_tvm.search.records import best_known
+from rlens_tvm.models.building import build_program
+from rlens_tvm.models.loaded import LoadedModel
+from rlens_tvm.models.planning import plan
+from rlens_tvm.tuning.options import Options
+from rlens_tvm.tuning.records import best_known
 
 RANDOM = np.random.default_rng(0)
 

@@ -2,8 +2,8 @@
 
 from hypothesis import strategies as st
 
-from rlens_tvm.core.workload import parse_workload
-from rlens_tvm.kernels.catalog import FAMILIES
+from rlens_tvm.backends.catalog import FAMILIES
+from rlens_tvm.ops.workload import parse_workload
 
 SMALL_KNOBS = {"mr": 9, "nv": 3, "kc": 40, "mc": 30, "nc": 70, "band": 5, "unroll": 4}
 SMALL_KNOBS |= {"tm": 8, "tn": 8, "ty": 8, "tx": 8, "bk": 16, "stages": 3}

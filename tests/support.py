@@ -14,19 +14,19 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from rlens_tvm.compiler.targets import describe
-from rlens_tvm.core.config import Entry
-from rlens_tvm.core.suite import read_entries
-from rlens_tvm.core.target import Device, Target
-from rlens_tvm.core.workload import Matmul, Softmax, parse_workload
+from rlens_tvm.backends import catalog
+from rlens_tvm.backends.builder import Builder
+from rlens_tvm.backends.targets import describe
 from rlens_tvm.farm.harness import Harness
 from rlens_tvm.farm.pool import Pool
-from rlens_tvm.kernels import catalog
+from rlens_tvm.ir.target import Device, Target
+from rlens_tvm.ops.workload import Matmul, Softmax, parse_workload
 from rlens_tvm.runtime.kernel import Kernel
-from rlens_tvm.search.ranking import Ranking
-from rlens_tvm.trial.builder import Builder
-from rlens_tvm.trial.runner import Runner
-from rlens_tvm.trial.subject import Subject
+from rlens_tvm.tuning.config import Entry
+from rlens_tvm.tuning.fixed_kernel import FixedKernel
+from rlens_tvm.tuning.ranking import Ranking
+from rlens_tvm.tuning.runner import Runner
+from rlens_tvm.tuning.suite import read_entries
 
 ROOT = Path(__file__).parents[1]
 TUNE = [sys.executable, "-m", "rlens_tvm.tune"]
@@ -83,9 +83,9 @@ class Workshop:
         workload = self.builder.inspect(entry.workload, target)
         runner = Runner(self.builder, Harness(self.pool, workload, 1, 30), workload, target, 0)
         if entry.schedule:
-            return Subject(runner, catalog.parse_schedule(entry.schedule))
+            return FixedKernel(runner, catalog.parse_schedule(entry.schedule))
         (only,) = catalog.templates(workload, target, 1)
-        return Subject(runner, only.schedule)
+        return FixedKernel(runner, only.schedule)
 
     def tile(self, target=None):
         spec, schedule = spilling_tile(target or self.target)

@@ -17,13 +17,13 @@ from support import corpus, json_lines, refusal, run_command, run_tune, stored
 
 import rlens_tvm
 from rlens_tvm import InputError
-from rlens_tvm.agent.policies import Policies
-from rlens_tvm.compiler.targets import TargetRequest, choose_target
-from rlens_tvm.core.function import Function
-from rlens_tvm.core.reference import expect
-from rlens_tvm.core.workload import parse_workload
-from rlens_tvm.trial.builder import Built
-from rlens_tvm.trial.runner import Candidate
+from rlens_tvm.backends.built import Built
+from rlens_tvm.backends.targets import TargetRequest, choose_target
+from rlens_tvm.ops.function import Function
+from rlens_tvm.ops.reference import expect
+from rlens_tvm.ops.workload import parse_workload
+from rlens_tvm.policy.policies import Policies
+from rlens_tvm.tuning.runner import Candidate
 
 
 @pytest.fixture(scope="module")

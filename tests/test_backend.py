@@ -11,10 +11,10 @@ from torch import nn
 from torch.nn import functional as f
 from torch.testing import assert_close
 
-from rlens_tvm.aot.loaded import LoadedModel
-from rlens_tvm.api import models
-from rlens_tvm.api.models import read_model
-from rlens_tvm.search.options import Options
+from rlens_tvm.models import compiling as models
+from rlens_tvm.models.compiling import read_model
+from rlens_tvm.models.loaded import LoadedModel
+from rlens_tvm.tuning.options import Options
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 

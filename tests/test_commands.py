@@ -22,7 +22,7 @@ from support import (
 )
 
 import rlens_tvm
-from rlens_tvm.core.workload import parse_workload
+from rlens_tvm.ops.workload import parse_workload
 
 SPEC = "matmul:M=48,N=96,K=64"
 
@@ -87,7 +87,7 @@ def test_bench_races_every_library(tmp_path):
 
 
 def test_metaschedule_can_be_raced(shop, tmp_path, monkeypatch):
-    from rlens_tvm.peers import meta_schedule
+    from rlens_tvm.bench import meta_schedule
 
     monkeypatch.setattr(meta_schedule, "TRIALS", 2)
     # The default strategy breeds thousands of schedules, however few it may try.

@@ -25,16 +25,17 @@ from support import (
 )
 
 import rlens_tvm
-from rlens_tvm.api.benchmark import bench_each
-from rlens_tvm.api.packing import write_pack
-from rlens_tvm.compiler.targets import UnfitDevice, choose_target, parse_target
-from rlens_tvm.core.gpu import typical_gpu
-from rlens_tvm.core.suite import read_entries
-from rlens_tvm.core.workload import parse_workload
-from rlens_tvm.kernels.catalog import parse_schedule
-from rlens_tvm.peers import libraries, race, referee
+from rlens_tvm.backends.catalog import parse_schedule
+from rlens_tvm.backends.targets import UnfitDevice, choose_target, parse_target
+from rlens_tvm.bench import libraries, race
+from rlens_tvm.bench.kernels import bench_each
+from rlens_tvm.ir.gpu import typical_gpu
+from rlens_tvm.ops.workload import parse_workload
 from rlens_tvm.runtime import cuda
-from rlens_tvm.search.options import Options
+from rlens_tvm.tuning import comparison as referee
+from rlens_tvm.tuning.options import Options
+from rlens_tvm.tuning.packing import write_pack
+from rlens_tvm.tuning.suite import read_entries
 from rlens_tvm.views.tables import print_bench, print_results
 
 SPEC = "matmul:M=17,N=20,K=24"

@@ -14,14 +14,14 @@ from hypothesis import strategies as st
 from strategies import convs, matmuls, scheduled, softmaxes
 from support import assert_computes
 
-from rlens_tvm.agent import occupancy
-from rlens_tvm.core.decisions import Advice, Hints
-from rlens_tvm.core.gpu import FAST_MATH, JETSONS, Launch, typical_gpu
-from rlens_tvm.core.process import WorkerError
-from rlens_tvm.core.workload import parse_workload
-from rlens_tvm.kernels import catalog
-from rlens_tvm.search import gpu_pressure
-from rlens_tvm.search.corpus import draw_gpu_workload
+from rlens_tvm.backends import catalog
+from rlens_tvm.backends.cuda import pressure as gpu_pressure
+from rlens_tvm.ir.decisions import Advice, Hints
+from rlens_tvm.ir.gpu import FAST_MATH, JETSONS, Launch, typical_gpu
+from rlens_tvm.ops.workload import parse_workload
+from rlens_tvm.policy import occupancy
+from rlens_tvm.support.process import WorkerError
+from rlens_tvm.tuning.corpus import draw_gpu_workload
 
 PTXAS = metadata.distribution("nvidia-cuda-nvcc-cu12").locate_file("nvidia/cuda_nvcc/bin/ptxas")
 LARGE = "matmul:M=1024,N=1024,K=1024"

@@ -20,12 +20,12 @@ from models import FILTER, Lambda, build_app, filter_through, node, onnx_file, s
 from support import ROOT, json_lines, random_inputs, refusal, run_command, run_tune, torch_answer
 
 import rlens_tvm
-from rlens_tvm.aot import building
-from rlens_tvm.aot.loaded import LoadedModel
-from rlens_tvm.compiler.features import Unit, used_features
-from rlens_tvm.core.decisions import STOCK
-from rlens_tvm.core.workload import parse_workload
-from rlens_tvm.search import budgets
+from rlens_tvm.backends.cpu.features import Unit, used_features
+from rlens_tvm.ir.decisions import STOCK
+from rlens_tvm.models import building
+from rlens_tvm.models.loaded import LoadedModel
+from rlens_tvm.ops.workload import parse_workload
+from rlens_tvm.tuning import budgets
 from rlens_tvm.views.tables import print_export
 
 IMAGE = torch.randn(1, 3, 24, 24, generator=torch.Generator().manual_seed(5))

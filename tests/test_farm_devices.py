@@ -17,10 +17,10 @@ from gpus import ORIN
 from support import json_lines, refusal, run_command, stored, wait_until
 
 import rlens_tvm
+from rlens_tvm.backends.builder import Builder
 from rlens_tvm.farm.dispatch import dispatch
 from rlens_tvm.farm.harness import Harness
 from rlens_tvm.farm.threads import in_background
-from rlens_tvm.trial.builder import Builder
 
 CORES = sorted(os.sched_getaffinity(0))
 needs_two_cores = pytest.mark.skipif(len(CORES) < 2, reason="this machine has one core")
@@ -212,7 +212,7 @@ def test_doctor_shows_each_device_and_a_remedy_for_each_problem(farm, tmp_path, 
 
 
 def test_doctor_reads_a_boards_governor_and_mixed_cores(farm, tmp_path, monkeypatch):
-    from rlens_tvm.api.doctor import examine
+    from rlens_tvm.bench.doctor import examine
 
     for core in CORES:
         files = {"cpufreq/scaling_governor": "ondemand"}

@@ -14,13 +14,13 @@ from support import assert_computes, stored, wait_until
 
 import rlens_tvm
 from rlens_tvm import FarmError
-from rlens_tvm.core.timing import Fault, Timing
 from rlens_tvm.farm import pool, roster, session
 from rlens_tvm.farm.harness import RETAKES, Harness
 from rlens_tvm.farm.lease import Lease
 from rlens_tvm.farm.request import Effort
 from rlens_tvm.farm.threads import in_background
 from rlens_tvm.farm.tracker import Tracker
+from rlens_tvm.ir.timing import Fault, Timing
 
 ONCE = Effort(1, 0)
 

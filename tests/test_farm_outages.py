@@ -15,8 +15,8 @@ from rlens_tvm.farm import session
 from rlens_tvm.farm.harness import Harness
 from rlens_tvm.farm.lease import Lease
 from rlens_tvm.farm.request import Effort
-from rlens_tvm.search import loop
-from rlens_tvm.search.loop import Search
+from rlens_tvm.tuning import loop
+from rlens_tvm.tuning.loop import Search
 
 DEADLINE = 3.0
 

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from rlens_tvm.core.decisions import Advice, Hints, RangeHint, Schedule
-from rlens_tvm.core.timing import Clock, Failure, Fault, Round, Timing
 from rlens_tvm.farm.statistics import gain, sign_interval
-from rlens_tvm.search import finals
-from rlens_tvm.trial.runner import Candidate
+from rlens_tvm.ir.decisions import Advice, Hints, RangeHint, Schedule
+from rlens_tvm.ir.timing import Clock, Failure, Fault, Round, Timing
+from rlens_tvm.tuning import finals
+from rlens_tvm.tuning.runner import Candidate
 
 STOCK = Candidate(Schedule("gemm", ()))
 HINTED = [Candidate(STOCK.schedule, Hints.of(Advice("f", (), (RangeHint(n),)))) for n in range(50)]

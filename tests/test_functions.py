@@ -6,10 +6,10 @@ from support import json_lines, refusal, run_command, run_tune
 
 import rlens_tvm
 from rlens_tvm import InputError
-from rlens_tvm.core.decisions import STOCK
-from rlens_tvm.core.suite import read_entries
-from rlens_tvm.core.timing import Timing
 from rlens_tvm.farm.request import Effort
+from rlens_tvm.ir.decisions import STOCK
+from rlens_tvm.ir.timing import Timing
+from rlens_tvm.tuning.suite import read_entries
 
 # It traps on any value that an earlier call has left behind.
 BODY = """(unsigned *data, long count, unsigned step) {

@@ -1,13 +1,13 @@
 import pytest
 from farms import MOCK_CLOCK, kernel, mock_harness, taking
 
-from rlens_tvm.compiler.linking import binary_from_c
-from rlens_tvm.core.reference import expect
-from rlens_tvm.core.timing import Clock, Fault, Round, Timing
-from rlens_tvm.core.workload import parse_workload
+from rlens_tvm.backends.linking import binary_from_c
 from rlens_tvm.farm.harness import Harness
 from rlens_tvm.farm.request import Effort
 from rlens_tvm.farm.statistics import gain
+from rlens_tvm.ir.timing import Clock, Fault, Round, Timing
+from rlens_tvm.ops.reference import expect
+from rlens_tvm.ops.workload import parse_workload
 
 SPEC = "matmul:M=70,N=90,K=64"
 EXPECTED = expect(parse_workload(SPEC), 1)

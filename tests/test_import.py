@@ -12,12 +12,12 @@ from torch import nn
 from torch.nn import functional as f
 
 from rlens_tvm import InputError
-from rlens_tvm.aot import aten, memory, onnx_operators, operators
-from rlens_tvm.aot.graph import apply
-from rlens_tvm.aot.planning import plan
-from rlens_tvm.aot.program import Buffer
-from rlens_tvm.api.models import read_model
-from rlens_tvm.search.options import Options
+from rlens_tvm.models import aten, memory, onnx_operators, operators
+from rlens_tvm.models.compiling import read_model
+from rlens_tvm.models.graph import apply
+from rlens_tvm.models.planning import plan
+from rlens_tvm.models.program import Buffer
+from rlens_tvm.tuning.options import Options
 
 torch.manual_seed(0)
 IMAGE, ROWS = (2, 6, 9, 11), (2, 7, 40)

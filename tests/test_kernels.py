@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from strategies import FAMILY_CASES, convs, matmuls, softmaxes
 from support import CPUS, assert_computes, random_inputs, torch_answer
 
-from rlens_tvm.core.reference import expect, make_inputs
-from rlens_tvm.core.workload import parse_workload
-from rlens_tvm.kernels import catalog
+from rlens_tvm.backends import catalog
+from rlens_tvm.ops.reference import expect, make_inputs
+from rlens_tvm.ops.workload import parse_workload
 
 DEPTHWISE_13 = "conv2d:N=1,C=13,H=9,W=11,K=13,R=3,S=3,pad=1,groups=13,layout=nhwc"
 VECTOR_MULTIPLY = {

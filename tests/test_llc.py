@@ -11,9 +11,9 @@ import psutil
 import pytest
 from support import CPUS, random_inputs, spilling_tile, torch_answer, wait_until
 
-from rlens_tvm.compiler.llc import EXECUTABLE, Llc
-from rlens_tvm.core.decisions import Advice, Hints, RangeHint, UnrollHint
-from rlens_tvm.core.process import WorkerError, WorkerTimeout
+from rlens_tvm.backends.cpu.llc import EXECUTABLE, Llc
+from rlens_tvm.ir.decisions import Advice, Hints, RangeHint, UnrollHint
+from rlens_tvm.support.process import WorkerError, WorkerTimeout
 
 REVERSED = (("greedy-reverse-local-assignment", "true"),)
 

@@ -11,15 +11,15 @@ from safetensors.numpy import save_file
 from support import ROOT, corpus, json_lines, run_command, spilling_tile
 
 from rlens_tvm import InputError
-from rlens_tvm.agent import one_pass
-from rlens_tvm.agent.checkpoint import SHIPPED, Checkpoint, read_checkpoint
-from rlens_tvm.agent.policies import Policies
-from rlens_tvm.api.evaluation import summarise
-from rlens_tvm.core.config import Entry
-from rlens_tvm.core.decisions import STOCK
-from rlens_tvm.core.workload import parse_workload
-from rlens_tvm.trial.builder import Built
-from rlens_tvm.trial.runner import Candidate
+from rlens_tvm.backends.built import Built
+from rlens_tvm.bench.evaluation import summarise
+from rlens_tvm.ir.decisions import STOCK
+from rlens_tvm.ops.workload import parse_workload
+from rlens_tvm.policy import one_pass
+from rlens_tvm.policy.checkpoint import SHIPPED, Checkpoint, read_checkpoint
+from rlens_tvm.policy.policies import Policies
+from rlens_tvm.tuning.config import Entry
+from rlens_tvm.tuning.runner import Candidate
 
 
 def one_compile(subject, path=SHIPPED):

@@ -5,11 +5,13 @@ import numpy as np
 import pytest
 from support import json_lines
 
-from rlens_tvm.core.timing import Tie, Trial
-from rlens_tvm.core.workload import parse_workload
-from rlens_tvm.kernels import catalog
-from rlens_tvm.search import pressure
-from rlens_tvm.search.ranking import Ranking
+from rlens_tvm.backends import catalog
+from rlens_tvm.backends.cpu import pressure
+from rlens_tvm.ir.timing import Tie, Trial
+from rlens_tvm.ops.workload import parse_workload
+from rlens_tvm.tuning import fitting
+from rlens_tvm.tuning.corpus import TRAINED_FAMILIES
+from rlens_tvm.tuning.ranking import Ranking
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -49,7 +51,7 @@ def test_the_shipped_model_beats_counting_registers(shop):
     excess = np.array([b.registers.hot_pressure - b.lowered.target.registers for b in built])
     loops = pressure.loop_features(drawn)
     predicted, spilling = pressure.shipped_model().registers.predict(loops)
-    assert np.mean((spilling > 0) == spills) > max(0.8, np.mean((loops[:, 0] > 0) == spills))
+    assert np.mean((spilling > 0) == spills) > max(0.85, np.mean((loops[:, 0] > 0) == spills))
     assert np.abs(predicted - excess).mean() < np.abs(loops[:, 0] - excess).mean()
 
 
@@ -62,13 +64,29 @@ def test_strained_proposals_are_at_or_over_the_limit(shop):
     assert target.registers <= built.registers.hot_pressure <= target.registers + 6
 
 
+@pytest.mark.parametrize(("learnable", "low", "high"), [(True, 0.95, 1), (False, 0.4, 0.6)])
+def test_fitting_finds_a_planted_rule_and_scores_noise_as_chance(learnable, low, high):
+    """Here unrolling spills, which the formula in the first feature cannot know."""
+    random, count = np.random.default_rng(0), 600
+    loops = random.integers(1, 9, (count, len(pressure.LOOP_FEATURES))).astype(np.float32)
+    loops[:, 0] -= 5
+    excess = loops[:, 0] + 6 * (loops[:, 1] > 4) - 3 if learnable else random.normal(0, 3, count)
+    families = np.resize(TRAINED_FAMILIES, count)
+    data = fitting.Compiled(families, loops, excess, excess > 0)
+    scores = fitting._score_registers(data, [(family,) for family in TRAINED_FAMILIES])
+    assert low <= scores["model accuracy"] <= high
+    assert scores["formula accuracy"] < 0.8
+
+
 def test_fit_rebuilds_the_model(tmp_path):
     command = [sys.executable, "-m", "rlens_tvm.fit", "--compiles=48", "--workloads=2"]
     (scores,) = json_lines(
         subprocess.run([*command, "--out", tmp_path], capture_output=True, text=True)
     )
     assert scores["one family left out"]["schedules"] == 48
-    print(scores)
+    unseen = scores["one family left out"]
+    assert unseen["model accuracy"] > 0.65  # from only 40 compiles a fold
+    assert unseen["model pressure error"] < unseen["formula pressure error"]
     assert sorted(p.name for p in tmp_path.iterdir()) == sorted(
         p.name for p in pressure.SHIPPED.iterdir() if not p.name.startswith("cuda")
     )

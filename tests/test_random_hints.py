@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import corpus
 
-from rlens_tvm.agent import actions
-from rlens_tvm.core.decisions import Advice, Hints, RangeHint
-from rlens_tvm.trial.builder import Built
-from rlens_tvm.trial.runner import Candidate
+from rlens_tvm.backends.built import Built
+from rlens_tvm.ir.decisions import Advice, Hints, RangeHint
+from rlens_tvm.policy import actions
+from rlens_tvm.tuning.runner import Candidate
 
 FAMILIES = ["tile", "sgemm", "springs", "chacha", "bignum", "stencil"]
 

@@ -9,18 +9,18 @@ import pytest
 from support import assert_computes, random_inputs, spilling_tile, stored
 
 import rlens_tvm
-from rlens_tvm.agent.baselines import RandomSearch
-from rlens_tvm.agent.policies import Policies
-from rlens_tvm.core.errors import FarmError
-from rlens_tvm.core.timing import Clock, Round, Timing
-from rlens_tvm.core.workload import parse_workload
+from rlens_tvm.backends.builder import Builder
+from rlens_tvm.backends.catalog import parse_schedule
 from rlens_tvm.farm.harness import Harness
-from rlens_tvm.kernels.catalog import parse_schedule
-from rlens_tvm.search.job import Job, Station
-from rlens_tvm.search.options import Options
-from rlens_tvm.store.database import Store
-from rlens_tvm.trial.builder import Builder
-from rlens_tvm.trial.runner import Runner
+from rlens_tvm.ir.timing import Clock, Round, Timing
+from rlens_tvm.ops.workload import parse_workload
+from rlens_tvm.policy.baselines import RandomSearch
+from rlens_tvm.policy.policies import Policies
+from rlens_tvm.support.errors import FarmError
+from rlens_tvm.tuning.job import Job, TuningContext
+from rlens_tvm.tuning.options import Options
+from rlens_tvm.tuning.runner import Runner
+from rlens_tvm.tuning.store import Store
 from rlens_tvm.views.tables import print_results
 
 SPEC = "matmul:M=48,N=96,K=64"
@@ -34,7 +34,7 @@ def tune(shop, tmp_path):
         fixed = options.schedule and parse_schedule(options.schedule)
         with closing(Store(options.store)) as store:
             parts = shop.builder, shop.pool, device, Policies("random")
-            station = Station(options, store, *parts, None)
+            station = TuningContext(options, store, *parts, None)
             return Job(station, parse_workload(spec), target, fixed).run(lambda _: None)
 
     return tune

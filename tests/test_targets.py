@@ -6,7 +6,7 @@ import pytest
 from support import ROOT
 
 from rlens_tvm import InputError
-from rlens_tvm.compiler.targets import choose_target, offline_target, parse_target
+from rlens_tvm.backends.targets import choose_target, offline_target, parse_target
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import rlens_tvm
-from rlens_tvm.api import doctor, self_check
+from rlens_tvm.bench import doctor, self_check
 
 SOFTMAX = [[0.24472848, 0.66524094, 0.09003057], [0.09003057, 0.24472848, 0.66524094], [1 / 3] * 3]
 GRADIENTS = [

@@ -9,13 +9,13 @@ from gymnasium.utils.env_checker import check_env
 from support import json_lines, refusal, run_command, spilling_tile, stored
 
 import rlens_tvm
-from rlens_tvm.agent.checkpoint import Checkpoint, read_checkpoint
-from rlens_tvm.agent.environment import FAILURE, HintEnv
-from rlens_tvm.agent.network import initial_weights
-from rlens_tvm.agent.rewards import Reward, find_reward
-from rlens_tvm.agent.training import Method, train
-from rlens_tvm.core.decisions import STOCK, Advice, Hints, RangeHint
-from rlens_tvm.core.timing import Failure, Fault
+from rlens_tvm.ir.decisions import STOCK, Advice, Hints, RangeHint
+from rlens_tvm.ir.timing import Failure, Fault
+from rlens_tvm.policy.checkpoint import Checkpoint, read_checkpoint
+from rlens_tvm.policy.environment import FAILURE, HintEnv
+from rlens_tvm.policy.network import initial_weights
+from rlens_tvm.policy.rewards import Reward, find_reward
+from rlens_tvm.policy.training import Method, train
 
 STATIC = {"reward": "spills", "b": 6, "quiet": True}
 

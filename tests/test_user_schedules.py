@@ -3,9 +3,9 @@ import pytest
 from support import ROOT
 
 import rlens_tvm
-from rlens_tvm.core.decisions import Schedule
-from rlens_tvm.core.workload import UserSchedule
 from rlens_tvm.farm.harness import Harness
+from rlens_tvm.ir.decisions import Schedule
+from rlens_tvm.ops.workload import UserSchedule
 from rlens_tvm.runtime.kernel import Kernel
 
 SOFTMAX = """

@@ -16,15 +16,15 @@ import pytest
 from support import ROOT, refusal, run_command
 
 import rlens_tvm
-from rlens_tvm.api.reporting import write_report
-from rlens_tvm.compiler.targets import offline_target, parse_target
-from rlens_tvm.core.decisions import STOCK
-from rlens_tvm.core.loop_code import Line, LiveRange, LoopCode
-from rlens_tvm.core.workload import parse_workload
-from rlens_tvm.kernels.catalog import parse_schedule
-from rlens_tvm.store import database
-from rlens_tvm.store.database import Store
-from rlens_tvm.trial.listing import hot_loops
+from rlens_tvm.backends.catalog import parse_schedule
+from rlens_tvm.backends.cpu.listing import hot_loops
+from rlens_tvm.backends.targets import offline_target, parse_target
+from rlens_tvm.ir.decisions import STOCK
+from rlens_tvm.ir.loop_code import Line, LiveRange, LoopCode
+from rlens_tvm.ops.workload import parse_workload
+from rlens_tvm.tuning import store as database
+from rlens_tvm.tuning.reporting import write_report
+from rlens_tvm.tuning.store import Store
 
 SPEC, OVERFULL = "matmul:M=48,N=128,K=64,const=1", "gemm:mr=12,nv=4"
 HOSTILE = (

@@ -4,9 +4,9 @@ from hypothesis import strategies as st
 from strategies import convs, matmuls
 
 from rlens_tvm import InputError
-from rlens_tvm.core import reference
-from rlens_tvm.core.suite import read_entries
-from rlens_tvm.core.workload import parse_workload
+from rlens_tvm.ops import reference
+from rlens_tvm.ops.workload import parse_workload
+from rlens_tvm.tuning.suite import read_entries
 
 CLEAN = "matmul:M=8,N=4,K=2,dtype=float16"
 CONV = "conv2d:N=1,C=6,H=8,W=8,K=6,R=3,S=3"

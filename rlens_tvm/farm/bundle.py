@@ -8,9 +8,9 @@ from importlib import metadata, resources
 from pathlib import Path
 from zipfile import ZipFile
 
-from rlens_tvm.core.errors import FarmError, InputError, quote, suggest
-from rlens_tvm.core.target import ARCHITECTURES
 from rlens_tvm.farm import programs
+from rlens_tvm.ir.target import ARCHITECTURES
+from rlens_tvm.support.errors import FarmError, InputError, quote, suggest
 
 SERVER = "rlens-server"
 ARM_LIBRARIES = Path("/usr/aarch64-linux-gnu")

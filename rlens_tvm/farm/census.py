@@ -8,11 +8,11 @@ from contextlib import closing
 from functools import partial
 from typing import NamedTuple
 
-from rlens_tvm.core.errors import FarmError, quote
 from rlens_tvm.farm.lease import DeviceError, Lease, Stale
 from rlens_tvm.farm.threads import in_background
 from rlens_tvm.farm.tracker import Listing, Tracker
 from rlens_tvm.farm.wire import Address
+from rlens_tvm.support.errors import FarmError, quote
 
 REGISTER_SECONDS = 3.0  # a server that has just started may not be listed yet
 _GRANT_SECONDS = 1.0

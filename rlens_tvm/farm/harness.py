@@ -5,15 +5,15 @@ from functools import partial
 
 import numpy as np
 
-from rlens_tvm.core.binary import Binary
-from rlens_tvm.core.errors import FarmError, quote
-from rlens_tvm.core.process import Message
-from rlens_tvm.core.reference import Expected
-from rlens_tvm.core.timing import Clock, Failure, Fault, Round, Timing
-from rlens_tvm.core.workload import ITEM_BYTES, Workload
 from rlens_tvm.farm.lease import Answer
 from rlens_tvm.farm.pool import KernelKills, Pool
 from rlens_tvm.farm.request import Effort, Mode, Request, Status, kernel_request
+from rlens_tvm.ir.binary import Binary
+from rlens_tvm.ir.timing import Clock, Failure, Fault, Round, Timing
+from rlens_tvm.ops.reference import Expected
+from rlens_tvm.ops.workload import ITEM_BYTES, Workload
+from rlens_tvm.support.errors import FarmError, quote
+from rlens_tvm.support.process import Message
 
 RETAKES = 3
 _FAULTS = {

@@ -5,9 +5,9 @@ import secrets
 import socket
 from collections.abc import Callable
 
-from rlens_tvm.core.errors import InputError, quote
-from rlens_tvm.core.process import hide_tvms_extras
 from rlens_tvm.farm.wire import cause
+from rlens_tvm.support.errors import InputError, quote
+from rlens_tvm.support.process import hide_tvms_extras
 
 LOOPBACK = "127.0.0.1"
 # Accepted connections inherit these, so a board that loses power is off the list in 30 s.

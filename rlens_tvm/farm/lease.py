@@ -7,15 +7,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from rlens_tvm.core.errors import FarmError, quote
-from rlens_tvm.core.process import Message
-from rlens_tvm.core.target import host_first_architectures
 from rlens_tvm.farm import programs, session
 from rlens_tvm.farm.probe import read_device
 from rlens_tvm.farm.request import PROBE, Request, Status
 from rlens_tvm.farm.session import Module, OtherRuntime, RemoteError, Session, StaleGrant
 from rlens_tvm.farm.tracker import Grant
 from rlens_tvm.farm.wire import Address, cause
+from rlens_tvm.ir.target import host_first_architectures
+from rlens_tvm.support.errors import FarmError, quote
+from rlens_tvm.support.process import Message
 
 # A stock server frees itself of a client that lost power only by the session's own time limit.
 HOLD_SECONDS = 300.0

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 
-from rlens_tvm.core.errors import FarmError
-from rlens_tvm.core.process import Message, Worker, WorkerError, serve
 from rlens_tvm.farm import hosting, programs
 from rlens_tvm.farm.threads import in_background
 from rlens_tvm.farm.wire import Address
+from rlens_tvm.support.errors import FarmError
+from rlens_tvm.support.process import Message, Worker, WorkerError, serve
 
 KEY = "local"
 

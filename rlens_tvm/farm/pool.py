@@ -13,8 +13,6 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
-from rlens_tvm.core.errors import FarmError, quote
-from rlens_tvm.core.target import Device
 from rlens_tvm.farm import lease as leases
 from rlens_tvm.farm.census import take_census
 from rlens_tvm.farm.lease import Answer, DeviceError, Lease, LostRunning, Stale
@@ -24,6 +22,8 @@ from rlens_tvm.farm.session import Session
 from rlens_tvm.farm.threads import in_background
 from rlens_tvm.farm.tracker import Grant, Listing, Tracker, TrackerAway
 from rlens_tvm.farm.wire import Address
+from rlens_tvm.ir.target import Device
+from rlens_tvm.support.errors import FarmError, quote
 
 IDLE_SECONDS = 5.0
 TURN_SECONDS = 10.0  # a lease's share while other clients queue for the key

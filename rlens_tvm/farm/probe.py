@@ -3,12 +3,12 @@
 import platform
 from pathlib import Path
 
-from rlens_tvm.core import cpu
-from rlens_tvm.core.gpu import Gpu
-from rlens_tvm.core.process import Message
-from rlens_tvm.core.target import Device, Target
 from rlens_tvm.farm.session import PROTOCOL
 from rlens_tvm.farm.wire import Address
+from rlens_tvm.ir import cpu
+from rlens_tvm.ir.gpu import Gpu
+from rlens_tvm.ir.target import Device, Target
+from rlens_tvm.support.process import Message
 
 MIXED = " + "  # between the names of a server's cores, if they differ
 _MODALIASES = {"cpu:type:x86": "x86_64", "cpu:type:aarch64": "aarch64"}

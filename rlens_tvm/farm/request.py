@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rlens_tvm.core.binary import Binary
-from rlens_tvm.core.function import ALIGNMENT, Function
-from rlens_tvm.core.workload import ITEM_BYTES, MAX_TENSORS, Workload
+from rlens_tvm.ir.binary import Binary
+from rlens_tvm.ops.function import ALIGNMENT, Function
+from rlens_tvm.ops.workload import ITEM_BYTES, MAX_TENSORS, Workload
 
 _HEADER, _TENSOR, _KERNEL = map(struct.Struct, ("<12q", "<7q", "<80s64s64s2q"))
 KERNELS_AT = _HEADER.size + MAX_TENSORS * _TENSOR.size

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from rlens_tvm.core.timing import median_ratio
+from rlens_tvm.ir.timing import median_ratio
 
 MIN_ROUNDS = 6  # fewer cannot give a 95% sign-test interval
 

@@ -5,8 +5,8 @@ import struct
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from rlens_tvm.core.errors import FarmError
 from rlens_tvm.farm.wire import Address, Wire, cause
+from rlens_tvm.support.errors import FarmError
 
 ANSWER_SECONDS = 5.0
 _MAGIC = 0x2F271

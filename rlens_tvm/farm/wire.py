@@ -7,8 +7,8 @@ import struct
 import time
 from typing import NamedTuple
 
-from rlens_tvm.core.errors import InputError, quote
-from rlens_tvm.core.spec import whole_number
+from rlens_tvm.ir.spec import whole_number
+from rlens_tvm.support.errors import InputError, quote
 
 MAX_MESSAGE = 16 << 20
 

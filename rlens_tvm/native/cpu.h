@@ -1,4 +1,4 @@
-/* The raw words that identify a CPU. core/cpu.py reads them. */
+/* The raw words that identify a CPU. ir/cpu.py reads them. */
 #pragma once
 
 #include <stdint.h>

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rlens_tvm.core.workload import Tensor
+from rlens_tvm.ops.workload import Tensor
 
 
 def is_torch(value: object) -> bool:

@@ -10,11 +10,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, Field, ValidationError
 
-from rlens_tvm.core.binary import Binary, Layout
-from rlens_tvm.core.errors import InputError, quote
-from rlens_tvm.core.files import replace_files
-from rlens_tvm.core.target import MAX_THREADS, Target
-from rlens_tvm.core.workload import ITEM_BYTES, MAX_RANK, MAX_TENSORS, Role, Tensor
+from rlens_tvm.ir.binary import Binary, Layout
+from rlens_tvm.ir.target import MAX_THREADS, Target
+from rlens_tvm.ops.workload import ITEM_BYTES, MAX_RANK, MAX_TENSORS, Role, Tensor
+from rlens_tvm.support.errors import InputError, quote
+from rlens_tvm.support.files import replace_files
 
 FORMAT = 1
 MANIFEST = "manifest.json"

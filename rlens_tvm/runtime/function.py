@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rlens_tvm.core.function import ALIGNMENT
-from rlens_tvm.core.workload import Tensor
+from rlens_tvm.ops.function import ALIGNMENT
+from rlens_tvm.ops.workload import Tensor
 from rlens_tvm.runtime.arrays import checked
 from rlens_tvm.runtime.artifact import Manifest
 

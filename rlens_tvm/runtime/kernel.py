@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlens_tvm import _native
-from rlens_tvm.core.binary import Layout
-from rlens_tvm.core.workload import MAX_RANK, Tensor
+from rlens_tvm.ir.binary import Layout
+from rlens_tvm.ops.workload import MAX_RANK, Tensor
 from rlens_tvm.runtime.arrays import checked, is_torch
 
 _run = _native.run

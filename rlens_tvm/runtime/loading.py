@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from rlens_tvm import _native
-from rlens_tvm.core import cpu
-from rlens_tvm.core.errors import InputError, quote
-from rlens_tvm.core.target import MAX_THREADS, Target
+from rlens_tvm.ir import cpu
+from rlens_tvm.ir.target import MAX_THREADS, Target
 from rlens_tvm.runtime.artifact import open_artifact
 from rlens_tvm.runtime.cuda import CudaKernel
 from rlens_tvm.runtime.function import LoadedFunction
 from rlens_tvm.runtime.kernel import Kernel
+from rlens_tvm.support.errors import InputError, quote
 
 
 def load(artifact: str | os.PathLike[str], *, threads: int | None = None) -> Any:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from rlens_tvm.core.result import Result, gains
+from rlens_tvm.ir.result import Result, gains
 
 HEADINGS = (
     *("time", "GFLOP/s", "cycles", "spills (hot)"),

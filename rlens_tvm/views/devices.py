@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rlens_tvm.core.result import SCHEMA
 from rlens_tvm.farm.tracker import Listing
+from rlens_tvm.ir.result import SCHEMA
 from rlens_tvm.views.tables import console_for_results, plain_table
 
 Row = Mapping[str, Any]

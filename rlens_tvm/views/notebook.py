@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
-from rlens_tvm.core import result as plain
-from rlens_tvm.core.errors import InputError
-from rlens_tvm.core.measurement import Measurement
-from rlens_tvm.core.timing import Trial
+from rlens_tvm.ir import result as plain
+from rlens_tvm.ir.measurement import Measurement
+from rlens_tvm.ir.timing import Trial
+from rlens_tvm.support.errors import InputError
 from rlens_tvm.views import cells
 
 if TYPE_CHECKING:

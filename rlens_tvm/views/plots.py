@@ -13,9 +13,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from rlens_tvm.core.loop_code import LoopCode, is_slot
-from rlens_tvm.core.result import Result, gains
-from rlens_tvm.core.timing import Trial, over_default
+from rlens_tvm.ir.loop_code import LoopCode, is_slot
+from rlens_tvm.ir.result import Result, gains
+from rlens_tvm.ir.timing import Trial, over_default
 
 BLUE, PALE, RED, PINK = "#2b6cb0", "#9dbfe0", "#c53030", "#f0b4b4"
 AMBER, PURPLE, GREY = "#dd8a0b", "#6b46c1", "#66707a"

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn, track
 from rich.table import Column
 
-from rlens_tvm.search.loop import Search
+from rlens_tvm.tuning.loop import Search
 
 T = TypeVar("T")
 

@@ -7,8 +7,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from rlens_tvm.core.errors import quote
-from rlens_tvm.core.result import Export, Result, chip
+from rlens_tvm.ir.result import Export, Result, chip
+from rlens_tvm.support.errors import quote
 from rlens_tvm.views import cells
 
 _PIPED_WIDTH = 220

@@ -1,4 +1,4 @@
-/* The host's half of a CUDA kernel. compiler/launcher.py defines TENSORS, PACK, RUN, `cubin`, `ptx`
+/* The host's half of a CUDA kernel. backends/cuda/launcher.py defines TENSORS, PACK, RUN, `cubin`, `ptx`
  * and `launches`, and then includes this. */
 #include "driver.h"
 

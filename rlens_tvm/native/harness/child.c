@@ -24,7 +24,7 @@ static uint32_t scramble(uint32_t h) {
   return h ^ h >> 16;
 }
 
-/* The counter-based generator of core/reference.py: a random sign and a magnitude in [1/16, 1). */
+/* The counter-based generator of ops/reference.py: a random sign and a magnitude in [1/16, 1). */
 void rlens_fill_input(const request *r, int index, void *data) {
   const tensor_spec *t = &r->tensors[index];
   if (t->given) {

@@ -1,4 +1,4 @@
-/* What aot/routines.py builds a model's untuned steps from. Sizes are constants once inlined. */
+/* What models/routines.py builds a model's untuned steps from. Sizes are constants once inlined. */
 #pragma once
 
 #define INLINE static inline __attribute__((always_inline))

@@ -1,1 +1,0 @@
-"""The policies that choose register-allocation hints."""

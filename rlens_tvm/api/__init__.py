@@ -1,1 +1,0 @@
-"""The public functions. rlens_tvm imports them on first use."""

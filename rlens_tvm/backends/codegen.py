@@ -1,0 +1,54 @@
+"""TVM's code generator: tensor IR in, LLVM IR or CUDA source out."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import tvm
+
+from rlens_tvm.ir.target import Target
+
+# TVM defines these in every module. LLVM calls them where the CPU cannot convert float16.
+SOFT_FLOAT16 = ("__extendhfsf2", "__truncsfhf2")
+_KERNEL = 'extern "C" __global__'
+
+
+def tvm_target(target: Target, **options: Any) -> Any:
+    if target.gpu:
+        return tvm.target.Target({"kind": "cuda", "arch": target.mcpu})
+    known = tvm.target.codegen.llvm_is_valid_cpu(target.mcpu, target.triple)
+    # TVM's LLVM is older than ours and may not know the newest CPUs; their features will do.
+    mattr = target.mattr if known else (*(f"+{name}" for name in target.features), *target.mattr)
+    fallback = "x86-64" if target.arch == "x86_64" else "generic"
+    fields = {"mtriple": target.triple, "mcpu": target.mcpu if known else fallback}
+    return tvm.target.Target({"kind": "llvm", **fields, "mattr": list(mattr), **options})
+
+
+def to_optimized_llvm(functions: Mapping[str, Any], target: Target) -> str:
+    """For TIR that is written to be finished by TVM's intrinsics and LLVM optimiser."""
+    machine = tvm_target(target)
+    return _generate(tvm.tirx.transform.LowerIntrin()(_module(functions, machine)), machine)
+
+
+def to_llvm(functions: Mapping[str, Any], target: Target) -> str:
+    """Unoptimised IR with C calling conventions. TVM's own optimiser would undo the schedule."""
+    plain = tvm_target(target, **{"opt-level": 0})
+    return _generate(_module(functions, plain), plain)
+
+
+def to_cuda(functions: Mapping[str, Any], target: Target) -> str:
+    """The kernels alone. TVM's preamble needs the headers of a CUDA toolkit."""
+    machine = tvm_target(target)
+    module = tvm.get_global_func("target.build.cuda")(_module(functions, machine), machine)
+    source = str(module.inspect_source())
+    lines = source[source.index(_KERNEL) :].splitlines(keepends=True)
+    return "".join(
+        line for line in lines if not (line.startswith(_KERNEL) and line.endswith(";\n"))
+    )
+
+
+def _module(functions: Mapping[str, Any], machine: Any) -> Any:
+    return tvm.IRModule({name: f.with_attr("target", machine) for name, f in functions.items()})
+
+
+def _generate(module: Any, machine: Any) -> str:
+    return str(tvm.get_global_func("target.build.llvm")(module, machine).inspect_source("ll"))

@@ -1,0 +1,227 @@
+"""Writes a CPU kernel: functions under the kernel contract, and explicit vectors."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import tirx
+
+from rlens_tvm.backends.statements import Index, Pointer, Statements, pointer_type
+from rlens_tvm.ir.target import Target
+from rlens_tvm.ops.workload import Tensor
+
+__all__ = ["Arguments", "Cell", "Code", "Index", "Pointer", "Vector"]
+
+Vector = Any  # a float32 vector expression
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """What an entry point receives under the kernel contract."""
+
+    tensors: list[Pointer]
+    packed: Pointer
+    thread: Index
+    threads: Index
+    bias: Pointer | None
+    residual: Pointer | None
+
+
+class Cell:
+    """A vector variable."""
+
+    def __init__(self, buffer: Any) -> None:
+        self.buffer = buffer
+
+    @property
+    def value(self) -> Vector:
+        return tirx.BufferLoad(self.buffer, [0])
+
+
+def _map_parameters(arguments: Sequence[Any], change: Callable[[Any], Any]) -> list[Any]:
+    def nested(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return type(value)(*map(nested, value))
+        return change(value) if isinstance(value, Pointer) else value
+
+    return [
+        nested(value) if value is None or isinstance(value, tuple) else change(value)
+        for value in arguments
+    ]
+
+
+class Code(Statements):
+    """A module under construction. Arithmetic is float32; float16 exists only in memory."""
+
+    def __init__(self, target: Target) -> None:
+        super().__init__("int64")
+        self.target = target
+        self.lanes = target.lanes
+        self.functions: dict[str, Any] = {}
+        self.scratch_bytes = 0
+        self._work: dict[str, float] = {}
+        self._scratch: Pointer | None = None
+
+    @property
+    def hot_function(self) -> str:
+        """The function that was said to do the most work, or else the last entry point."""
+        return max(self._work, key=self._work.__getitem__, default=list(self.functions)[-1])
+
+    # Functions
+
+    @contextmanager
+    def entry(self, name: str, tensors: Sequence[Tensor], packed: str) -> Iterator[Arguments]:
+        """Defines `pack` or `run`. `packed` is the element type of the packed weights."""
+        kinds = ["uint64", packed, "float32", None, None]
+        with self._function(name, kinds) as (table, packed_weights, scratch, thread, threads):
+            self._scratch = scratch
+            pointers = []
+            for number, tensor in enumerate(tensors):
+                address = tirx.reinterpret(pointer_type(tensor.dtype), table.buffer[number])
+                pointers.append(self._declare(self.let(address), tensor.dtype))
+            named = {t.name: pointer for t, pointer in zip(tensors, pointers, strict=True)}
+            optional = named.get("bias"), named.get("residual")
+            yield Arguments(pointers, packed_weights, thread, threads, *optional)
+
+    def call(self, name: str, body: Callable[..., None], *arguments: Any, work: float = 0) -> None:
+        """Calls `body` as a function of its own, written on the first call under that name.
+
+        Pointers, also those inside named tuples, and indices become its parameters. Anything else
+        is built in, so it must follow from the name. Memory that is written has one pointer.
+        `work` says how much of the kernel's time these calls take, in any unit.
+        """
+        passed: list[Any] = []
+        _map_parameters(arguments, passed.append)
+        if name not in self.functions:
+            kinds = [value.dtype if isinstance(value, Pointer) else None for value in passed]
+            with self._function(name, kinds) as parameters:
+                body(*_map_parameters(arguments, lambda _: parameters.pop(0)))
+        self._work[name] = self._work.get(name, 0) + work
+        values = [self._address(v) if isinstance(v, Pointer) else self._index(v) for v in passed]
+        self.add(tirx.Evaluate(tirx.call_extern("void", name, *values)))
+
+    def scratch(self, elements: int) -> Pointer:
+        """Claims float32 elements of the thread's scratch memory, aligned to a cache line."""
+        assert self._scratch is not None
+        self._scratch, claimed = self._scratch + -(-elements // 16) * 16, self._scratch
+        self.scratch_bytes = max(self.scratch_bytes, 4 * self._scratch.offset)
+        return claimed
+
+    def view(self, buffer: Any, at: Pointer) -> Any:
+        """The statement that lays one of TVM's buffers over our memory."""
+        data = tirx.reinterpret(pointer_type(str(buffer.ty.dtype)), self._address(at))
+        return tirx.DeclBuffer(buffer, data=data)
+
+    # Control flow
+
+    @contextmanager
+    def share(self, tasks: int, arguments: Arguments) -> Iterator[Index]:
+        """Loops over this thread's even share of `tasks`."""
+        first = self.let(tirx.truncdiv(arguments.thread * self._index(tasks), arguments.threads))
+        end = tirx.truncdiv((arguments.thread + 1) * self._index(tasks), arguments.threads)
+        with self.loop(end - first) as task:
+            yield self.let(first + task)
+
+    def tiles(self, total: int, step: int, extent: Index = None) -> Iterator[tuple[Index, int]]:
+        """Covers `total` in steps: yields (start, size) inside a loop, and again for the edge.
+
+        Sizes are plain ints, so no tile tests a bound. With `extent`, covers only that much, which
+        must be a multiple of `step` or leave the same edge as `total`.
+        """
+        whole = total // step if extent is None else self.let(self.divide(extent, step)[0])
+        if total >= step:
+            with self.loop(whole) as tile:
+                yield tile * step, step
+        if total % step:
+            with self.when(True if extent is None else whole * step < extent):
+                yield whole * step, total % step
+
+    # Values
+
+    def select(self, condition: Any, chosen: Vector, other: Vector) -> Vector:
+        return tirx.Select(condition, chosen, other)
+
+    def first_lanes(self, value: Vector, count: int, other: Vector) -> Vector:
+        return value if count >= self.lanes else tirx.Select(self._mask(count), value, other)
+
+    def constant(self, value: float, dtype: str = "float32") -> Vector:
+        return tirx.Broadcast(tirx.const(value, dtype), self.lanes)
+
+    def fma(self, a: Vector, b: Vector, c: Vector) -> Vector:
+        return tirx.call_llvm_pure_intrin(c.ty, "llvm.fmuladd", a, b, c)
+
+    def absolute(self, value: Vector) -> Vector:
+        return tirx.call_llvm_pure_intrin(value.ty, "llvm.fabs", value)
+
+    def reinterpret(self, dtype: str, value: Vector) -> Vector:
+        return tirx.reinterpret(f"{dtype}x{self.lanes}", value)
+
+    def shuffle(self, vectors: Sequence[Vector], lanes: Sequence[int]) -> Vector:
+        return self.let(tirx.Shuffle(list(vectors), [tirx.IntImm("int32", i) for i in lanes]))
+
+    def cell(self, value: Vector) -> Cell:
+        cell = Cell(self._allocate(1, f"float32x{self.lanes}"))
+        self.assign(cell, value)
+        return cell
+
+    def assign(self, cell: Cell, value: Vector) -> None:
+        self.add(tirx.BufferStore(cell.buffer, value, [0]))
+
+    # Memory
+
+    def stack(self, elements: int) -> Pointer:
+        return Pointer(self._allocate(elements, "float32"), "float32")
+
+    def load(self, source: Pointer, count: int | None = None, skip: int = 0) -> Vector:
+        """One vector. Lanes below `skip` and from `count` on are zero, and not read from memory."""
+        count = self.lanes if count is None else min(count, self.lanes)
+        if count <= max(skip, 0):
+            return self.constant(0)
+        if count == self.lanes and skip <= 0:
+            value = tirx.BufferLoad(source.buffer, [self._ramp(source)])
+        else:
+            zero = self.constant(0, source.dtype)
+            value = tirx.call_llvm_intrin(
+                zero.ty, "llvm.masked.load", self._address(source), self._mask(count, skip), zero
+            )
+        return self.let(self._convert(value, source.dtype, "float32"))
+
+    def broadcast(self, source: Pointer) -> Vector:
+        value = tirx.BufferLoad(source.buffer, [self._index(source.offset)])
+        return self.let(self._convert(tirx.Broadcast(value, self.lanes), source.dtype, "float32"))
+
+    def store(self, to: Pointer, value: Vector, count: int | None = None) -> None:
+        value = self._convert(value, "float32", to.dtype)
+        if count is None or count >= self.lanes:
+            self.add(tirx.BufferStore(to.buffer, value, [self._ramp(to)]))
+        else:
+            arguments = value, self._address(to), self._mask(count)
+            self.add(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.masked.store", *arguments)))
+
+    def prefetch(self, at: Pointer, level: int = 1) -> None:
+        """Asks for a cache line in L1 or L2. The address need not be valid."""
+        arguments = self._address(at), 0, 4 - level, 1
+        self.add(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", *arguments)))
+
+    def _convert(self, value: Vector, have: str, want: str) -> Vector:
+        return value if have == want else tirx.Cast(f"{want}x{self.lanes}", value)
+
+    def _ramp(self, pointer: Pointer) -> Any:
+        return tirx.Ramp(self._index(pointer.offset), self._index(1), self.lanes)
+
+    def _mask(self, count: int, skip: int = 0) -> Any:
+        lane = tirx.Ramp(0, 1, self.lanes)
+        return tirx.And(lane >= self.constant(skip, "int32"), lane < self.constant(count, "int32"))
+
+    @contextmanager
+    def _function(self, name: str, kinds: Sequence[str | None]) -> Iterator[list[Any]]:
+        """Defines a function. Each kind is a pointer's element type, or None for an index."""
+        variables = [tirx.Var("a", pointer_type(kind) if kind else "int64") for kind in kinds]
+        self._blocks.append([])
+        yield [
+            self._declare(variable, kind) if kind else variable
+            for variable, kind in zip(variables, kinds, strict=True)
+        ]
+        function = tirx.PrimFunc(variables, self._close_block())
+        self.functions[name] = function.with_attr({"global_symbol": name, "tirx.noalias": True})

@@ -1,0 +1,115 @@
+"""The client of rlens-llc. docs/rlens-llc.md describes the protocol."""
+
+import base64
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rlens_tvm import _native
+from rlens_tvm.ir.decisions import STOCK, Advice, Hints
+from rlens_tvm.ir.target import Target
+from rlens_tvm.support.errors import FarmError
+from rlens_tvm.support.process import Message, Worker
+
+PROTOCOL = 1
+EXECUTABLE = Path(_native.__file__).with_name("rlens-llc")
+Report = dict[str, Any]  # the protocol's, on one function
+# Shows the function in question under some advice, or None if LLVM fails on that.
+Look = Callable[[Advice], Report | None]
+# Settles on advice for a function, given its name, its size in IR instructions and a way to look.
+Advisor = Callable[[str, int, Look], Advice]
+
+
+def hot_spills(report: Report) -> int:
+    return int(report["hot_loop"]["spills"] + report["hot_loop"]["reloads"])
+
+
+def spill_cost(report: Report) -> float:
+    """The spills and reloads of one call, by LLVM's estimate of how often each block runs."""
+    return float(report["weighted"]["spills"] + report["weighted"]["reloads"])
+
+
+@dataclass(frozen=True)
+class Emitted:
+    code: bytes
+    functions: dict[str, Report]
+
+
+@dataclass(frozen=True)
+class Defined:
+    """A function in a user's module. Types are in LLVM's spelling."""
+
+    symbol: str
+    name: str  # demangled
+    callable: bool
+    parameters: list[str]
+    result: str
+    calls: list[str]
+
+
+def _emitted(reply: Message) -> Emitted:
+    return Emitted(base64.b64decode(reply["code"]), reply["functions"])
+
+
+class Llc:
+    """Raises WorkerError for a request that LLVM refuses, crashes on or does not finish."""
+
+    def __init__(self, timeout: float = 60.0) -> None:
+        self._worker = Worker("rlens-llc", [str(EXECUTABLE)])
+        self._timeout = timeout
+
+    @property
+    def llvm_version(self) -> str:
+        greeting = self._worker.greeting()
+        if greeting["protocol"] != PROTOCOL:
+            raise FarmError(
+                f"rlens-llc speaks protocol {greeting['protocol']}, not {PROTOCOL}; "
+                "reinstall rlens_tvm to rebuild it"
+            )
+        return str(greeting["llvm"])
+
+    def describe(self, target: Target) -> Message:
+        # Asking about a CPU compiles nothing, so the limit on compiling does not apply.
+        return self._call("describe", target, timeout=30.0)
+
+    def optimize(self, ir: str, target: Target, exports: Sequence[str]) -> str:
+        return str(self._call("optimize", target, ir=ir, exports=list(exports))["ir"])
+
+    def read(self, module: bytes, target: Target) -> tuple[str, list[Defined]]:
+        """Checks IR given as text or bitcode, and returns its text and its functions."""
+        reply = self._call("read", target, ir=base64.b64encode(module).decode())
+        return reply["ir"], [Defined(**function) for function in reply["functions"]]
+
+    def emit(self, ir: str, target: Target, hints: Hints = STOCK, **fields: Any) -> Emitted:
+        """`fields` are the protocol's: ask, advisor, verify, assembly and sections."""
+        return _emitted(self._call("compile", target, ir=ir, **hints.to_json(), **fields))
+
+    def converse(
+        self, ir: str, target: Target, advisor: Advisor, **fields: Any
+    ) -> tuple[Emitted, Hints]:
+        """One compile, in which `advisor` is asked about each function in turn."""
+
+        def look(advice: Advice) -> Report | None:
+            answer = {"try": advice.to_json(), "ask": [] if advice.regalloc else ["regalloc"]}
+            report: Report | None = self._worker.call(answer, self._timeout)["report"]
+            return report
+
+        settled = []
+        reply = self._call("compile", target, ir=ir, dialogue=True, **fields)
+        try:
+            while "question" in reply:
+                settled.append(advisor(reply["question"], reply["instructions"], look))
+                reply = self._worker.call({"use": settled[-1].to_json()}, self._timeout)
+        except BaseException:
+            self.close()  # it would take the next request for an answer
+            raise
+        return _emitted(reply), Hints.of(*settled)
+
+    def close(self) -> None:
+        self._worker.close()
+
+    def _call(self, op: str, target: Target, timeout: float = 0.0, **fields: Any) -> Message:
+        machine = {"triple": target.triple, "cpu": target.mcpu, "features": ",".join(target.mattr)}
+        request = {"protocol": PROTOCOL, "op": op, **machine, **fields}
+        return self._worker.call(request, timeout or self._timeout)

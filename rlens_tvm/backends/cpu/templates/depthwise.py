@@ -1,0 +1,175 @@
+"""Depthwise convolution with vectors across channels.
+
+A tile is a run of mr pixels by nv vectors. For each filter row it holds that row's weights and
+loads every input pixel once. Padding is free: taps outside the image are left out of the code.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Self
+
+from rlens_tvm.backends.cpu.templates import image
+from rlens_tvm.backends.cpu.templates.epilogue import store_tile
+from rlens_tvm.backends.cpu.templates.image import Image
+from rlens_tvm.backends.cpu.templates.moves import Block, copy, pack_panel
+from rlens_tvm.backends.cpu.templates.window import Axis, Run, is_depthwise
+from rlens_tvm.backends.template import (
+    CpuTemplate,
+    HotLoop,
+    Packed,
+    ceil_div,
+    combinations,
+    even_block,
+    imbalance,
+    knob,
+    round_up,
+)
+from rlens_tvm.ir.target import Target
+from rlens_tvm.ops.workload import Conv2d, Workload
+
+if TYPE_CHECKING:
+    from rlens_tvm.backends.cpu.code import Arguments, Code, Index, Pointer
+
+
+@dataclass(frozen=True)
+class Depthwise(CpuTemplate[Conv2d]):
+    family = "depthwise"
+
+    mr: int = knob(7, high=32)
+    nv: int = knob(1, high=8)
+    band: int = knob(1)
+
+    @classmethod
+    def applies(cls, workload: Workload) -> bool:
+        return isinstance(workload, Conv2d) and is_depthwise(workload)
+
+    @classmethod
+    def space(cls, workload: Conv2d, target: Target, threads: int) -> Iterator[Self]:
+        w, choices = workload, cls.choices(target)
+        for knobs in combinations(
+            mr=[even_block(w.OW, most) for most in choices["mr"]],
+            nv=[min(nv, ceil_div(w.C, target.lanes)) for nv in choices["nv"]],
+            band=[even_block(w.OH, min(most, ceil_div(w.OH, threads))) for most in choices["band"]],
+        ):
+            template = cls(w, target, **knobs)
+            staged = 4 * template.band * w.stride[0] * w.W * template.nr * (w.layout == "nchw")
+            if template.band > 1 and staged > target.l2_bytes:
+                continue
+            if template.hot_loop.registers <= target.registers + choices["over_limit"]:
+                yield template
+
+    @property
+    def nr(self) -> int:
+        return self.nv * self.target.lanes
+
+    @property
+    def hot_loop(self) -> HotLoop:
+        window = Axis.across(self.workload).window(self.mr)
+        return HotLoop(self.mr * self.nv, self.workload.S, window, self.nv, chain=self.workload.S)
+
+    @property
+    def packed(self) -> Packed:
+        return Packed(round_up(self.workload.C, self.nr) * self.workload.reduction)
+
+    def estimate(self, threads: int) -> float:
+        w, band = self.workload, min(self.band, self.workload.OH)
+        loads = min(Axis.across(self.workload).window(self.mr), self.mr * w.S) + w.S
+        row = max(self.mr * w.S / 2, loads, 4 * w.S / self.nv)
+        cycles = w.OH * ceil_div(w.OW, self.mr) * (w.R * row + self.mr + 12 / self.nv)
+        staged = ((band - 1) * w.stride[0] + w.span[0]) * w.W * ceil_div(w.OH, band)
+        if w.layout == "nchw":
+            cycles += 3 * (staged + w.OH * w.OW)
+        elif 4 * w.C * staged / ceil_div(w.OH, band) > self.target.l2_bytes / 2:
+            cycles *= 1.3
+        share = imbalance(w.N * ceil_div(w.OH, band), threads)
+        return w.N * ceil_div(w.C, self.target.lanes) * cycles * share
+
+    def pack(self, code: Code, arguments: Arguments) -> None:
+        """Lays the weights out as [panel][r][s][nr]."""
+        w, nr = self.workload, self.nr
+        with code.share(ceil_div(w.C, nr), arguments) as panel:
+            before = panel * (nr * w.reduction)
+            source = Block(arguments.tensors[1] + before, 1, w.reduction)
+            for _, width in code.tiles(w.C, nr, code.minimum(nr, w.C - panel * nr)):
+                pack_panel(code, Block(arguments.packed + before, nr), source, w.reduction, width)
+
+    def run(self, code: Code, arguments: Arguments) -> None:
+        w, band = self.workload, min(self.band, self.workload.OH)
+        bands, turn = ceil_div(w.OH, band), w.layout == "nchw"
+        reach = (band - 1) * w.stride[0] + w.span[0]
+        staging = turn and image.claim_band(code, min(reach, w.H), w.W, self.nr)
+        turned = turn and image.claim_band(code, band, w.OW, self.nr)
+        with code.share(w.N * bands, arguments) as task:
+            item, number = code.divide(task, bands)
+            top = number * band
+            rows = code.minimum(band, w.OH - top)
+            for j, width in code.tiles(w.C, self.nr):
+                source = image.input_image(w, arguments, item).moved(c=j)
+                out = image.output_image(w, arguments, item).moved(top, 0, j)
+                if staging:
+                    count = min(reach, w.H)
+                    first = code.minimum(code.maximum(top * w.stride[0] - w.pad[0], 0), w.H - count)
+                    copy(code, staging.pixels, source.moved(first).pixels, count * w.W, width)
+                    source = staging.moved(-first)
+                weights, bias = arguments.packed + j * w.reduction, image.channel_bias(arguments, j)
+                with code.loop(rows) as y:
+                    line = (turned or out).moved(y)
+                    self._row(code, source, weights, line, bias, top + y, width)
+                if turned:
+                    for _, count in code.tiles(w.OH, band, rows):
+                        copy(code, out.pixels, turned.pixels, count * w.OW, width)
+
+    def _row(
+        self,
+        code: Code,
+        source: Image,
+        weights: Pointer,
+        out: Image,
+        bias: Block | None,
+        y: Index,
+        width: int,
+    ) -> None:
+        w, gap = self.workload, self.workload.dilation[0]
+        top = code.let(y * w.stride[0] - w.pad[0])
+        first = code.divide(code.maximum(-top, 0) + gap - 1, gap)[0]
+        end = code.minimum(code.divide(code.maximum(w.H - top, 0) + gap - 1, gap)[0], w.R)
+        across = Axis.across(w)
+        for x, run, repeats in across.runs(code, self.mr):
+            code.call(
+                f"tile_{run}_by_{width}",
+                partial(self._tile, code, run, width),
+                source.moved(top + first * gap, across.first(x)),
+                weights + first * (w.S * self.nr),
+                out.moved(x=x).pixels,
+                bias,
+                end - first,
+                work=repeats * run.outputs * width,
+            )
+
+    def _tile(
+        self,
+        code: Code,
+        run: Run,
+        width: int,
+        source: Image,
+        weights: Pointer,
+        out: Block,
+        bias: Block | None,
+        filter_rows: Index,
+    ) -> None:
+        w, channels = self.workload, range(0, width, code.lanes)
+        sums = [[code.cell(code.constant(0)) for _ in channels] for _ in range(run.outputs)]
+        users = Axis.across(w).users(run)
+        with code.loop(filter_rows) as r:
+            taps = Block(weights + r * (w.S * self.nr), self.nr)
+            line = source.moved(r * w.dilation[0])
+            for v, c in enumerate(channels):
+                held = [code.load(taps.at(s, c)) for s in range(w.S)]
+                for column, pairs in users.items():
+                    value = code.load(line.moved(0, column, c).start, width - c)
+                    for pixel, s in pairs:
+                        code.assign(sums[pixel][v], code.fma(value, held[s], sums[pixel][v].value))
+        store_tile(code, [[cell.value for cell in row] for row in sums], out, width, bias, w.act)

@@ -1,0 +1,324 @@
+"""Cache-blocked matrix products, pointwise convolutions among them.
+
+for each block of the output, mc rows by nc columns, shared among threads
+  for each slice of kc steps of the sum
+    copy the block's rows of A                  (if copy_a; they stay in L2)
+    for each panel of nv vectors of B           (packed on first use; it stays in L1 or L2)
+      for each strip of mr rows: one register tile
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple, Self
+
+from rlens_tvm.backends.cpu.templates import tile
+from rlens_tvm.backends.cpu.templates.epilogue import residual_for, store_tile
+from rlens_tvm.backends.cpu.templates.moves import Block, copy, pack_panel
+from rlens_tvm.backends.cpu.templates.product import Product, as_product
+from rlens_tvm.backends.cpu.templates.tile import Ahead, Tile
+from rlens_tvm.backends.template import (
+    CpuTemplate,
+    HotLoop,
+    Packed,
+    ceil_div,
+    combinations,
+    even_block,
+    imbalance,
+    knob,
+    round_up,
+)
+from rlens_tvm.ir.target import Target
+from rlens_tvm.ops.workload import ITEM_BYTES, Workload
+
+if TYPE_CHECKING:
+    from rlens_tvm.backends.cpu.code import Arguments, Code, Index
+
+_STREAMS = 16  # the rows of B that a hardware prefetcher follows at once
+_FAR = 16  # an operand this many times the size of L2 is taken to come from main memory
+
+
+class PackB(IntEnum):
+    NEVER = 0  # read B where it lies
+    PANEL = 1  # copy a panel before its first strip; fixed weights are packed once, as float32
+    FUSED = 2  # the first strip copies the panel as it reads it; fixed weights keep their type
+
+
+@dataclass(frozen=True)
+class Gemm(CpuTemplate[Workload]):
+    family = "gemm"
+
+    mr: int = knob(6, high=32)
+    nv: int = knob(2, high=16)
+    kc: int = knob(256)
+    mc: int = knob(256)
+    nc: int = knob(4096)
+    unroll: int = knob(1, high=8)
+    copy_a: int = knob(0, low=0, high=1)
+    pack_b: int = knob(PackB.PANEL.value, low=0, high=2)
+    prefetch: int = knob(0, low=0, high=1)
+
+    @classmethod
+    def applies(cls, workload: Workload) -> bool:
+        return as_product(workload) is not None
+
+    @classmethod
+    def space(cls, workload: Workload, target: Target, threads: int) -> Iterator[Self]:
+        p, choices = cls(workload, target).product, cls.choices(target)
+        half = workload.dtype == "float16"
+        if p.b_fixed:
+            packing = [PackB.PANEL, PackB.FUSED] if half else [PackB.PANEL]
+        else:
+            packing = list(PackB) if p.b.column == 1 else [PackB.PANEL]
+        # A skinny product is bound by reading B, and thin slices read it row by row.
+        skinny = p.m <= choices["skinny_rows"] and PackB.NEVER in packing
+        depths = choices["kc"] + (choices["kc_skinny"] if skinny else [])
+        for mr, nv in tile.shapes(choices, target, p.m, p.n):
+            nr = nv * target.lanes
+            for kc in dict.fromkeys(even_block(p.k, most, min(most, 16)) for most in depths):
+                rows = [int(target.l2_bytes * part) // (4 * kc) for part in choices["a_in_l2"]]
+                rows += [min(rows[-1], ceil_div(p.m, threads))]
+                widest = choices["nc_partial"] if kc < p.k and workload.out == "float16" else p.n
+                columns = [widest, min(widest, ceil_div(p.n, threads))]
+                for knobs in combinations(
+                    mc=[even_block(p.m, most, mr) for most in rows],
+                    nc=[even_block(p.n, most, nr) for most in columns],
+                    unroll=choices["unroll"],
+                    copy_a=[1] if half else [0, 1],
+                    pack_b=[int(mode) for mode in packing],
+                    prefetch=[0, 1],
+                ):
+                    yield cls(workload, target, mr=mr, nv=nv, kc=kc, **knobs)
+
+    @cached_property
+    def product(self) -> Product:
+        product = as_product(self.workload)
+        assert product is not None
+        return product
+
+    @property
+    def nr(self) -> int:
+        return self.nv * self.target.lanes
+
+    @cached_property
+    def block(self) -> tuple[int, int, int]:
+        """mc, nc and kc as whole tiles, and no larger than the product."""
+        p = self.product
+        kc = min(round_up(self.kc, self.unroll), p.k)
+        return round_up(min(self.mc, p.m), self.mr), round_up(min(self.nc, p.n), self.nr), kc
+
+    @property
+    def mode(self) -> PackB:
+        """How B that is not fixed reaches the tiles. Only B in row order can be read in place."""
+        if self.product.b_fixed:
+            return PackB.NEVER
+        if self.product.b.column != 1:
+            return PackB.PANEL
+        one_strip = self.block[0] == self.mr
+        return PackB.NEVER if self.pack_b == PackB.FUSED and one_strip else PackB(self.pack_b)
+
+    @property
+    def hot_loop(self) -> HotLoop:
+        return tile.hot_loop(self.mr, self.nv, self.unroll)
+
+    @property
+    def packed(self) -> Packed:
+        p = self.product
+        if not p.b_fixed:
+            return Packed()
+        dtype = self.workload.dtype if self.pack_b == PackB.FUSED else "float32"
+        return Packed(p.batch * round_up(p.n, self.nr) * p.k, dtype)
+
+    @property
+    def adds_in_place(self) -> bool:
+        return self.block[2] == self.product.k  # between slices the output holds partial sums
+
+    def estimate(self, threads: int) -> float:
+        p, (mc, nc, kc), lanes = self.product, self.block, self.target.lanes
+        row_blocks, column_blocks, slices = ceil_div(p.m, mc), ceil_div(p.n, nc), ceil_div(p.k, kc)
+        step = tile.step_cycles(p.m, p.n, self.mr, self.nv, lanes)
+        cycles = step * p.k * (1 + 0.01 / self.unroll)
+        cycles += step * slices * (6 if slices == 1 else 9)  # each tile's start and end
+        b_vectors = p.k * ceil_div(p.n, lanes)
+        strips = ceil_div(p.m, self.mr)
+        if 4 * kc * self.nr > self.target.l1_bytes * 0.7:
+            cycles += 0.1 * b_vectors * strips
+        if 4 * kc * (mc + 2 * self.nr) > self.target.l2_bytes * 0.7:
+            cycles *= 1.05
+        stored = self.packed.dtype if p.b_fixed else self.workload.dtype
+        b_bytes = p.k * p.n * ITEM_BYTES[stored]
+        far = self.workload.cold or b_bytes * p.batch > self.target.l2_bytes / 2
+        hidden = self.prefetch and p.m >= 4  # fewer rows leave no work to hide a fetch behind
+        cycles += row_blocks * b_bytes * far * (0.015 if hidden else 0.04)
+        cycles += step * p.k * 0.005 * self.prefetch
+        if self.mode == PackB.NEVER and not p.b_fixed:
+            cycles += b_vectors * strips * (0.6 if far and kc > _STREAMS else 0.15)
+        elif not p.b_fixed:
+            cycles += b_vectors * row_blocks * (0.7 if self.mode == PackB.FUSED else 1.5)
+        if self.copy_a:
+            cycles += 2 * p.m * p.k / lanes * column_blocks
+        elif p.a.column != 1 or (p.a.row % 1024 == 0 and self.mr > 8):
+            cycles *= 1.15  # the rows of a strip share a cache set
+        return p.batch * cycles * imbalance(p.batch * row_blocks * column_blocks, threads)
+
+    def pack(self, code: Code, arguments: Arguments) -> None:
+        p, panels = self.product, ceil_div(self.product.n, self.nr)
+        with code.share(p.batch * panels, arguments) as task:
+            item, panel = code.divide(task, panels)
+            column = panel * self.nr
+            for _, width in code.tiles(p.n, self.nr, code.minimum(self.nr, p.n - column)):
+                to = Block(arguments.packed + task * (p.k * self.nr), self.nr)
+                pack_panel(code, to, p.b.block(arguments, item, 0, column), p.k, width)
+
+    def run(self, code: Code, arguments: Arguments) -> None:
+        _Nest(self, code, arguments).write()
+
+
+class _Site(NamedTuple):
+    """Where one register tile reads and writes."""
+
+    a: Block
+    b: Block
+    keep: Block | None
+    out: Block
+    partial: Block | None
+    bias: Block | None
+    residual: Block | None
+    ahead: Ahead | None
+
+
+class _Nest:
+    """Writes the loops of the module's docstring, from the outside in."""
+
+    def __init__(self, gemm: Gemm, code: Code, arguments: Arguments) -> None:
+        self.gemm, self.code, self.arguments, self.p = gemm, code, arguments, gemm.product
+        self.mc, self.nc, self.kc = gemm.block
+        self.sliced = self.kc < self.p.k
+        # An odd number of cache lines between rows spreads a strip over the cache's sets.
+        self.pitch = round_up(self.kc, 16) | 16
+        self.a_copy = code.scratch(self.mc * self.pitch * gemm.copy_a)
+        self.panel = Block(code.scratch(self.kc * gemm.nr * (gemm.mode != PackB.NEVER)), gemm.nr)
+        # Sums in progress are float32, so a float16 output cannot hold them between slices.
+        apart = self.sliced and gemm.workload.out != "float32"
+        self.partial = Block(code.scratch(self.mc * self.nc), gemm.nr) if apart else None
+
+    def write(self) -> None:
+        code, p = self.code, self.p
+        row_blocks, column_blocks = ceil_div(p.m, self.mc), ceil_div(p.n, self.nc)
+        with code.share(p.batch * row_blocks * column_blocks, self.arguments) as task:
+            outer, column_block = code.divide(task, column_blocks)
+            self.item, row_block = code.divide(outer, row_blocks)
+            self.row, self.column = row_block * self.mc, column_block * self.nc
+            self.rows = code.minimum(self.mc, p.m - self.row)
+            with code.loop(ceil_div(p.k, self.kc)) as part:
+                self.k = part * self.kc
+                self.depth = code.minimum(self.kc, p.k - self.k)
+                if self.gemm.copy_a:
+                    self._copy_a()
+                columns = code.minimum(self.nc, p.n - self.column)
+                for j, width in code.tiles(p.n, self.gemm.nr, columns):
+                    self._use_panel(j, width)
+
+    def _strip(self, i: Index, *, copied: bool) -> Block:
+        if not copied:
+            return self.p.a.block(self.arguments, self.item, self.row + i, self.k)
+        strides = (self.pitch, 1) if self.p.a.column == 1 else (1, self.gemm.mr)
+        return Block(self.a_copy + i * self.pitch, *strides)
+
+    def _copy_a(self) -> None:
+        for _, count in self.code.tiles(self.p.k, self.kc, self.depth):
+            for i, height in self.code.tiles(self.p.m, self.gemm.mr, self.rows):
+                to, source = self._strip(i, copied=True), self._strip(i, copied=False)
+                copy(self.code, to, source, height, count)
+
+    def _source_panel(self, j: Index) -> Block:
+        p, nr = self.p, self.gemm.nr
+        if not p.b_fixed:
+            return p.b.block(self.arguments, self.item, self.k, self.column + j)
+        before = (self.item * round_up(p.n, nr) + self.column + j) * p.k + self.k * nr
+        return Block(self.arguments.packed + before, nr)
+
+    def _use_panel(self, j: Index, width: int) -> None:
+        code, p, gemm = self.code, self.p, self.gemm
+        source, following = self._source_panel(j), self._source_panel(j + gemm.nr)
+        if (
+            not p.b_fixed
+        ):  # B's rows need not start on a cache line, and we hold their first already
+            following = following._replace(start=following.start + 15)
+        if gemm.mode == PackB.PANEL:
+            for _, count in code.tiles(p.k, self.kc, self.depth):
+                pack_panel(code, self.panel, source, count, width)
+        for i, height in code.tiles(p.m, gemm.mr, self.rows):
+            out = p.output(self.arguments, self.item, self.row + i, self.column + j)
+            site = _Site(
+                a=self._strip(i, copied=bool(gemm.copy_a)),
+                b=source,
+                keep=None,
+                out=out,
+                partial=self.partial
+                and self.partial._replace(start=self.partial.at(i, j * self.mc)),
+                bias=p.bias(self.arguments, self.row + i, self.column + j),
+                residual=residual_for(self.arguments, out),
+                ahead=None,
+            )
+            if gemm.prefetch and source.column == 1:
+                strip = code.divide(i, gemm.mr)[0]
+                ahead = tile.share_ahead(code, following, gemm.nr, self.mc // gemm.mr, strip)
+                site = site._replace(ahead=ahead)
+            self._fetch_next_slice(i, height, code.divide(j, gemm.nr)[0])
+            # An edge strip may be its block's only one, so it cannot count on a fused copy.
+            if gemm.mode == PackB.NEVER or (gemm.mode == PackB.FUSED and height < gemm.mr):
+                self._call_tile("source", site, height, width)
+                continue
+            for packs in code.cases(code.all(gemm.mode == PackB.FUSED, i == 0)):
+                if packs:
+                    self._call_tile("packing", site._replace(keep=self.panel), height, width)
+                else:
+                    self._call_tile("panel", site._replace(b=self.panel), height, width)
+
+    def _fetch_next_slice(self, i: Index, height: int, panel: Index) -> None:
+        """Copying a slice of A from main memory is all waiting, so each tile asks for one row."""
+        code, p, gemm = self.code, self.p, self.gemm
+        item_bytes = ITEM_BYTES[gemm.workload.dtype]
+        far = p.m * p.k * item_bytes > _FAR * gemm.target.l2_bytes
+        if far and gemm.prefetch and gemm.copy_a and self.sliced and p.a.column == 1:
+            line = tile.LINE_BYTES // item_bytes
+            with code.when(panel < height), code.loop(self.kc // line + 1) as number:
+                at = self._strip(i, copied=False).at(panel, self.kc + number * line)
+                code.prefetch(at, level=2)
+
+    def _call_tile(self, role: str, site: _Site, height: int, width: int) -> None:
+        code, p, gemm = self.code, self.p, self.gemm
+
+        def body(site: _Site, k: Index) -> None:
+            sums = Tile(code, height, width)
+            between = site.partial or site.out
+            if self.sliced:
+                sums.prefetch(between)
+            if site.residual:
+                sums.prefetch(site.residual)
+            depth = code.minimum(self.kc, p.k - k) if self.sliced else None
+            sums.multiply(
+                site.a,
+                site.b,
+                code.tiles(p.k, gemm.unroll, depth),
+                padded=role == "panel" or p.b_fixed,
+                keep=site.keep,
+                ahead=site.ahead,
+            )
+            with code.when(code.all(self.sliced, k > 0)):
+                sums.add(between)
+            act = gemm.workload.act
+            plain = not (site.partial or site.bias or site.residual or act != "none")
+            for last in code.cases(plain or not self.sliced or k + self.kc >= p.k):
+                if last:
+                    store_tile(code, sums.values, site.out, width, site.bias, act, site.residual)
+                else:
+                    store_tile(code, sums.values, between, width)
+
+        strips = 0.5 if site.keep else p.m // gemm.mr if height == gemm.mr else 1
+        work = height * strips * width * (p.n // gemm.nr if width == gemm.nr else 1)
+        code.call(f"tile_{height}x{width}_{role}", body, site, self.k, work=work)

@@ -1,0 +1,104 @@
+"""Copies, transposes and fills of two-dimensional blocks. They convert float16 as they go."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, NamedTuple
+
+from rlens_tvm.backends.template import ceil_div
+
+if TYPE_CHECKING:
+    from rlens_tvm.backends.cpu.code import Code, Index, Pointer, Vector
+
+_UNROLLED_VECTORS = 8
+
+
+class Block(NamedTuple):
+    """Element (i, j) is at `start + i * row + j * column`."""
+
+    start: Pointer
+    row: int
+    column: int = 1
+
+    def at(self, i: Index, j: Index = 0) -> Pointer:
+        element: Pointer = self.start + (i * self.row + j * self.column)
+        return element
+
+
+def copy(code: Code, to: Block, source: Block, rows: int, columns: int) -> None:
+    """Copies a block. One of each side's two strides must be 1, unless its extent is."""
+    if columns == 1:
+        to, source = to._replace(column=1), source._replace(column=1)
+    if rows == 1:
+        to, source = to._replace(row=1), source._replace(row=1)
+    along_rows = to.column == source.column == 1
+    if (to.row == source.row == 1 and not (along_rows and columns > 1)) or to.column != 1:
+        to, source = (Block(b.start, b.column, b.row) for b in (to, source))
+        rows, columns = columns, rows
+    if source.column == 1 and to.row == source.row == columns:
+        rows, columns = 1, rows * columns
+    mover = _copy_rows if source.column == 1 else _transpose
+    strides = f"{to.start.dtype}_{to.row}_{source.start.dtype}_{source.row}_{source.column}"
+    name = f"copy_{rows}x{columns}_{strides}"
+    code.call(name, lambda t, s: mover(code, t, s, rows, columns), to, source)
+
+
+def clear(code: Code, to: Block, rows: Index, columns: int) -> None:
+    with code.loop(rows) as row:
+        for column in _vectors(code, columns):
+            code.store(to.at(row, column), code.constant(0), columns)
+
+
+def _vectors(code: Code, extent: int) -> Iterator[Index]:
+    """Starts of vectors that cover `extent`. The last overlaps its neighbour to stay whole."""
+    whole = extent // code.lanes
+    for start, count in code.tiles(whole, _UNROLLED_VECTORS):
+        yield from ((start + i) * code.lanes for i in range(count))
+    if extent % code.lanes:
+        yield max(0, extent - code.lanes)
+
+
+def _copy_rows(code: Code, to: Block, source: Block, rows: int, columns: int) -> None:
+    with code.loop(rows) as row:
+        for column in _vectors(code, columns):
+            code.store(to.at(row, column), code.load(source.at(row, column), columns), columns)
+
+
+@contextmanager
+def _squares(code: Code, extent: int) -> Iterator[Index]:
+    with code.loop(ceil_div(extent, code.lanes)) as square:
+        yield code.minimum(square * code.lanes, max(0, extent - code.lanes))
+
+
+def _transpose(code: Code, to: Block, source: Block, rows: int, columns: int) -> None:
+    with _squares(code, columns) as column, _squares(code, rows) as row:
+        square = [
+            code.load(source.at(row, column + j), rows) if j < columns else code.constant(0)
+            for j in range(code.lanes)
+        ]
+        span = code.lanes // 2
+        while span:
+            for low in (i for i in range(code.lanes) if not i & span):
+                square[low], square[low + span] = exchange(
+                    code, square[low], square[low + span], span
+                )
+            span //= 2
+        for i in range(min(rows, code.lanes)):
+            code.store(to.at(row + i, column), square[i], columns)
+
+
+def exchange(code: Code, a: Vector, b: Vector, span: int) -> tuple[Vector, Vector]:
+    """One butterfly step of a transpose: swaps a's odd runs of `span` lanes with b's even ones."""
+    lanes = range(code.lanes)
+    even = [i + code.lanes - span if i & span else i for i in lanes]
+    odd = [i + code.lanes if i & span else i + span for i in lanes]
+    return code.shuffle([a, b], even), code.shuffle([a, b], odd)
+
+
+def pack_panel(code: Code, panel: Block, source: Block, rows: int, columns: int) -> None:
+    """Copies a block and zeroes the rest of each row's last vector, which is read but not used."""
+    if columns % code.lanes:
+        last = columns // code.lanes * code.lanes
+        clear(code, panel._replace(start=panel.start + last), rows, code.lanes)
+    copy(code, panel, source, rows, columns)

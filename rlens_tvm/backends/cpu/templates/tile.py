@@ -1,0 +1,126 @@
+"""The register tile: rows of broadcast scalars times a few vectors, summed in registers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from functools import cache
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from rlens_tvm.backends.cpu.templates.moves import Block
+from rlens_tvm.backends.template import HotLoop, ceil_div
+from rlens_tvm.ir.target import Target
+from rlens_tvm.ops.workload import ITEM_BYTES
+
+if TYPE_CHECKING:
+    from rlens_tvm.backends.cpu.code import Code, Index, Pointer, Vector
+
+LINE_BYTES = 64
+
+
+class Ahead(NamedTuple):
+    """Memory that a later tile needs, fetched into L2 while this one computes."""
+
+    start: Pointer
+    step: int  # elements for each step of the sum
+    offsets: range  # the cache lines to fetch in each step
+
+
+def share_ahead(code: Code, panel: Block, width: int, tiles: int, tile: Index) -> Ahead:
+    """The columns of the next panel that fall to one of the `tiles` that use this panel."""
+    line = LINE_BYTES // ITEM_BYTES[panel.start.dtype]
+    lines = ceil_div(width, line)
+    each = ceil_div(lines, tiles)
+    first = code.minimum(tile * each, lines - each)
+    return Ahead(panel.start + first * line, panel.row, range(0, each * line, line))
+
+
+class Tile:
+    def __init__(self, code: Code, rows: int, width: int) -> None:
+        self._code = code
+        self._width = width
+        self._columns = range(0, width, code.lanes)
+        self._sums = [[code.cell(code.constant(0)) for _ in self._columns] for _ in range(rows)]
+
+    @property
+    def values(self) -> list[list[Vector]]:
+        return [[cell.value for cell in row] for row in self._sums]
+
+    def multiply(
+        self,
+        a: Block,
+        b: Block,
+        steps: Iterator[tuple[Index, int]],
+        *,
+        padded: bool = True,
+        keep: Block | None = None,
+        ahead: Ahead | None = None,
+    ) -> None:
+        """Adds a[i, k] * b[k, j] for each k of `steps`, which come from `Code.tiles`.
+
+        `padded` says that b's rows may be read to the end of their last vector. With `keep`, b is
+        also written there, so that the first tile to use a panel packs it for the others.
+        """
+        code = self._code
+        for start, count in steps:
+            for k in (start + turn for turn in range(count)):
+                vectors = []
+                for column in self._columns:
+                    vectors.append(
+                        code.load(b.at(k, column), None if padded else self._width - column)
+                    )
+                    if keep is not None:
+                        code.store(keep.at(k, column), vectors[-1])
+                if ahead is not None:
+                    for offset in ahead.offsets:
+                        code.prefetch(ahead.start + (k * ahead.step + offset), level=2)
+                for i, row in enumerate(self._sums):
+                    scalar = code.broadcast(a.at(i, k))
+                    for cell, vector in zip(row, vectors, strict=True):
+                        code.assign(cell, code.fma(scalar, vector, cell.value))
+
+    def prefetch(self, out: Block) -> None:
+        for i in range(len(self._sums)):
+            for column in range(0, self._width, LINE_BYTES // 4):
+                self._code.prefetch(out.at(i, column))
+
+    def add(self, partial: Block) -> None:
+        code = self._code
+        for i, row in enumerate(self._sums):
+            for column, cell in zip(self._columns, row, strict=True):
+                code.assign(
+                    cell, cell.value + code.load(partial.at(i, column), self._width - column)
+                )
+
+
+def hot_loop(rows: int, vectors: int, unroll: int) -> HotLoop:
+    return HotLoop(rows * vectors, vectors, rows, unroll, chain=unroll)
+
+
+def shapes(
+    choices: Mapping[str, Any], target: Target, rows: int, width: int
+) -> list[tuple[int, int]]:
+    """Tiles (rows, vectors) for an output of that size, up to a few registers over the limit."""
+    most = ceil_div(width, target.lanes)
+    found = {
+        (min(mr, rows), min(nv, most))
+        for nv in choices["nv"]
+        for mr in range(1, choices["most_rows"] + 1)
+        if target.registers // 2 <= mr * nv + nv + 1 <= target.registers + choices["over_limit"]
+        or (mr == choices["most_rows"] and nv == 1)
+    }
+    return sorted(found)
+
+
+@cache
+def step_cycles(rows: int, width: int, mr: int, nv: int, lanes: int) -> float:
+    """Cycles for one step of the sum over a whole output, on two FMA pipes and two load ports."""
+
+    def pieces(total: int, step: int) -> list[tuple[int, int]]:
+        return [(step, total // step), (total % step, 1 if total % step else 0)]
+
+    cycles = 0.0
+    for height, strips in pieces(rows, mr):
+        for vectors, panels in pieces(ceil_div(width, lanes), nv):
+            loads = height + vectors
+            cycles += strips * panels * (max(height * vectors / 2, loads / 2, 4) + loads / 25 + 0.1)
+    return cycles

@@ -1,0 +1,73 @@
+"""How a depthwise tile's window meets the edges of the image, worked out while writing the code."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple, Self
+
+from rlens_tvm.ops.workload import Conv2d
+
+if TYPE_CHECKING:
+    from rlens_tvm.backends.cpu.code import Code, Index
+
+_WIDEST_SPAN = 32  # a filter row is unrolled, once for each way that it can meet the image's edge
+
+
+def is_depthwise(w: Conv2d) -> bool:
+    return w.groups == w.C == w.K and w.span[1] <= _WIDEST_SPAN and not w.residual
+
+
+class Run(NamedTuple):
+    """A tile's outputs along one axis, and which positions of its window lie inside the image."""
+
+    outputs: int
+    inside: range
+
+    def __str__(self) -> str:
+        return f"{self.outputs}_{self.inside.start}_{self.inside.stop}"
+
+
+class Axis(NamedTuple):
+    size: int
+    outputs: int
+    taps: int
+    stride: int
+    pad: int
+    dilation: int
+
+    @classmethod
+    def down(cls, w: Conv2d) -> Self:
+        return cls(w.H, w.OH, w.R, w.stride[0], w.pad[0], w.dilation[0])
+
+    @classmethod
+    def across(cls, w: Conv2d) -> Self:
+        return cls(w.W, w.OW, w.S, w.stride[1], w.pad[1], w.dilation[1])
+
+    def first(self, output: Index) -> Index:
+        """Where an output's window starts. In the padding that is outside the image."""
+        return output * self.stride - self.pad
+
+    def window(self, outputs: int) -> int:
+        return (outputs - 1) * self.stride + (self.taps - 1) * self.dilation + 1
+
+    def runs(self, code: Code, step: int) -> Iterator[tuple[Index, Run, int]]:
+        """Yields (first output, run, repeats) inside one loop for each stretch of like tiles."""
+
+        def run_at(output: int) -> Run:
+            count, first = min(step, self.outputs - output), self.first(output)
+            inside = range(max(0, -first), min(self.window(count), self.size - first))
+            return Run(count, inside or range(0))
+
+        for run, group in itertools.groupby(range(0, self.outputs, step), run_at):
+            starts = list(group)
+            with code.loop(len(starts)) as number:
+                yield starts[0] + number * step, run, len(starts)
+
+    def users(self, run: Run) -> dict[int, list[tuple[int, int]]]:
+        """For each position inside the image, in order, the (output, tap) pairs that read it."""
+        found: dict[int, list[tuple[int, int]]] = {}
+        for output, tap in itertools.product(range(run.outputs), range(self.taps)):
+            if (position := output * self.stride + tap * self.dilation) in run.inside:
+                found.setdefault(position, []).append((output, tap))
+        return dict(sorted(found.items()))

@@ -1,0 +1,314 @@
+"""Winograd's minimal filtering, F(m x m, 3 x 3), for dense 3x3 convolutions of stride 1.
+
+An m x m patch of output takes (m + 2)**2 products for each pair of channels in place of 9 m**2.
+
+    for each image and band of patch rows, shared among threads
+      stage the band's input, and transform each patch
+      for each panel of nv vectors of output channels
+        for each of the (m + 2)**2 positions: patches x channels times channels x panel
+        transform each patch back
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+
+from rlens_tvm.backends.cpu.templates import image, tile
+from rlens_tvm.backends.cpu.templates.epilogue import store_tile
+from rlens_tvm.backends.cpu.templates.image import Image
+from rlens_tvm.backends.cpu.templates.moves import Block, copy, pack_panel
+from rlens_tvm.backends.cpu.templates.tile import Ahead, Tile
+from rlens_tvm.backends.template import (
+    CpuTemplate,
+    HotLoop,
+    Packed,
+    ceil_div,
+    combinations,
+    even_block,
+    imbalance,
+    knob,
+    round_up,
+)
+from rlens_tvm.ir.target import Target
+from rlens_tvm.ops.workload import Conv2d, Workload
+
+if TYPE_CHECKING:
+    from rlens_tvm.backends.cpu.code import Arguments, Code, Index, Pointer, Vector
+
+# The polynomials are evaluated at 0, at plus and minus these, and at infinity. For m = 4 they round
+# less than the textbook's 1 and 2.
+_POINTS = {2: (1.0,), 4: (0.625, 1.5)}
+
+
+class _Transforms:
+    """The three one-dimensional transforms. Each pair of points shares its even and odd parts."""
+
+    def __init__(self, code: Code, m: int) -> None:
+        self._code, self._m, self._points = code, m, _POINTS[m]
+
+    def input(self, d: Sequence[Vector]) -> list[Vector]:
+        whole = self._vanishing()
+        out = [self._sum(whole, d[0::2])]
+        for p in self._points:
+            rest = self._vanishing(but=p)
+            even, odd = self._sum(rest, d[2::2]), self._sum(rest, d[1:-1:2])
+            out += [self._sum((sign * p, 1), (odd, even)) for sign in (1, -1)]
+        return [*out, self._sum(whole, d[1::2])]
+
+    def weights(self, g: Sequence[Vector]) -> list[Vector]:
+        out = [self._sum([1 / self._vanishing()[0]], g[:1])]
+        for p in self._points:
+            scale = 2 * p * p * math.prod(p * p - q * q for q in self._points if q != p)
+            out += [self._sum([x**power / scale for power in range(3)], g) for x in (p, -p)]
+        return [*out, g[2]]
+
+    def output(self, products: Sequence[Vector]) -> list[Vector]:
+        pairs = list(zip(products[1:-1:2], products[2::2], strict=True))
+        parts = [[self._sum((1, sign), pair) for pair in pairs] for sign in (1, -1)]
+        ends = {0: [products[0]], self._m - 1: [products[-1]]}
+        return [
+            self._sum([*(p**i for p in self._points), 1], parts[i % 2] + ends.get(i, []))
+            for i in range(self._m)
+        ]
+
+    def _vanishing(self, but: float = 0.0) -> list[float]:
+        """The coefficients, lowest first, of the polynomial in x**2 that is 0 at the points."""
+        roots = [p * p for p in self._points if p != but]
+        return [float(c) for c in np.atleast_1d(np.poly(roots))[::-1]]
+
+    def _sum(self, factors: Sequence[float], values: Sequence[Vector]) -> Vector:
+        code = self._code
+        (factor, total), *rest = sorted(zip(factors, values, strict=False), key=lambda t: t[0] != 1)
+        total = total if factor == 1 else total * code.constant(factor)
+        for factor, value in rest:
+            if abs(factor) == 1:
+                total = total + value if factor > 0 else total - value
+            else:
+                total = code.fma(value, code.constant(factor), total)
+        return code.let(total)
+
+
+def _both_ways(
+    transform: Callable[[Sequence[Vector]], list[Vector]],
+    size: int,
+    read: Callable[[int, int], Vector],
+) -> Iterator[tuple[int, int, Vector]]:
+    """Transforms a square's columns and then its rows, loading and yielding as late as it can."""
+    columns = [transform([read(y, x) for y in range(size)]) for x in range(size)]
+    for y, row in enumerate(zip(*columns, strict=True)):
+        for x, value in enumerate(transform(row)):
+            yield y, x, value
+
+
+@contextmanager
+def _each_vector(code: Code, channels: int) -> Iterator[Index]:
+    """The last vector overlaps its neighbour; computing those channels twice does no harm."""
+    with code.loop(ceil_div(channels, code.lanes)) as vector:
+        yield code.minimum(vector * code.lanes, max(0, channels - code.lanes))
+
+
+@dataclass(frozen=True)
+class Winograd(CpuTemplate[Conv2d]):
+    family = "winograd"
+
+    m: int = knob(4, low=2, high=4)  # 3 counts as 2
+    mr: int = knob(7, high=32)
+    nv: int = knob(2, high=16)
+    band: int = knob(1)
+    unroll: int = knob(1, high=8)
+    prefetch: int = knob(0, low=0, high=1)
+
+    @classmethod
+    def applies(cls, w: Workload) -> bool:
+        return isinstance(w, Conv2d) and (w.R, w.S, w.groups, *w.stride, *w.dilation) == (
+            3,
+            3,
+            *[1] * 5,
+        )
+
+    @classmethod
+    def space(cls, workload: Conv2d, target: Target, threads: int) -> Iterator[Self]:
+        w, choices = workload, cls.choices(target)
+        for m in _POINTS:
+            down, across = ceil_div(w.OH, m), ceil_div(w.OW, m)
+            bands = [max(1, round(patches / across)) for patches in choices["patches"]]
+            bands += [min(bands[-1], ceil_div(down, threads))]
+            for band in dict.fromkeys(even_block(down, most) for most in bands):
+                for mr, nv in tile.shapes(choices, target, band * across, w.K):
+                    for knobs in combinations(unroll=choices["unroll"], prefetch=[0, 1]):
+                        yield cls(w, target, m=m, mr=mr, nv=nv, band=band, **knobs)
+
+    @property
+    def patch(self) -> int:
+        return self.m // 2 * 2
+
+    @property
+    def positions(self) -> int:
+        return (self.patch + 2) ** 2
+
+    @property
+    def grid(self) -> tuple[int, int, int]:
+        """Patches down and across the output, and patch rows in a band."""
+        down = ceil_div(self.workload.OH, self.patch)
+        return down, ceil_div(self.workload.OW, self.patch), min(self.band, down)
+
+    @property
+    def nr(self) -> int:
+        return self.nv * self.target.lanes
+
+    @property
+    def hot_loop(self) -> HotLoop:
+        return tile.hot_loop(self.mr, self.nv, self.unroll)
+
+    @property
+    def packed(self) -> Packed:
+        return Packed(round_up(self.workload.K, self.nr) * self.positions * self.workload.C)
+
+    @property
+    def slack(self) -> float:
+        return 6.0
+
+    def estimate(self, threads: int) -> float:
+        w, lanes, (down, across, band) = self.workload, self.target.lanes, self.grid
+        bands, patches = ceil_div(down, band), band * across
+        step = tile.step_cycles(patches, w.K, self.mr, self.nv, lanes) * down / band
+        cycles = (
+            self.positions * step * (w.C * (1 + 0.01 / self.unroll + 0.005 * self.prefetch) + 6)
+        )
+        vectors = down * across * (ceil_div(w.C, lanes) + ceil_div(w.K, lanes))
+        cycles += vectors * self.positions * (4.5 if w.layout == "nchw" else 3)
+        weight_bytes = 4 * self.packed.elements
+        working_bytes = 4 * self.positions * patches * (w.C + self.nr)
+        if working_bytes > self.target.l2_bytes * 0.7:
+            cycles *= 1.15
+        if weight_bytes + working_bytes > self.target.l2_bytes * 0.9:
+            cycles += bands * weight_bytes * (0.015 if self.prefetch else 0.03)
+        cycles += weight_bytes * 0.1 * w.cold
+        if not w.const:
+            cycles += weight_bytes * 0.08 / w.N
+        return w.N * cycles * imbalance(w.N * bands, threads)
+
+    def pack(self, code: Code, arguments: Arguments) -> None:
+        """Lays the transformed weights out as [panel][position][channel][nr]."""
+        w, nr, transforms = self.workload, self.nr, _Transforms(code, self.patch)
+        turned = Block(code.scratch(w.reduction * nr), nr)
+        with code.share(ceil_div(w.K, nr), arguments) as panel:
+            source = Block(arguments.tensors[1] + panel * (nr * w.reduction), 1, w.reduction)
+            to = Block(arguments.packed + panel * (self.positions * w.C * nr), nr)
+            for _, width in code.tiles(w.K, nr, code.minimum(nr, w.K - panel * nr)):
+                pack_panel(code, turned, source, w.reduction, width)
+            with code.loop(w.C) as c, _each_vector(code, nr) as k:
+                for y, x, value in _both_ways(
+                    transforms.weights, 3, lambda r, s: code.load(turned.at(c * 9 + r * 3 + s, k))
+                ):
+                    code.store(to.at((y * (self.patch + 2) + x) * w.C + c, k), value)
+
+    def run(self, code: Code, arguments: Arguments) -> None:
+        w, m, (down, across, band) = self.workload, self.patch, self.grid
+        bands, patches = ceil_div(down, band), band * across
+        staging = image.claim_band(code, band * m + 2, across * m + 2, image.pixel_pitch(w.C))
+        inputs = self._claim_planes(code, patches, image.pixel_pitch(round_up(w.C, code.lanes)))
+        products = self._claim_planes(code, patches, self.nr)
+        turned = w.layout == "nchw" and image.claim_band(code, band * m, w.OW, self.nr)
+        with code.share(w.N * bands, arguments) as task:
+            item, number = code.divide(task, bands)
+            top, rows = number * (band * m), code.minimum(band, down - number * band)
+            height = code.minimum(band * m, w.OH - top)
+            source = image.input_image(w, arguments, item)
+            image.stage(code, w, staging, source, top, rows * m + 2, w.C)
+            with code.loop(rows) as y, code.loop(across) as x:
+                sides = staging.moved(y * m, x * m), inputs.moved(x=y * across + x)
+                code.call("transform_input", partial(self._transform_input, code), *sides)
+            for j, width in code.tiles(w.K, self.nr):
+                weights = arguments.packed + j * (self.positions * w.C)
+                for _, count in code.tiles(down, band, rows):
+                    self._multiply(code, inputs, weights, products, count * across, width)
+                out = image.output_image(w, arguments, item).moved(top, 0, j)
+                with code.loop(rows) as y, code.loop(across) as x:
+                    code.call(
+                        f"transform_output_{width}",
+                        partial(self._transform_output, code, width),
+                        products.moved(x=y * across + x),
+                        (turned or out).moved(y * m, x * m),
+                        image.channel_bias(arguments, j),
+                        image.residual_image(arguments, out.moved(y * m, x * m)),
+                        height - y * m,
+                        w.OW - x * m,
+                    )
+                if turned:
+                    for _, count in code.tiles(w.OH, band * m, height):
+                        copy(code, out.pixels, turned.pixels, count * w.OW, width)
+
+    def _claim_planes(self, code: Code, patches: int, pitch: int) -> Image:
+        """Scratch by position, patch and channel. Odd strides spread positions over cache sets."""
+        plane = round_up(patches * pitch, 16) | 16
+        return Image(code.scratch(self.positions * plane), plane, pitch)
+
+    def _transform_input(self, code: Code, source: Image, to: Image) -> None:
+        size, channels = self.patch + 2, self.workload.C
+        with _each_vector(code, channels) as c:
+            for y, x, value in _both_ways(
+                _Transforms(code, self.patch).input,
+                size,
+                lambda y, x: code.load(source.moved(y, x, c).start, channels),
+            ):
+                code.store(to.moved(y * size + x, 0, c).start, value)
+
+    def _multiply(
+        self, code: Code, inputs: Image, weights: Pointer, products: Image, patches: int, width: int
+    ) -> None:
+        channels, nr = self.workload.C, self.nr
+
+        def body(height: int, a: Block, b: Block, out: Block, ahead: Ahead | None) -> None:
+            sums = Tile(code, height, width)
+            sums.multiply(a, b, code.tiles(channels, self.unroll), ahead=ahead)
+            store_tile(code, sums.values, out, round_up(width, code.lanes))
+
+        with code.loop(self.positions) as position:
+            b = Block(weights + position * (channels * nr), nr)
+            for i, height in code.tiles(patches, self.mr):
+                ahead = None
+                if self.prefetch:
+                    strips = ceil_div(self.grid[1] * self.grid[2], self.mr)
+                    following, strip = Block(b.at(channels), nr), code.divide(i, self.mr)[0]
+                    ahead = tile.share_ahead(code, following, nr, strips, strip)
+                a, out = (side.moved(position, i).pixels for side in (inputs, products))
+                work = height * (patches // self.mr if height == self.mr else 1) * width
+                code.call(
+                    f"tile_{height}x{width}", partial(body, height), a, b, out, ahead, work=work
+                )
+
+    def _transform_output(
+        self,
+        code: Code,
+        width: int,
+        products: Image,
+        out: Image,
+        bias: Block | None,
+        residual: Image | None,
+        rows_left: Index,
+        columns_left: Index,
+    ) -> None:
+        w, m = self.workload, self.patch
+        with _each_vector(code, width) as k:
+            for y, x, value in _both_ways(
+                _Transforms(code, m).output,
+                m + 2,
+                lambda y, x: code.load(products.moved(y * (m + 2) + x, 0, k).start),
+            ):
+                inside = (
+                    y < (w.OH % m or m) or rows_left > y,
+                    x < (w.OW % m or m) or columns_left > x,
+                )
+                with code.when(code.all(*inside)):
+                    own = bias and bias._replace(start=bias.at(0, k))
+                    to = out.moved(y, x, k).pixels
+                    added = residual and residual.moved(y, x, k).pixels
+                    store_tile(code, [[value]], to, min(width, code.lanes), own, w.act, added)

@@ -1,0 +1,82 @@
+"""What every CUDA template provides."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self
+
+from rlens_tvm.backends.template import Template, W, ceil_div
+from rlens_tvm.ir.gpu import Gpu, Launch
+
+if TYPE_CHECKING:
+    from rlens_tvm.backends.cuda.grid import Grid
+
+VECTOR_BYTES = 16
+ADDRESSING = 24  # about the registers that pointers, indices and predicates take
+_MEMORY_LATENCY = 500
+_PACK_THREADS = 256
+
+
+@dataclass(frozen=True)
+class GpuTemplate(Template[W]):
+    """Its kernels take the workload's tensors. `run` gets packed weights in the weights' place."""
+
+    on_gpu = True
+
+    @property
+    def gpu(self) -> Gpu:
+        assert self.target.gpu is not None
+        return self.target.gpu
+
+    @property
+    @abstractmethod
+    def launch(self) -> Launch: ...
+
+    @property
+    @abstractmethod
+    def block_work(self) -> tuple[float, float]:
+        """One block's cycles on a busy multiprocessor, and how often it waits for global memory."""
+
+    @property
+    def register_limit(self) -> int:
+        return self.gpu.register_limit(self.launch)
+
+    @property
+    def pack_launch(self) -> Launch:
+        return Launch(ceil_div(self.packed.elements, _PACK_THREADS), _PACK_THREADS)
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why the target cannot run this schedule, whatever ptxas makes of it."""
+        return self.gpu.refusal(self.launch)
+
+    def estimate(self, threads: int) -> float:
+        return self.cycles(self.hot_loop.registers)
+
+    def cycles(self, registers: float) -> float:
+        """Registers decide how many blocks run together, and so hide each other's waits."""
+        launch, (busy, waits) = self.launch, self.block_work
+        blocks = ceil_div(launch.blocks, self.gpu.multiprocessors)
+        resident = self.gpu.resident(launch, min(registers, self.register_limit))
+        together = max(1, min(blocks, resident))
+        warps = together * launch.warps
+        issue = blocks * busy * max(1, 4 / warps) * (1 + 1.5 / warps + 0.15 / together)
+        waiting = ceil_div(blocks, together) * waits * _MEMORY_LATENCY
+        return max(issue, waiting) + 0.2 * min(issue, waiting)
+
+    def pack(self, grid: Grid) -> None:
+        """From the first of the grid's two tensors into the second."""
+        raise NotImplementedError(f"{self.family} packs no weights")
+
+    @abstractmethod
+    def run(self, grid: Grid) -> None: ...
+
+    @classmethod
+    def launchable(cls, templates: Iterable[Self]) -> Iterator[Self]:
+        over_limit = 24  # ptxas may well make do with fewer than the count
+        for template in dict.fromkeys(templates):
+            most = template.register_limit + over_limit
+            if not template.obstacle and template.hot_loop.registers <= most:
+                yield template

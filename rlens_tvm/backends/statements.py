@@ -1,0 +1,130 @@
+"""Writes TVM's tensor IR (TIR) statement by statement.
+
+Templates use this in place of `tvm.s_tir.Schedule` because edge tiles, packing inside a tile and
+per-thread scratch have no scheduling primitive. They import it only for its types, so the search
+can rank schedules without loading TVM.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from rlens_tvm.ops.workload import ITEM_BYTES
+
+Index = Any  # an int, or an integer expression
+_UNBOUNDED = (1 << 50,)
+
+
+@dataclass(frozen=True)
+class Pointer:
+    buffer: Any
+    dtype: str
+    offset: Index = 0
+
+    def __add__(self, elements: Index) -> "Pointer":
+        return Pointer(self.buffer, self.dtype, self.offset + elements)
+
+
+def pointer_type(dtype: str, scope: str = "global") -> Any:
+    return tvm.ir.PointerType(tvm.ir.PrimType(dtype), scope)
+
+
+class Statements:
+    def __init__(self, index_type: str) -> None:
+        self._index_type = index_type
+        self._blocks: list[list[Any]] = []
+
+    def add(self, statement: Any) -> None:
+        self._blocks[-1].append(statement)
+
+    @contextmanager
+    def loop(self, count: Index, *, unroll: bool = False) -> Iterator[Index]:
+        if isinstance(count, int) and count == 1:
+            yield 0
+            return
+        variable, extent = tirx.Var("i", self._index_type), self._index(self.let(count))
+        self._blocks.append([])
+        yield variable
+        kind = tirx.ForKind.UNROLLED if unroll else tirx.ForKind.SERIAL
+        self.add(tirx.For(variable, self._index(0), extent, kind, self._close_block()))
+
+    @contextmanager
+    def when(self, condition: Any) -> Iterator[None]:
+        self._blocks.append([])
+        yield
+        block = self._close_block()
+        if not isinstance(condition, bool):
+            self.add(tirx.IfThenElse(condition, block, None))
+        elif condition:
+            self.add(block)
+
+    def cases(self, condition: Any) -> Iterator[bool]:
+        """Yields True inside the `if` and False inside the `else`; just one for a plain bool."""
+        if isinstance(condition, bool):
+            yield condition
+            return
+        branches = []
+        for holds in (True, False):
+            self._blocks.append([])
+            yield holds
+            branches.append(self._close_block())
+        self.add(tirx.IfThenElse(condition, *branches))
+
+    def let(self, value: Any) -> Any:
+        """Evaluates `value` here and once."""
+        if isinstance(value, int):
+            return value
+        variable = tirx.Var("v", value.ty)
+        self.add(tirx.Bind(variable, value))
+        return variable
+
+    def divide(self, value: Index, by: int) -> tuple[Index, Index]:
+        """Quotient and remainder of a value that is not negative."""
+        if isinstance(value, int):
+            return divmod(value, by)
+        if by == 1:
+            return value, 0
+        return self.let(tirx.truncdiv(value, self._index(by))), tirx.truncmod(
+            value, self._index(by)
+        )
+
+    def minimum(self, a: Any, b: Any) -> Any:
+        return min(a, b) if isinstance(a, int) and isinstance(b, int) else self.let(tirx.min(a, b))
+
+    def maximum(self, a: Any, b: Any) -> Any:
+        return max(a, b) if isinstance(a, int) and isinstance(b, int) else self.let(tirx.max(a, b))
+
+    def all(self, *conditions: Any) -> Any:
+        unknown = [condition for condition in conditions if not isinstance(condition, bool)]
+        if any(condition is False for condition in conditions):
+            return False
+        return tirx.all(*unknown) if unknown else True
+
+    def _index(self, value: Index) -> Any:
+        return tirx.IntImm(self._index_type, value) if isinstance(value, int) else value
+
+    def _address(self, pointer: Pointer) -> Any:
+        return tirx.address_of(tirx.BufferLoad(pointer.buffer, [self._index(pointer.offset)]))
+
+    def _allocate(self, elements: int, dtype: str, scope: str = "local") -> Any:
+        buffer = tirx.decl_buffer(
+            (elements,), dtype, scope.partition(".")[0], scope=scope, layout=None
+        )
+        self.add(tirx.AllocBuffer(buffer))
+        return buffer
+
+    def _declare(self, variable: Any, dtype: str) -> Pointer:
+        alignment = ITEM_BYTES.get(dtype, 8)  # TVM would assume 64 bytes
+        buffer = tirx.decl_buffer(
+            _UNBOUNDED, dtype, "p", data=variable, data_alignment=alignment, layout=None
+        )
+        self.add(tirx.DeclBuffer(buffer, data=variable))
+        return Pointer(buffer, dtype)
+
+    def _close_block(self) -> Any:
+        block = self._blocks.pop()
+        return tirx.SeqStmt(block) if len(block) > 1 else block[0] if block else tirx.Evaluate(0)

@@ -1,0 +1,156 @@
+"""What every schedule template provides."""
+
+from __future__ import annotations
+
+import itertools
+import tomllib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from functools import cache
+from importlib import resources
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+
+from rlens_tvm.ir.decisions import Schedule
+from rlens_tvm.ir.spec import MAX_NUMBER
+from rlens_tvm.ir.target import Target
+from rlens_tvm.ops.workload import Workload
+
+if TYPE_CHECKING:
+    from rlens_tvm.backends.cpu.code import Arguments, Code
+
+W = TypeVar("W", bound=Workload)
+
+
+def knob(default: int, low: int = 1, high: int = MAX_NUMBER) -> int:
+    """A template's field. The default serves a hand-written schedule that leaves it out."""
+    return field(default=default, metadata={"range": (low, high)})
+
+
+class Packed(NamedTuple):
+    elements: int = 0
+    dtype: str = "float32"
+
+
+class HotLoop(NamedTuple):
+    """The vector values in one step of a schedule's innermost loop."""
+
+    accumulators: int
+    held: int  # operands that are loaded once and used many times
+    streamed: int  # operands that are used as soon as they are loaded
+    unroll: int  # steps in one turn of the loop; LLVM may interleave them
+    chain: int  # multiply-adds into one accumulator in a turn
+
+    @property
+    def registers(self) -> int:
+        return self.accumulators + self.held + 1
+
+
+@dataclass(frozen=True)
+class Template(ABC, Generic[W]):
+    """One schedule of one workload. Every knob value within its range gives correct code."""
+
+    family: ClassVar[str]
+    on_gpu: ClassVar[bool]
+
+    workload: W
+    target: Target
+
+    @classmethod
+    @abstractmethod
+    def applies(cls, workload: Workload) -> bool: ...
+
+    @classmethod
+    @abstractmethod
+    def space(cls, workload: W, target: Target, threads: int) -> Iterator[Self]:
+        """The schedules worth ranking."""
+
+    @abstractmethod
+    def estimate(self, threads: int) -> float:
+        """Cycles a call, modelled as if nothing spilled. It only ranks; it is never reported."""
+
+    @property
+    @abstractmethod
+    def hot_loop(self) -> HotLoop: ...
+
+    @property
+    def packed(self) -> Packed:
+        """The packed weights. If there are any, `run` must not read the original ones."""
+        return Packed()
+
+    @property
+    def slack(self) -> float:
+        """How many times a plain float32 sum's rounding error this algorithm may have."""
+        return 1.0
+
+    @property
+    @abstractmethod
+    def register_limit(self) -> int: ...
+
+    @classmethod
+    def knob_ranges(cls) -> Mapping[str, tuple[int, int]]:
+        return _knob_ranges(cls)
+
+    @property
+    def schedule(self) -> Schedule:
+        return Schedule(self.family, tuple((k, getattr(self, k)) for k in self.knob_ranges()))
+
+    @classmethod
+    def choices(cls, target: Target) -> Mapping[str, Any]:
+        """This family's table for the target's ISA, from schedules/<family>.toml."""
+        table = _read_space(cls.family)
+        return {**table["any"], **table.get(target.mcpu if target.gpu else target.isa, {})}
+
+
+@dataclass(frozen=True)
+class CpuTemplate(Template[W]):
+    on_gpu = False
+
+    @property
+    def register_limit(self) -> int:
+        return self.target.registers
+
+    @property
+    def adds_in_place(self) -> bool:
+        """Whether the output may be the residual itself: each value is read and written once."""
+        return False
+
+    def pack(self, code: Code, arguments: Arguments) -> None:
+        raise NotImplementedError(f"{self.family} packs no weights")
+
+    @abstractmethod
+    def run(self, code: Code, arguments: Arguments) -> None: ...
+
+
+@cache
+def _knob_ranges(template: type) -> Mapping[str, tuple[int, int]]:
+    return {f.name: f.metadata["range"] for f in fields(template) if f.metadata}
+
+
+@cache
+def _read_space(family: str) -> Mapping[str, Any]:
+    path = resources.files("rlens_tvm.schedules") / f"{family}.toml"
+    return tomllib.loads(path.read_text(encoding="utf-8"))
+
+
+def combinations(**options: Sequence[int]) -> Iterator[dict[str, int]]:
+    for values in itertools.product(*(dict.fromkeys(values) for values in options.values())):
+        yield dict(zip(options, values, strict=True))
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple
+
+
+def even_block(total: int, most: int, multiple: int = 1) -> int:
+    """The block size that cuts `total` into the fewest near-equal blocks of about `most`."""
+    return round_up(ceil_div(total, ceil_div(total, max(1, most))), multiple)
+
+
+def imbalance(tasks: int, threads: int) -> float:
+    """The busiest thread's fraction of the tasks."""
+    return ceil_div(tasks, threads) / tasks

@@ -1,0 +1,1 @@
+"""The libraries to compare with, benchmarks, and examinations of devices."""

@@ -1,0 +1,91 @@
+"""The run behind `devices bench`: what the farm itself costs a trial, and how it scales."""
+
+import itertools
+import logging
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from rlens_tvm.backends.linking import binary_from_c
+from rlens_tvm.farm import loopback
+from rlens_tvm.farm.dispatch import dispatch
+from rlens_tvm.farm.pool import Pool
+from rlens_tvm.farm.request import Effort, Mode, kernel_request
+from rlens_tvm.ir.binary import Binary
+from rlens_tvm.ir.result import SCHEMA
+from rlens_tvm.ops.workload import parse_workload
+from rlens_tvm.support.errors import FarmError
+
+SERVERS = (1, 4, 16)
+TURNS = 3
+SLEEP_MICROSECONDS = 10_000  # a trial calls it six times, and lasts about as long as a search's
+LIBRARY_BYTES = 32 << 10  # more than most tuned kernels
+_WORKLOAD = parse_workload("matmul:M=8,N=8,K=8")
+
+
+def measure_farm(seconds: float) -> dict[str, Any]:
+    """The farms take turns, so that each meets the machine in the same mood."""
+    logging.getLogger("rlens_tvm.farm").setLevel(logging.ERROR)  # sleepers may share cores
+    with ExitStack() as stack:
+        pools = {}
+        for count in SERVERS:
+            tracker = stack.enter_context(loopback.local_farm(count))
+            pools[count] = Pool(tracker, loopback.KEY, longest=30, wait=30)
+            stack.callback(pools[count].close)
+        body = f"int usleep(unsigned); usleep({SLEEP_MICROSECONDS});"
+        kernels = _fresh_copies(binary_from_c(body, pools[1].device.arch))
+        rates: dict[int, list[float]] = {count: [] for count in SERVERS}
+        costs = []
+        for _, count in itertools.product(range(TURNS), SERVERS):
+            _run_for(0.5, pools[count], kernels)  # idle devices were handed back meanwhile
+            began, trials = time.monotonic(), _run_for(seconds, pools[count], kernels)
+            rates[count].append(len(trials) / (time.monotonic() - began))
+            costs += trials if count == 1 else []
+    medians = {count: statistics.median(rates[count]) for count in SERVERS}
+    overheads = [1e3 * (whole - on_device) for whole, on_device in costs]
+    return {
+        "schema": SCHEMA,
+        "trials": len(costs),
+        "trial_ms": 1e3 * statistics.median(whole for whole, _ in costs),
+        "overhead_ms": statistics.median(overheads),
+        "worst_overhead_ms": max(overheads),
+        "scaling": [
+            {"servers": n, "trials_per_second": rate, "share_of_linear": rate / medians[1] / n}
+            for n, rate in medians.items()
+        ],
+    }
+
+
+def _fresh_copies(kernel: Binary) -> Iterator[Binary]:
+    """Each differs in its padding, so that each is uploaded, as a new candidate would be."""
+    for number in itertools.count():
+        yield replace(kernel, library=kernel.library.ljust(LIBRARY_BYTES) + b"%d" % number)
+
+
+def _run_for(seconds: float, pool: Pool, kernels: Iterator[Binary]) -> list[tuple[float, float]]:
+    deadline, baseline = time.monotonic() + seconds, next(kernels)
+
+    def prepare() -> tuple[None, Callable[[], tuple[float, float]]] | None:
+        if time.monotonic() > deadline:
+            return None
+        return None, partial(_trial, pool, next(kernels), baseline)
+
+    # Compiling ahead would count a trial's time in the queue as overhead.
+    return [cost for _, cost in dispatch(pool, prepare, ahead=0)]
+
+
+def _trial(pool: Pool, candidate: Binary, baseline: Binary) -> tuple[float, float]:
+    """Uploads, checks and times a kernel. Returns the seconds in all, and those on the device."""
+    began, on_device = time.monotonic(), 0.0
+    settings: dict[str, Any] = {"threads": 1, "timeout": 30, "seed": 0, "effort": Effort(1, 0)}
+    for mode, samples in ((Mode.CHECK, [0] * 2000), (Mode.TIME, [])):
+        pair = [candidate, baseline]
+        request = kernel_request(mode, _WORKLOAD, pair, samples=samples, **settings)
+        if (answer := pool.run(request)).status:
+            raise FarmError(f"a sleeping kernel failed with status {answer.status}")
+        on_device += answer.seconds
+    return time.monotonic() - began, on_device

@@ -1,0 +1,67 @@
+"""The run behind the `bench` command."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from typing import Any
+
+from rlens_tvm.backends.cpu.templates.sampled import is_plain
+from rlens_tvm.bench.summary import group_of
+from rlens_tvm.ir.result import SCHEMA
+from rlens_tvm.ops.function import Function
+from rlens_tvm.ops.workload import UserSchedule, Workload, parse_workload
+from rlens_tvm.support.errors import FarmError, InputError, quote
+from rlens_tvm.support.process import WorkerError
+from rlens_tvm.tuning.comparison import LibraryComparison
+from rlens_tvm.tuning.config import Entry
+from rlens_tvm.tuning.options import Options
+from rlens_tvm.tuning.running import tune_each
+from rlens_tvm.tuning.tasks import target_request
+
+RACE_SECONDS = 2.0
+
+
+def bench_each(
+    entries: Sequence[Entry], options: Options, *, metaschedule: bool = False
+) -> Iterator[dict[str, Any]]:
+    """Tunes each workload, or takes the store's answer, and then races the libraries afresh."""
+    for entry in entries:
+        _require_peers(entry.workload, metaschedule)
+    if on_gpu := any(target_request(entry, options).cuda for entry in entries):
+        options = options.model_copy(update={"require_gpu": True})
+        if metaschedule:
+            raise InputError("--metaschedule is for CPUs")
+    tuning = tune_each(entries, options, for_bench=True)
+    with closing(LibraryComparison()) as comparison, closing(tuning):
+        for result in tuning:
+            if result.status == "interrupted":
+                raise KeyboardInterrupt
+            if result.error:
+                raise FarmError(result.error)
+            try:
+                race = comparison.race(result, RACE_SECONDS, metaschedule=metaschedule)
+            except WorkerError as error:
+                raise FarmError(f"cannot compare {result.workload}: {error}") from None
+            workload = parse_workload(result.workload)
+            gflops = workload.flops / race["seconds"] / 1e9
+            yield {
+                "schema": SCHEMA,
+                "workload": result.workload,
+                "group": group_of(workload, on_gpu),
+                "threads": result.threads,
+                "schedule": result.schedule,
+                "speedup": result.speedup,
+                "gflops": gflops,
+                "share_of_peak": None if on_gpu else gflops / race["peak_gflops"],
+                **race,
+            }
+
+
+def _require_peers(w: Workload, metaschedule: bool) -> None:
+    if isinstance(w, UserSchedule | Function):
+        raise InputError(f"no library computes {quote(w)}; use tune for code of your own")
+    if not w.is_standard:
+        raise InputError(f"no library has residual, trail, cold or relu6, so none can race {w}")
+    # MetaSchedule's kernel packs its weights in each call, which would be unfair to it with const.
+    if metaschedule and not is_plain(w):
+        taken = "float32 matmul and conv2d with no batch, groups, const, bias or act"
+        raise InputError(f"--metaschedule takes {taken}, not {w}")

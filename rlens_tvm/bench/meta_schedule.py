@@ -1,0 +1,58 @@
+"""TVM's own tuner as a peer: the best kernel that MetaSchedule finds in 256 trials."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm.s_tir import meta_schedule
+
+from rlens_tvm.backends.codegen import tvm_target
+from rlens_tvm.backends.cpu.templates.sampled import computation, without_intrinsics
+from rlens_tvm.ir.target import Target
+from rlens_tvm.ops.reference import Array
+from rlens_tvm.ops.workload import Conv2d, Workload
+
+TRIALS = 256
+
+
+def _build(module: Any, machine: Any, _parameters: object) -> Any:
+    # As in the stock builder: its runner hands a candidate the weights already rearranged.
+    strip = tvm.s_tir.transform.RemoveWeightLayoutRewriteBlock(skip_tensor_rewrite=True)
+    return tvm.tirx.build(strip(module), machine)
+
+
+def tuned_call(
+    w: Workload, inputs: list[Array], target: Target, threads: int, folder: Path
+) -> Callable[[], Any]:
+    """Searches unless `folder` already holds the trials, and returns a call of the best kernel."""
+    os.environ["TVM_NUM_THREADS"] = str(threads)
+    if isinstance(w, Conv2d) and w.layout == "nhwc":  # TVM's operator wants [R, S, C, K]
+        inputs = [inputs[0], np.ascontiguousarray(inputs[1].transpose(2, 3, 1, 0))]
+    function = computation(w, [array.shape for array in inputs])
+    machine = tvm_target(target, **{"num-cores": threads})
+    folder.mkdir(parents=True, exist_ok=True)
+    database = meta_schedule.database.JSONDatabase(work_dir=str(folder))
+    if not (folder / "finished").exists():
+        # The stock builder spends most of its time limit importing intrinsics that it never uses.
+        builder = meta_schedule.builder.LocalBuilder(f_build=_build, timeout_sec=60)
+        parts = {"builder": builder, "database": database, "seed": 1}
+        other_cpu = "arm_cpu" if target.arch == "x86_64" else "x86"
+        with without_intrinsics("cuda", "rocm", "hexagon", other_cpu):
+            meta_schedule.tune_tir(function, machine, str(folder), TRIALS, **parts)
+        (folder / "finished").touch()
+    best = meta_schedule.tir_integration.compile_tir(database, function, machine)
+    if best is None:
+        raise RuntimeError(f"MetaSchedule built no kernel; its logs are in {folder}")
+    module = tvm.tirx.build(best.mod, machine)
+    out = np.empty(w.tensors[-1].shape, np.float32)
+    tensors, main = [tvm.runtime.tensor(array) for array in (*inputs, out)], module["main"]
+    result = np.from_dlpack(tensors[-1])
+
+    def call() -> Any:
+        main(*tensors)
+        return result
+
+    return call

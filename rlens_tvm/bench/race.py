@@ -1,0 +1,121 @@
+"""Times an artifact against the installed libraries, interleaved."""
+
+import ctypes
+import itertools
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import threadpoolctl
+
+from rlens_tvm.bench.cuda import race_on_gpu
+from rlens_tvm.bench.libraries import as_output, peers
+from rlens_tvm.bench.peak import peak_loop
+from rlens_tvm.bench.standings import (
+    FLOAT16_SLACK,
+    SAMPLE_SECONDS,
+    SLACK,
+    Peer,
+    interleave,
+    standings,
+)
+from rlens_tvm.ir.target import Target
+from rlens_tvm.ops.reference import expect, make_inputs
+from rlens_tvm.ops.workload import Workload, parse_workload
+from rlens_tvm.runtime.artifact import open_artifact
+from rlens_tvm.runtime.kernel import Kernel
+from rlens_tvm.runtime.loading import load
+from rlens_tvm.support.process import Message
+
+LONG_CALL_SECONDS = 0.05  # such a call needs no warming up
+# A library's idle threads spin for up to this long, on the cores that the next one needs.
+SETTLE_SECONDS = 0.15
+MODEL_SECONDS = 0.02  # of one sample
+MODEL_CALLS = 2000  # a race of a small model ends after this many calls' time
+
+
+def _sample(call: Callable[[], Any], calls: int, seconds: float, threads: int) -> float:
+    if threads > 1:
+        time.sleep(SETTLE_SECONDS)
+    if seconds < LONG_CALL_SECONDS:
+        for _ in range(calls * (4 if threads > 1 else 1)):
+            call()
+    start = time.perf_counter()
+    for _ in range(calls):
+        call()
+    return (time.perf_counter() - start) / calls
+
+
+def race(request: Message) -> Message:
+    threads, artifact = request["threads"], Path(request["artifact"])
+    with open_artifact(artifact) as (manifest, _):
+        workload, target = parse_workload(manifest.workload), manifest.target
+    if target.gpu:
+        return race_on_gpu(workload, load(artifact), request["seconds"])
+    threadpoolctl.threadpool_limits(threads, user_api="blas")
+    tuner = (target, threads, artifact / "metaschedule") if request["metaschedule"] else None
+    entrants = _fastest_forms(workload, load(artifact), threads, tuner)
+    loop, loop_flops = peak_loop(target)
+    entrants["peak"] = _sample(loop, 1, 0, 1), Peer("peak", "", loop)
+
+    timers = {
+        name: partial(_sample, peer.call, int(SAMPLE_SECONDS / seconds) + 1, seconds, threads)
+        for name, (seconds, peer) in entrants.items()
+    }
+    samples = interleave(timers, request["seconds"])
+    peak = samples.pop("peak")
+    blas = [info for info in threadpoolctl.threadpool_info() if "numpy" in info["filepath"]]
+    return standings(samples, {name: peer for name, (_, peer) in entrants.items()}) | {
+        # The best sample, because a neighbour on the same physical core can only slow the loop.
+        "peak_gflops": threads * loop_flops / min(peak) / 1e9,
+        "blas": " ".join(f"{info['internal_api']} {info.get('architecture', '')}" for info in blas),
+    }
+
+
+def race_calls(peers: Sequence[Peer], seconds: float, threads: int) -> Message:
+    """For whole models. Each sample follows a call of its own, to meet the caches as in use."""
+    timers = {}
+    for peer in peers:
+        rough = min(_sample(peer.call, 1, 0, 1) for _ in range(3))
+        seconds = min(seconds, MODEL_CALLS * rough)
+        timers[peer.library] = partial(
+            _sample, peer.call, int(MODEL_SECONDS / rough) + 1, 0, threads
+        )
+    return standings(interleave(timers, seconds), {peer.library: peer for peer in peers})
+
+
+def _fastest_forms(
+    workload: Workload, kernel: Kernel, threads: int, tuner: tuple[Target, int, Path] | None
+) -> dict[str, tuple[float, Peer]]:
+    """Checks every entrant's result, and keeps each library's fastest form with its rough time."""
+    inputs, expected = make_inputs(workload, seed=1), expect(workload, seed=1)
+    out = np.full(workload.tensors[-1].shape, np.nan, workload.out)
+    call, arguments = (kernel.bind(*inputs[1:]), inputs[:1]) if workload.const else (kernel, inputs)
+    native = [Peer("ours", "", partial(call, *arguments, out=out))]  # in the workload's layout
+    if tuner:
+        from rlens_tvm.bench.meta_schedule import tuned_call
+
+        native.append(Peer("MetaSchedule", "", tuned_call(workload, inputs, *tuner), ranked=False))
+    fastest: dict[str, tuple[float, Peer]] = {}
+    for peer in itertools.chain(native, peers(workload, inputs, threads)):
+        got = peer.call() if peer in native else as_output(workload, peer.call())
+        slack = FLOAT16_SLACK if peer.form.endswith("float16") else SLACK
+        if problem := expected.mismatch(got.ravel()[expected.positions], slack):
+            raise ValueError(f"{peer.library} {peer.form}: {problem}")
+        seconds = _sample(peer.call, 1, LONG_CALL_SECONDS, 1)
+        if seconds < LONG_CALL_SECONDS:
+            calls = int(SAMPLE_SECONDS / seconds) + 1
+            seconds = min(_sample(peer.call, calls, seconds, n) for n in (threads, 1, 1))
+        if peer.library not in fastest or seconds < fastest[peer.library][0]:
+            fastest[peer.library] = seconds, peer
+    return fastest
+
+
+def keep_freed_memory() -> None:
+    """Some libraries allocate their output in each call, and must not be timed faulting it in."""
+    trim_threshold, mmap_max = -1, -4
+    ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+    ctypes.CDLL(None).mallopt(mmap_max, 0)

@@ -1,0 +1,45 @@
+"""Samples entrants in turn, and says how ours stands against each."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from rlens_tvm.farm.statistics import MIN_ROUNDS, sign_interval
+from rlens_tvm.ir.timing import median_ratio
+from rlens_tvm.support.process import Message
+
+SAMPLE_SECONDS = 2e-3
+# Libraries sum in other orders, and their float16 paths round on the way.
+SLACK, FLOAT16_SLACK = 8.0, 2000.0
+
+
+class Peer(NamedTuple):
+    library: str
+    form: str
+    call: Callable[[], Any]
+    ranked: bool = True  # False for a yardstick that is no way to compute the workload
+
+
+def interleave(timers: Mapping[str, Callable[[], float]], seconds: float) -> dict[str, list[float]]:
+    samples: dict[str, list[float]] = {name: [] for name in timers}
+    order, deadline = list(timers), time.monotonic() + seconds
+    while len(samples["ours"]) < MIN_ROUNDS or time.monotonic() < deadline:
+        for name in order:
+            samples[name].append(timers[name]())
+        order.reverse()
+    return samples
+
+
+def standings(samples: Mapping[str, list[float]], peers: Mapping[str, Peer]) -> Message:
+    rows: dict[bool, list[Message]] = {True: [], False: []}
+    for name in (name for name in samples if name != "ours"):
+        ratios = [t / own for t, own in zip(samples[name], samples["ours"], strict=True)]
+        row = {"name": name, "form": peers[name].form, "seconds": statistics.median(samples[name])}
+        row |= {"ratio": median_ratio(ratios), "interval": sign_interval(ratios)}
+        rows[peers[name].ranked].append(row)
+    return {
+        "seconds": statistics.median(samples["ours"]),
+        "peers": sorted(rows[True], key=lambda row: row["ratio"]),
+        "others": rows[False],
+    }

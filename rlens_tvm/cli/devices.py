@@ -1,0 +1,199 @@
+"""python -m rlens_tvm.devices
+
+Each command imports what it needs when it runs, so that --help answers at once.
+"""
+
+import ipaddress
+import os
+import sys
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from rlens_tvm.cli import running as flags
+
+_Tracker = Annotated[str, Option(metavar="HOST:PORT", help="The tracker.")]
+_Key = Annotated[str, Option("--key", metavar="KEY", help="The name for this kind of device.")]
+_Host = Annotated[str, Option(metavar="H", help="The address to listen on.")]
+_Port = Annotated[int | None, Option(metavar="P", help="By default the first free from 9090.")]
+_Advertise = Annotated[
+    str | None, Option(metavar="H[:P]", help="Where clients reach it, if not at that address.")
+]
+_Cores = Annotated[str | None, Option(metavar="LIST", help="The cores to keep to: 2,4-7.")]
+_Idle = Annotated[int, Option(metavar="SECONDS", help="How long a silent client keeps it.")]
+
+
+def _tracker(
+    port: Annotated[int, Option(metavar="P", min=0, max=65535, help="0 takes any.")] = 9190,
+    host: _Host = "127.0.0.1",
+) -> int:
+    """Run TVM's RPC tracker."""
+    from rlens_tvm.farm import hosting
+    from rlens_tvm.farm.wire import Address
+
+    listener = hosting.listen(host.strip("[] "), port)
+    address = Address(*listener.getsockname()[:2])
+    if not ipaddress.ip_address(address.host).is_loopback:
+        print(
+            f"warning: RPC access is code execution: whoever reaches {address} can run anything "
+            "on every device, or pose as one",
+            file=sys.stderr,
+        )
+    hosting.run_tracker(listener, lambda: print(f"tracking on {address}", file=sys.stderr))
+    return 0
+
+
+def _serve(
+    tracker: _Tracker,
+    key: _Key,
+    host: _Host = "127.0.0.1",
+    port: _Port = None,
+    advertise: _Advertise = None,
+    cores: _Cores = None,
+    idle: _Idle = 30,
+) -> int:
+    """Offer this machine to a tracker."""
+    words = _as_flags(locals())
+    from rlens_tvm.farm import programs
+
+    program = str(programs.server_program())
+    os.execve(program, [program, *words], programs.server_environment())
+
+
+def _emulate(
+    tracker: _Tracker,
+    key: _Key,
+    host: _Host = "127.0.0.1",
+    port: _Port = None,
+    advertise: _Advertise = None,
+    cores: _Cores = None,
+    idle: _Idle = 30,
+    cpu: Annotated[str, Option(metavar="NAME", help="One of qemu's CPUs.")] = "cortex-a76",
+    bundle: Annotated[Path, Option(metavar="DIR", help="Built if it is not there.")] = Path(
+        "rlens-out/bundle-aarch64"
+    ),
+) -> int:
+    """Offer an AArch64 device under qemu-user. It checks kernels, and times none."""
+    words = _as_flags({k: v for k, v in locals().items() if k not in ("cpu", "bundle")})
+    from rlens_tvm.farm.bundle import emulator_command
+
+    command = emulator_command(bundle, cpu)
+    os.execv(command[0], [*command, *words])
+
+
+def _as_flags(given: dict[str, object]) -> list[str]:
+    return [f"--{name}={value}" for name, value in given.items() if value is not None]
+
+
+def _bundle(
+    arch: Annotated[str, Option(metavar="A", help="aarch64 or x86_64.")] = "aarch64",
+    out: Annotated[Path | None, Option(metavar="DIR", help="rlens-out/bundle-ARCH.")] = None,
+) -> int:
+    """Build a folder with all that a device needs: no Python, torch or compiler."""
+    from rlens_tvm.farm.bundle import build_bundle, parse_arch
+
+    arch = parse_arch(arch)
+    build_bundle(arch, out := out or Path(f"rlens-out/bundle-{arch}"))
+    print(out)
+    return 0
+
+
+def _list(tracker: _Tracker, as_json: flags.Json = False) -> int:
+    """Show a tracker's keys and servers."""
+    from rlens_tvm.farm.tracker import Tracker
+    from rlens_tvm.farm.wire import parse_address
+    from rlens_tvm.views.devices import listing_rows, print_listings
+
+    with closing(Tracker(parse_address(tracker))) as client:
+        rows = listing_rows(client.listings())
+    if as_json:
+        for row in rows:
+            flags.print_json(row)
+    else:
+        print_listings(rows)
+    return 0
+
+
+def _doctor(
+    tracker: flags.Tracker = None,
+    key: flags.Keys = None,
+    wait: flags.Wait = 5.0,
+    as_json: flags.Json = False,
+) -> int:
+    """Examine every device of a tracker, or this machine, and say how to mend each problem."""
+    from rlens_tvm.bench.doctor import examine
+    from rlens_tvm.views.devices import print_checkup
+
+    usable = True
+    for checkup in examine(tracker, key or [], wait):
+        (flags.print_json if as_json else print_checkup)(checkup)
+        usable &= checkup["usable"]
+    return 0 if usable else flags.FARM_FAILURE
+
+
+def _bench(
+    seconds: Annotated[float, Option(min=0.1, max=600, help="For each figure, in each turn.")] = 3,
+    as_json: flags.Json = False,
+) -> int:
+    """Measure the farm's own cost, with servers on loopback and kernels that sleep."""
+    from rlens_tvm.bench.farm import measure_farm
+    from rlens_tvm.views.devices import print_farm_figures
+
+    (flags.print_json if as_json else print_farm_figures)(measure_farm(seconds))
+    return 0
+
+
+def _pack(
+    workloads: Annotated[
+        list[str] | None, Argument(help="Specs or suites; the default set if none.")
+    ] = None,
+    out: Annotated[Path, Option(metavar="FILE", help="Run it there with python3.")] = Path(
+        "rlens-pack.pyz"
+    ),
+    arch: flags.Arch = None,
+    target: flags.Target = "cuda",
+    trials: Annotated[int, Option(metavar="N", help="Candidates for each workload.")] = 30,
+    policy: flags.Policy = "learned",
+    schedule: flags.Schedule = None,
+    seed: flags.Seed = 0,
+    timeout: flags.Timeout = 60.0,
+    fast_math: flags.FastMath = False,
+) -> int:
+    """Pack CUDA candidates with a runner, for a GPU host that the tuner cannot reach."""
+    given = {name: value for name, value in locals().items() if name not in ("workloads", "out")}
+    from rlens_tvm.tuning.options import Options
+    from rlens_tvm.tuning.packing import write_pack
+    from rlens_tvm.tuning.running import read_workloads
+
+    options = Options.checked(**given)
+    write_pack(read_workloads(workloads or [], options), options, out)
+    print(out)
+    return 0
+
+
+def _import(
+    results: Annotated[Path, Argument(help="The file that a pack's runner wrote.")],
+    out: flags.Out = Path("rlens-out"),
+    db: flags.Db = None,
+    as_json: flags.Json = False,
+) -> int:
+    """Store what a pack's runner measured, and write each winner as an artifact."""
+    from rlens_tvm.tuning.options import Options
+    from rlens_tvm.tuning.unpacking import import_results
+
+    return flags.show_results(import_results(results, Options.checked(out=out, db=db)), as_json)
+
+
+COMMANDS: flags.Commands = {
+    "tracker": _tracker,
+    "serve": _serve,
+    "list": _list,
+    "doctor": _doctor,
+    "bundle": _bundle,
+    "emulate": _emulate,
+    "bench": _bench,
+    "pack": _pack,
+    "import": _import,
+}

@@ -1,1 +1,0 @@
-"""From TVM's IR to a linked library."""

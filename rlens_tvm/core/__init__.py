@@ -1,1 +1,0 @@
-"""Plain values: workloads, targets, hints, timings and errors."""

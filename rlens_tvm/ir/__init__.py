@@ -1,0 +1,1 @@
+"""Plain values: number types, targets, decisions, reports and results."""

@@ -1,1 +1,0 @@
-"""Schedule templates, one family a file."""

@@ -1,0 +1,148 @@
+"""Imports one node of a torch graph. torch judges it, and folds it if it is constant."""
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from rlens_tvm.models.aten import TRANSLATORS
+from rlens_tvm.models.graph import Node, constant
+from rlens_tvm.models.translating import Call, translate
+from rlens_tvm.support.errors import InputError, quote
+
+_OF_SHAPE_ALONE = ("full_like", "empty_like", "sym_size", "sym_numel")
+_DROPOUTS = (
+    *(torch.nn.functional.dropout, torch.dropout),
+    *(torch.ops.aten.dropout, torch.ops.aten.dropout.default),
+)
+
+
+@cache
+def decompositions() -> Mapping[Any, Callable[..., Any]]:
+    """torch's own ways to write its other operators in the core ones."""
+    table = torch.export.default_decompositions().materialize()
+    return {**table, torch.ops.aten._safe_softmax.default: _safe_softmax}
+
+
+@contextmanager
+def idle_dropouts_as_aliases(module: fx.GraphModule) -> Iterator[None]:
+    """They give their very input, but torch would trace a copy, which hides changes to either."""
+
+    def is_idle(input: Any, p: Any = 0.5, training: Any = True, *_: Any, **more: Any) -> bool:
+        return p == 0 or not more.get("train", training)
+
+    nodes = (
+        n for n in module.graph.nodes if n.target in _DROPOUTS and is_idle(*n.args, **n.kwargs)
+    )
+    calls = {node: (node.target, node.args, node.kwargs) for node in nodes}
+    try:
+        for node in calls:
+            source = node.kwargs.get("input") or node.args[0]
+            node.target, node.args, node.kwargs = torch.ops.aten.alias.default, (source,), {}
+        module.recompile()
+        yield
+    finally:
+        for node, call in calls.items():
+            node.target, node.args, node.kwargs = call
+        module.recompile()
+
+
+def _safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    """Attention's softmax, which gives zeros for a row that is all masked."""
+    return torch.where(x.amax(dim, keepdim=True) == -math.inf, 0.0, x.softmax(dim, dtype))
+
+
+def import_node(node: fx.Node, nodes: Mapping[fx.Node, Any]) -> Any:
+    """Our node for torch's; for one with several results, those that are used, by position.
+
+    `nodes` has the same for its operands, or plain numbers. Raises InputError to refuse it.
+    """
+    target, sources = node.target, {source: nodes[source] for source in node.all_input_nodes}
+    if target is operator.getitem:
+        return next(iter(sources.values()))[node.args[1]]
+    name = getattr(target, "__name__", str(target))
+    shown = [str(a) for a in node.args if not isinstance(a, fx.Node)]
+    shown += [f"{k}={v}" for k, v in node.kwargs.items()]
+    what = f"node {quote(node.name)} ({quote(' '.join([name, *shown]))})"
+    operands = [source for source in sources.values() if isinstance(source, Node)]
+    if not isinstance(target, torch._ops.OpOverload) or name.startswith("as_strided"):
+        if operands:
+            raise InputError(f"cannot import {what}: there is no kernel for it")
+        return _run(node, sources, {})  # arithmetic on sizes
+    if target in decompositions() and (parts := _decomposed(node, sources)):
+        return _import_parts(node, parts, operands)
+    if torch.Tag.nondeterministic_seeded in target.tags:
+        raise InputError(f"cannot import {what}: it draws random numbers; call eval() first")
+
+    def reference(probe: Mapping[Node, Tensor]) -> dict[int, Any]:
+        value = _run(node, sources, probe)
+        return {n: value[n] for n in _used(node)} if _used(node) else {0: value}
+
+    found: Mapping[int, Any]
+    if name.startswith(_OF_SHAPE_ALONE) or all(operand.is_constant for operand in operands):
+        found = {n: constant(v) if isinstance(v, Tensor) else v for n, v in reference({}).items()}
+    else:
+        known = TRANSLATORS if target.namespace == "aten" else {}
+        translator = known.get(name) or known.get(name.partition(".")[0])
+        found = translate(what, translator, _call(node, sources, operands), reference)
+    return found if _used(node) else found[0]
+
+
+def _used(node: fx.Node) -> list[Any]:
+    """The positions that are picked from its results."""
+    return sorted({user.args[1] for user in node.users if user.target is operator.getitem})
+
+
+def _run(node: fx.Node, sources: Mapping[fx.Node, Any], probe: Mapping[Node, Tensor]) -> Any:
+    def value_of(source: fx.Node) -> Any:
+        given = sources[source]
+        return probe.get(given, given.value) if isinstance(given, Node) else given
+
+    arguments, keywords = fx.map_arg((node.args, node.kwargs), value_of)
+    # Our values need not have the strides that would let torch view them in another shape.
+    target: Any = torch.reshape if node.target is torch.ops.aten.view.default else node.target
+    return target(*arguments, **keywords)
+
+
+def _call(node: fx.Node, sources: Mapping[fx.Node, Any], operands: list[Node]) -> Call:
+    schema = node.target._schema.arguments  # type: ignore[union-attr]
+    (first, *rest), keywords = fx.map_arg((node.args, node.kwargs), sources.__getitem__)
+    named = {argument.name: value for argument, value in zip(schema[1:], rest, strict=False)}
+    defaults = {a.name: a.default_value for a in schema if a.has_default_value()}
+    return Call(operands, [first], named | keywords, defaults)
+
+
+def _decomposed(node: fx.Node, sources: Mapping[fx.Node, Any]) -> fx.GraphModule | None:
+    """The node as a graph over its tensors; None if torch keeps it whole, or cannot trace it."""
+    tensors = [source for source in sources.values() if isinstance(source, Node)]
+
+    def alone(*values: Tensor) -> Any:
+        result = _run(node, sources, dict(zip(tensors, values, strict=True)))
+        return [result[n] for n in _used(node)] or [result]
+
+    trace = make_fx(torch.func.functionalize(alone), decompositions(), tracing_mode="fake")
+    try:
+        parts: fx.GraphModule = trace(*(torch.empty(x.shape, dtype=x.value.dtype) for x in tensors))
+    except Exception:
+        return None
+    parts.graph.eliminate_dead_code()
+    return None if parts.graph.find_nodes(op="call_function", target=node.target) else parts
+
+
+def _import_parts(node: fx.Node, parts: fx.GraphModule, operands: list[Node]) -> Any:
+    nodes: dict[fx.Node, Any] = dict(
+        zip(parts.graph.find_nodes(op="placeholder"), operands, strict=True)
+    )
+    for part in parts.graph.nodes:
+        if part.op == "get_attr":
+            nodes[part] = constant(getattr(parts, part.target))
+        elif part.op == "call_function":
+            nodes[part] = import_node(part, nodes)
+    results = [nodes[result] for result in parts.graph.output_node().all_input_nodes]
+    return dict(zip(_used(node), results, strict=True)) if _used(node) else results[0]

@@ -1,0 +1,1 @@
+"""What kernels compute: one module for each operator."""

@@ -1,0 +1,55 @@
+"""A function in C, C++ or LLVM IR as a workload."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from rlens_tvm.ops.workload import Role, Tensor, Workload
+
+IR_SUFFIXES = (".ll", ".bc")
+ALIGNMENT = 64  # of the arrays that a function is given
+
+
+class Argument(NamedTuple):
+    """An array if it has a shape, and otherwise a number."""
+
+    dtype: str
+    shape: tuple[int, ...] = ()
+    role: Role = "in"
+    value: int | float = 0
+    below: int = 0  # an integer input's values stay under this; 0 allows any
+
+
+@dataclass(frozen=True)
+class Function(Workload):
+    """`result` and `fingerprint` are known only once the source has been read."""
+
+    kind = "function"
+
+    path: str
+    name: str
+    cflags: tuple[str, ...] = ()
+    arguments: tuple[Argument, ...] = ()
+    result: str = ""  # the type that it returns, which is checked as one more output
+    fingerprint: str = ""
+
+    @property
+    def arrays(self) -> tuple[Argument, ...]:
+        returned = [Argument(self.result, (1,), "out")] if self.result else []
+        return *(argument for argument in self.arguments if argument.shape), *returned
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        names = [f"argument {n}" for n, given in enumerate(self.arguments, 1) if given.shape]
+        pairs = zip([*names, "result"], self.arrays, strict=False)
+        return tuple(Tensor(name, array.shape, array.dtype) for name, array in pairs)
+
+    @property
+    def roles(self) -> tuple[Role, ...]:
+        return tuple(array.role for array in self.arrays)
+
+    @property
+    def reduction(self) -> int:
+        return 0  # unknown, and so are its operations
+
+    def __str__(self) -> str:
+        return " ".join([f"{self.path}:{self.name}", *self.cflags])

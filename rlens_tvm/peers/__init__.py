@@ -1,1 +1,0 @@
-"""The libraries that our kernels are compared with."""

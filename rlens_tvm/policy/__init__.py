@@ -1,0 +1,1 @@
+"""The hint policy: its environment, features, networks, training and baselines."""

@@ -1,0 +1,45 @@
+"""What every hint policy provides, and the steps that they share."""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+
+from rlens_tvm.backends.cpu.llc import Report
+from rlens_tvm.ir.decisions import Advice, Hints
+from rlens_tvm.ops.reference import Array
+from rlens_tvm.policy import actions
+from rlens_tvm.policy.observation import Observation, observe
+
+
+class Policy(ABC):
+    """Searches the hints of one kernel."""
+
+    name: str  # stored with each trial; it tells apart policies that would act differently
+
+    @abstractmethod
+    def act(self) -> Hints | None:
+        """The hints to try next, or None when it has no more."""
+
+    def reward(self, hints: Hints, log_speedup: float) -> None:  # noqa: B027
+        """The measured outcome of an action, in any order. One that failed gets none."""
+
+
+class View:
+    """A function under some switches, with its ranges still to be hinted."""
+
+    def __init__(self, stock: Report, advice: Advice, report: Report) -> None:
+        self.advice, self.report = advice, report
+        self.seen: Observation = observe(stock, report)
+
+    @cached_property
+    def _legal(self) -> Array:
+        return actions.legal_for_ranges(self.report)
+
+    @cached_property
+    def legal(self) -> Array:
+        """By group."""
+        return actions.legal_for_groups(self.seen, self._legal)
+
+    def hinted(self, group_choices: Array) -> Advice:
+        choices = actions.spread(self.seen, self._legal, group_choices)
+        hints = actions.to_range_hints(self.report, choices)
+        return Advice(self.advice.function, self.advice.switches, hints)

@@ -1,0 +1,87 @@
+"""Policy files: safetensors with the weights, and whatever else training needs to go on."""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from rlens_tvm.ir.target import Target
+from rlens_tvm.ops.reference import Array
+from rlens_tvm.policy.network import initial_weights
+from rlens_tvm.support.errors import InputError, quote, suggest
+
+FORMAT = 1  # covers the features, the actions and the networks' shapes
+SHIPPED = Path(__file__).with_name("model") / "policy.safetensors"
+_KEY = "rlens_tvm"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    weights: Mapping[str, Array]
+    about: Mapping[str, Any] = field(default_factory=dict)  # how it was trained
+    state: Mapping[str, Array] = field(default_factory=dict)  # the optimiser's and the judge's data
+
+    @property
+    def fingerprint(self) -> str:
+        return _digest(self.weights)[:12]
+
+    def require_fit(self, target: Target) -> None:
+        if (cpu := self.about.get("mcpu")) not in (None, target.mcpu):
+            raise InputError(f"the policy was trained for {quote(cpu)} only, not {target.mcpu}")
+
+    def save(self, path: Path) -> None:
+        """A crash leaves the old file whole."""
+        tensors = {**self.weights, **{f"state.{name}": v for name, v in self.state.items()}}
+        header = {"format": FORMAT, "about": self.about, "digest": _digest(tensors)}
+        partial = path.with_suffix(".partial")
+        partial.write_bytes(save(tensors, {_KEY: json.dumps(header)}))
+        partial.replace(path)
+
+
+def find_checkpoint(given: str | Path, others: Sequence[str]) -> Checkpoint | None:
+    """The policy that --policy names, or None for one of `others`, which have no weights."""
+    name = given.strip().lower() if isinstance(given, str) else ""
+    if name in others:
+        return None
+    if name != "learned" and not os.path.isfile(given):
+        hint = suggest(str(given), ["learned", *others])
+        raise InputError(f"--policy {quote(given)} is neither a policy's name nor a file{hint}")
+    return read_checkpoint(SHIPPED if name == "learned" else Path(given))
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    try:
+        with safe_open(path, "np") as file:
+            header = json.loads((file.metadata() or {})[_KEY])
+            if header["format"] > FORMAT:
+                raise InputError(
+                    f"{quote(path)} is in policy format {header['format']}, and this release reads "
+                    f"up to {FORMAT}; upgrade rlens_tvm"
+                )
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        about, intact = dict(header["about"]), header["digest"] == _digest(tensors)
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"cannot read the policy {quote(path)}: {error}") from None
+    except (SafetensorError, KeyError, TypeError, ValueError):
+        raise InputError(f"{quote(path)} is damaged, or is not a policy from `train`") from None
+    state = {k.removeprefix("state."): tensors.pop(k) for k in list(tensors) if k[:6] == "state."}
+    shapes = [{k: v.shape for k, v in each.items()} for each in (tensors, initial_weights(0))]
+    if not intact or shapes[0] != shapes[1]:
+        raise InputError(f"{quote(path)} is damaged: its weights are not those that were saved")
+    return Checkpoint(tensors, about, state)
+
+
+def _digest(tensors: Mapping[str, Array]) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(tensors):
+        digest.update(name.encode() + np.ascontiguousarray(tensors[name]).tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,48 @@
+"""Draws choices from a policy's weights."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from rlens_tvm.ops.reference import Array
+from rlens_tvm.policy import network
+from rlens_tvm.policy.actions import GROUP_CHOICES, SWITCH_CHOICES
+from rlens_tvm.policy.observation import MAX_GROUPS, Observation
+
+_SWITCHES = len(SWITCH_CHOICES)
+_NO_HINTS = np.ones((MAX_GROUPS, len(GROUP_CHOICES)), np.int64)
+
+
+class Step(NamedTuple):
+    """One decision, as an update needs it. Choices are the switches and then each group's hints."""
+
+    function: Array
+    groups: Array
+    legal: Array  # how many of each choice's first options there were
+    choices: Array
+
+    @property
+    def switches(self) -> Array:
+        return self.choices[:_SWITCHES]
+
+    @property
+    def hints(self) -> Array:
+        return self.choices[_SWITCHES:].reshape(_NO_HINTS.shape)
+
+
+def choose(
+    weights: network.Weights,
+    seen: Observation,
+    legal: Array,
+    random: np.random.Generator | None,
+    temperature: float = 1.0,
+) -> Step:
+    """Switches or hints, whichever `legal` is for. With no `random`, the likeliest."""
+    parts = (legal, _NO_HINTS) if legal.ndim == 1 else (np.ones_like(SWITCH_CHOICES), legal)
+    legal = np.append(*parts)
+    switches, hints = network.logits(weights, seen.function, seen.groups)
+    scores = np.vstack([switches, hints.reshape(-1, network.OPTIONS)])
+    if random is not None:
+        scores = scores + random.gumbel(0, temperature, scores.shape)
+    scores[np.arange(network.OPTIONS) >= legal[:, None]] = -np.inf
+    return Step(seen.function, seen.groups, legal, scores.argmax(1))

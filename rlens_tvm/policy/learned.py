@@ -1,0 +1,86 @@
+"""The learned policy in a search: it starts from a checkpoint and adapts to one kernel."""
+
+from collections import deque
+from functools import partial
+
+import numpy as np
+
+from rlens_tvm.backends.cpu.llc import Report
+from rlens_tvm.ir.decisions import Hints
+from rlens_tvm.policy import one_pass
+from rlens_tvm.policy.base import Policy
+from rlens_tvm.policy.checkpoint import Checkpoint
+from rlens_tvm.policy.learner import Learner
+from rlens_tvm.policy.observation import code_features
+from rlens_tvm.policy.one_pass import Proposal, Proposer
+from rlens_tvm.tuning.fixed_kernel import FixedKernel
+
+DRAWS = 5  # for each trial; the judge picks which of their results is timed
+MAX_DRAWS = 16
+OPTIMISM = 0.3  # the share of the judge's doubt that counts in a proposal's favour
+HEAT, MAX_HEAT = 0.12, 2.5  # each trial raises the temperature, so a long search strays further
+BATCH = 16  # the latest trials; each is reused, because a trial costs far more than an update
+WARM_UP = 4
+LEARNING_RATE = 5e-4
+NOISE = 0.01  # reward differences below this are mostly the machine's
+
+
+class LearnedPolicy(Policy):
+    def __init__(self, kernel: FixedKernel, seed: int, start: Checkpoint) -> None:
+        self._kernel, self._random = kernel, np.random.default_rng(seed)
+        self._learner = Learner(start.weights, {})
+        stock = kernel.stock.hot
+        self._proposer = Proposer(self._learner.weights, kernel.function, stock, kernel.look)
+        self._untried: list[Proposal] = []
+        self._tried = {_outline(stock)}
+        self._history: deque[tuple[Proposal, float]] = deque(maxlen=BATCH)
+        self._unrewarded: dict[Hints, Proposal] = {}
+        self._trials = 0
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return f"learned:{Checkpoint(self._learner.weights).fingerprint}"
+
+    def act(self) -> Hints:
+        self._trials += 1
+        if self._trials == 1:
+            return self._kernel.consult(partial(one_pass.advise, self._learner.weights))
+        for draw in range(MAX_DRAWS):
+            temperature = 1 + min(HEAT * self._trials, MAX_HEAT) + draw // DRAWS
+            self._untried += filter(None, self._proposer.draw(self._random, temperature))
+            # Code that counts the same as code that was timed is seldom any faster.
+            self._untried = [p for p in self._untried if _outline(p.report) not in self._tried]
+            if self._untried and draw + 1 >= DRAWS:
+                break
+        if not self._untried:
+            return Hints()
+        best = max(self._untried, key=self._promise)
+        self._tried.add(_outline(best.report))
+        self._unrewarded[hints := Hints.of(best.advice)] = best
+        return hints
+
+    def reward(self, hints: Hints, log_speedup: float) -> None:
+        if hints not in self._unrewarded:
+            return
+        self._history.append((self._unrewarded.pop(hints), log_speedup))
+        if len(self._history) < WARM_UP:
+            return
+        proposals = [proposal for proposal, _ in self._history]
+        rewards = np.array([reward for _, reward in self._history], np.float32)
+        advantages = (rewards - rewards.mean()) / (rewards.std() + NOISE)
+        self._learner.improve_policy(
+            [step for proposal in proposals for step in proposal.steps],
+            advantages.repeat([len(proposal.steps) for proposal in proposals]),
+            epochs=1,
+            rate=LEARNING_RATE,
+        )
+        features = [code_features(self._proposer.stock, p.report) for p in proposals]
+        self._learner.fit_judge(np.stack(features), rewards, epochs=1)
+
+    def _promise(self, proposal: Proposal) -> float:
+        gain, error = self._proposer.judge(proposal.report)
+        return gain + OPTIMISM * error
+
+
+def _outline(report: Report) -> object:
+    return tuple(report["weighted"].values())

@@ -1,1 +1,0 @@
-"""The tuning loop and the model that ranks schedules."""

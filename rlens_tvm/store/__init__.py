@@ -1,1 +1,0 @@
-"""Trials and finished runs in SQLite."""

@@ -1,0 +1,1 @@
+"""Processes, interrupts, files and errors."""

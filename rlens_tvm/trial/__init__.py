@@ -1,1 +1,0 @@
-"""One candidate's way: lower, compile, check, time."""

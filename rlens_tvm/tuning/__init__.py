@@ -1,0 +1,1 @@
+"""The search, its trials and finals, and the store."""

@@ -1,0 +1,41 @@
+"""Runs race.py in a helper process, where it can set thread counts and leave the user's alone."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from rlens_tvm.ir.result import Result
+from rlens_tvm.support.process import Message, Worker, WorkerError, serve
+
+GLANCE_SECONDS = 0.5
+METASCHEDULE_SECONDS = 4 * 3600
+
+
+class LibraryComparison:
+    def __init__(self) -> None:
+        self._worker = Worker.for_module("the library comparison", __name__)
+
+    def race(self, result: Result, seconds: float, *, metaschedule: bool = False) -> Message:
+        """Our time and each library's, fastest first. Raises WorkerError if a result is wrong."""
+        request = {"artifact": result.artifact, "threads": result.threads, "seconds": seconds}
+        limit = 120 + seconds + 500 * (result.seconds or 0) + METASCHEDULE_SECONDS * metaschedule
+        return self._worker.call(request | {"metaschedule": metaschedule}, limit)
+
+    def add_library(self, result: Result) -> Result:
+        try:
+            return replace(result, library=self.race(result, GLANCE_SECONDS)["peers"][0])
+        except WorkerError as error:
+            return replace(result, notes=[*result.notes, f"not compared with libraries: {error}"])
+
+    def close(self) -> None:
+        self._worker.close()
+
+
+def _set_up() -> Callable[[Message], Message]:
+    from rlens_tvm.bench import race
+
+    race.keep_freed_memory()
+    return race.race
+
+
+if __name__ == "__main__":
+    serve(_set_up)

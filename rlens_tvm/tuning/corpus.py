@@ -1,0 +1,67 @@
+"""Seeded workloads for training the pressure model. None is a row of the benchmark suites."""
+
+import random
+from collections.abc import Callable
+
+from rlens_tvm.ops.workload import Workload, parse_workload
+
+
+def _gemm(draw: random.Random) -> str:
+    m, n, k = draw.choice([8, 24, 60, 100, 200, 600]), *draw.choices([72, 200, 384, 640, 1100], k=2)
+    dtype = draw.choice(["float32", "float32", "float16"])
+    return f"matmul:M={m},N={n},K={k},const={draw.randrange(2)},dtype={dtype}"
+
+
+def _dot(draw: random.Random) -> str:
+    many, few, k = draw.choice([500, 2000]), draw.randint(1, 4), draw.choice([192, 1000])
+    shape = draw.choice([f"M={many},N={few}", f"M={few},N={many},tb=1"])
+    return f"matmul:{shape},K={k},dtype={draw.choice(['float32', 'float16'])}"
+
+
+def _conv(draw: random.Random, c: int, k: int, size: int, more: str, layout: str = "") -> str:
+    side, layout = draw.choice([12, 20, 30, 40, 60]), layout or draw.choice(["nchw", "nhwc"])
+    shape = f"N=1,C={c},H={side},W={side},K={k},R={size},S={size},pad={size // 2}"
+    return f"conv2d:{shape},layout={layout},const=1,{more}"
+
+
+def _direct(draw: random.Random) -> str:
+    c, k = draw.choice([4, 24, 80, 160]), draw.choice([48, 96, 192])
+    return _conv(draw, c, k, draw.choice([1, 3, 5]), "stride=2")
+
+
+def _winograd(draw: random.Random) -> str:
+    c, k = draw.choices([48, 96, 192], k=2)
+    return _conv(draw, c, k, 3, "")
+
+
+def _depthwise(draw: random.Random, layout: str = "nhwc") -> str:
+    c = draw.choice([64, 144, 384])
+    return _conv(
+        draw, c, c, draw.choice([3, 5, 7]), f"groups={c},stride={draw.randint(1, 2)}", layout
+    )
+
+
+_MAKERS: dict[str, Callable[[random.Random], str]] = {
+    "gemm": _gemm,
+    "dot": _dot,
+    "direct": _direct,
+    "winograd": _winograd,
+    "depthwise": _depthwise,
+    "planar": lambda draw: _depthwise(draw, "nchw"),
+}
+TRAINED_FAMILIES = tuple(_MAKERS)
+
+
+def draw_workload(family: str, draw: random.Random) -> Workload:
+    return parse_workload(_MAKERS[family](draw))
+
+
+def draw_gpu_workload(draw: random.Random) -> Workload:
+    m, n, k = draw.choices([72, 250, 384, 1001, 2560], k=3)
+    common = f"dtype={draw.choice(['float32', 'float16'])},bias={draw.randrange(2)}"
+    matmul = f"matmul:M={m},N={n},K={k},ta={draw.randrange(2)},tb={draw.randrange(2)},{common}"
+    conv = _conv(
+        draw, draw.choice([3, 24, 96]), draw.choice([48, 192]), draw.choice([1, 3]), common
+    )
+    softmax = f"softmax:M={m},N={n * draw.randint(1, 4)},backward={draw.randrange(2)}"
+    return parse_workload(draw.choice([matmul, matmul, matmul, conv, conv, softmax]))

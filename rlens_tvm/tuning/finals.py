@@ -1,0 +1,88 @@
+"""Chooses among the search's leaders, and measures the winner afresh.
+
+The best of many noisy timings is flattered by its luck, so no figure that made a choice is
+published: the run-off picks a winner, and only new samples say what it gained.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from rlens_tvm.farm.request import Effort
+from rlens_tvm.farm.statistics import MIN_ROUNDS, NO_GAIN, Gain, gain
+from rlens_tvm.ir.timing import Clock, Failure, Timing
+from rlens_tvm.tuning.runner import Candidate
+
+FINALISTS = 4
+RUN_OFF = Effort(rounds=1, seconds=0.15)
+# Where arrays and code land in memory favours one kernel for as long as a process lives, so each
+# process counts as one sample. The 95% interval of eight is their range, which also holds the
+# median of a new eight 19 times in 20.
+PROCESSES = 8
+RETIMING = Effort(rounds=1, seconds=0.045)
+
+Timer = Callable[[Candidate, Candidate, Effort], Timing | Failure]
+
+
+class Verdict(NamedTuple):
+    winner: Candidate
+    timing: Timing
+    schedule: Gain
+    hints: Gain
+
+
+def seconds_needed(call_seconds: float) -> float:
+    """About how long `decide` takes when one call of the kernel takes `call_seconds`."""
+
+    def cost(effort: Effort) -> float:
+        return max(effort.seconds, 4 * effort.rounds * call_seconds) + 2 * call_seconds + 0.02
+
+    return (FINALISTS + 1) * cost(RUN_OFF) + 2 * PROCESSES * cost(RETIMING)
+
+
+def decide(
+    finalists: Sequence[Candidate], default: Candidate, time: Timer, count: int = PROCESSES
+) -> Verdict | Failure:
+    """At least one of `finalists` must be stock: hints have to beat it to be kept."""
+    if list(finalists) == [default]:  # nothing to choose, and no gain to give an interval for
+        timing = retime(default, default, time, min(count, 2))
+        return timing if isinstance(timing, Failure) else Verdict(default, timing, NO_GAIN, NO_GAIN)
+    outcomes = {candidate: time(candidate, default, RUN_OFF) for candidate in finalists}
+    speeds = {c: outcome.speedup for c, outcome in outcomes.items() if isinstance(outcome, Timing)}
+    ranked = sorted(speeds, key=speeds.__getitem__, reverse=True)
+    best_stock = next((candidate for candidate in ranked if not candidate.hints), None)
+    if best_stock is None:
+        return next(outcome for outcome in outcomes.values() if isinstance(outcome, Failure))
+
+    winner, hinted, hints = best_stock, None, NO_GAIN
+    if ranked[0].hints and isinstance(
+        fresh := retime(ranked[0], ranked[0].stock, time, count), Timing
+    ):
+        found = gain(fresh.ratios)
+        if found.ratio > 1:
+            winner, hinted, hints = ranked[0], fresh, found
+        elif found.ratio == 1 and ranked[0].stock == best_stock:
+            hints = found
+
+    stock = retime(winner.stock, default, time, count)
+    if isinstance(stock, Failure):
+        return stock
+    schedule = NO_GAIN if winner.stock == default else gain(stock.ratios)
+    # The run-off can err too. A winner that proves slower than the default gives way to it.
+    if default in speeds and schedule.ratio * hints.ratio < 1:
+        return decide([default], default, time, count)
+    return Verdict(winner, hinted or stock, schedule, hints)
+
+
+def retime(
+    candidate: Candidate, baseline: Candidate, time: Timer, count: int = PROCESSES
+) -> Timing | Failure:
+    timings = []
+    for _ in range(count):
+        if isinstance(timing := time(candidate, baseline, RETIMING), Failure):
+            return timing
+        timings.append(timing)
+    # The processes may meet different devices, and not every one need have a counter.
+    clock = min((timing.clock for timing in timings), key=lambda c: c == Clock.PMU_CYCLES)
+    if count < MIN_ROUNDS:  # too few for an interval, as from an early pack's runner
+        return Timing(sum((timing.rounds for timing in timings), ()), clock)
+    return Timing(tuple(timing.typical for timing in timings), clock)

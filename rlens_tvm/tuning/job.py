@@ -1,0 +1,168 @@
+"""Tunes one workload on one kind of device, from the store's trials to the artifact."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import dropwhile
+from typing import Any
+
+from rlens_tvm.backends import catalog
+from rlens_tvm.backends.builder import Builder
+from rlens_tvm.backends.cpu.templates.winograd import Winograd
+from rlens_tvm.farm.harness import Harness
+from rlens_tvm.farm.pool import Pool
+from rlens_tvm.ir.decisions import Hints, Schedule
+from rlens_tvm.ir.result import Result
+from rlens_tvm.ir.target import Device, Target
+from rlens_tvm.ir.timing import Failure, Timing, Trial
+from rlens_tvm.ops.function import Function
+from rlens_tvm.ops.workload import UserSchedule, Workload
+from rlens_tvm.policy.policies import Policies
+from rlens_tvm.support.errors import FarmError
+from rlens_tvm.tuning import finals
+from rlens_tvm.tuning.loop import Limits, Search
+from rlens_tvm.tuning.options import Options
+from rlens_tvm.tuning.publishing import Publisher, run_key
+from rlens_tvm.tuning.ranking import Ranking
+from rlens_tvm.tuning.runner import Candidate, Runner
+from rlens_tvm.tuning.store import Store
+
+
+@dataclass(frozen=True)
+class TuningContext:
+    """The devices under a key, and all that tuning on them needs."""
+
+    options: Options
+    store: Store
+    builder: Builder
+    pool: Pool
+    device: Device
+    policies: Policies
+    compare: Callable[[Result], Result] | None  # adds the ratio to the fastest library
+
+
+class Job:
+    def __init__(
+        self, context: TuningContext, workload: Workload, target: Target, fixed: Schedule | None
+    ) -> None:
+        self._context, self._workload, self._fixed = context, workload, fixed
+        options, policies = context.options, context.policies
+        harness = Harness(context.pool, workload, options.threads, options.timeout)
+        self._runner = Runner(context.builder, harness, workload, target, options.seed)
+        self._publisher = Publisher(self._runner, context.device, options, fixed)
+        unusual: dict[str, Any] = {"schedule": str(fixed)} if fixed else {}
+        templates = list(catalog.templates(workload, target, options.threads))
+        if not options.winograd and Winograd.applies(workload):
+            unusual["winograd"] = False
+            templates = [template for template in templates if not isinstance(template, Winograd)]
+        key = run_key(self._runner, context.device, options, policies.name_for(target), unusual)
+        self._run = context.store.run(key)
+        # If the first kernel failed, perhaps only for a short --timeout, it is tried again.
+        trials = list(dropwhile(lambda t: t.speedup is None, context.store.trials(self._run)))
+        ranking = Ranking(templates, options.threads, options.seed + len(trials))
+        limits = Limits(options.seconds, options.trials or math.inf)
+        seed = options.seed + len(trials)  # a resumed search must not repeat its draws
+        policy = None if policies.name == "stock" else partial(policies.make, seed=seed)
+        self.search = Search(self._runner, ranking, policy, limits, trials, fixed)
+
+    def run(self, on_trial: Callable[[Search], None]) -> Result:
+        """An interrupt or the loss of every device ends it early, with the best kernel so far."""
+        try:
+            result = self._tune(on_trial)
+        except KeyboardInterrupt:
+            result = self._best_so_far("interrupted", None)
+        except FarmError as error:
+            result = self._best_so_far("device_lost", str(error))
+        return replace(result, notes=result.notes + self._context.pool.take_notes())
+
+    def _tune(self, on_trial: Callable[[Search], None]) -> Result:
+        search, context = self.search, self._context
+        if context.device.emulated:
+            untimed = self._result("ok", notes=["the device is emulated: checked, but not timed"])
+            result = self._ship(Candidate(self._fixed or search.default.schedule), untimed)
+            if result.status == "ok" and result != context.store.last_result(self._run):
+                context.store.add_result(self._run, result)
+            return result
+
+        def record(trial: Trial) -> None:
+            context.store.add_trial(self._run, trial)
+            on_trial(search)
+
+        on_trial(search)
+        if search.progress < 1 and not self._runner.target.gpu:
+            context.policies.load()  # start-up, which no trial should be charged for
+        search.run(record)
+        stored = context.store.last_result(self._run)
+        if stored and stored.schedule and stored.hints and stored.trials == len(search.trials):
+            winner = Candidate(
+                Schedule.from_canonical(stored.schedule), Hints.from_json(stored.hints)
+            )
+            return self._compared(self._ship(winner, stored))
+
+        finalists = search.finalists()
+        if not finalists:
+            return self._failed(search.trials[0].outcome)
+        verdict = finals.decide(finalists, search.default, self._runner.time)
+        if isinstance(verdict, Failure):
+            return self._failed(verdict)
+        notes = self._notes(verdict.winner)
+        found = self._publisher.decided(verdict, trials=len(search.trials), notes=notes)
+        result = self._ship(verdict.winner, found)
+        if result.status == "ok":
+            context.store.add_result(self._run, result)
+        return self._compared(result)
+
+    def _compared(self, result: Result) -> Result:
+        comparable = result.status == "ok" and not isinstance(
+            self._workload, UserSchedule | Function
+        )
+        if (
+            not (comparable and self._workload.is_standard)
+            or result.library
+            or not self._context.compare
+        ):
+            return result
+        try:
+            result = self._context.compare(result)
+        except KeyboardInterrupt:
+            return replace(result, status="interrupted")
+        if result.library:
+            self._context.store.add_result(self._run, result)
+        return result
+
+    def _best_so_far(self, status: str, error: str | None) -> Result:
+        # Hints are kept only once fresh samples confirm them, and there is no time for that now.
+        best = next((candidate for candidate in self.search.leaders() if not candidate.hints), None)
+        if best is None:
+            return self._result(status, error=error)
+        own = (t for t in self.search.trials if t.schedule == best.schedule and t.hints is None)
+        timing = next(trial.outcome for trial in own if isinstance(trial.outcome, Timing))
+        note = "stopped early: the time is the search's own and was not measured again"
+        return self._ship(
+            best, self._result(status, timing, error=error, notes=[note]), check=False
+        )
+
+    def _failed(self, outcome: object) -> Result:
+        assert isinstance(outcome, Failure)
+        return self._publisher.failed(outcome, len(self.search.trials))
+
+    def _notes(self, winner: Candidate) -> list[str]:
+        trials = self.search.trials
+        notes = []
+        if not winner.hints and any(trial.hints is not None for trial in trials):
+            notes.append("hints gained nothing, so stock allocation is kept")
+        if winner.schedule.family == Winograd.family:
+            notes.append("Winograd rounds more than a direct sum does; --no-winograd turns it off")
+        failures = [t.outcome for t in trials if isinstance(t.outcome, Failure)]
+        for reason, count in Counter(failure.reason for failure in failures).most_common(3):
+            notes.append(f"{count} of the candidates failed: {reason}")
+        return notes
+
+    def _result(self, status: str, timing: Timing | None = None, **fields: Any) -> Result:
+        return self._publisher.result(status, timing, trials=len(self.search.trials), **fields)
+
+    def _ship(self, winner: Candidate, result: Result, *, check: bool = True) -> Result:
+        built = self._runner.checked(winner) if check else self._runner.build(winner)
+        return self._publisher.ship(winner, built, result)

@@ -1,0 +1,117 @@
+"""The run behind `devices pack`: CUDA candidates and a runner, as one file that Python runs."""
+
+import json
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import asdict
+from functools import partial
+from importlib import resources
+from pathlib import Path
+from typing import Any
+from zipfile import ZIP_DEFLATED, ZipFile
+
+from rlens_tvm.backends.builder import Builder
+from rlens_tvm.backends.built import Built
+from rlens_tvm.backends.targets import absent_gpu
+from rlens_tvm.farm import programs
+from rlens_tvm.farm.request import KERNELS_AT, PROBE, Effort, Mode, kernel_request, kernel_spec
+from rlens_tvm.ir.timing import Failure
+from rlens_tvm.ops.reference import expect
+from rlens_tvm.policy.policies import Policies
+from rlens_tvm.support.errors import InputError, quote
+from rlens_tvm.tuning import finals
+from rlens_tvm.tuning.config import Entry
+from rlens_tvm.tuning.loop import SEARCH
+from rlens_tvm.tuning.options import Options
+from rlens_tvm.tuning.runner import Candidate, CandidateBuilder
+from rlens_tvm.tuning.shortlist import Shortlist, shortlist
+from rlens_tvm.tuning.tasks import fixed_schedule, require_sense, target_request
+from rlens_tvm.views.progress import counted
+
+FORMAT = 1
+_EFFORTS = {"search": SEARCH, "run_off": finals.RUN_OFF, "sitting": finals.RETIMING}
+
+
+def write_pack(entries: Sequence[Entry], options: Options, path: Path) -> None:
+    require_sense(entries, options)
+    requests = {target_request(entry, options) for entry in entries}
+    if len(requests) > 1 or not (request := requests.pop()).cuda:
+        raise InputError("a pack is for one CUDA target")
+    target, policies = absent_gpu(request), Policies(options.policy)
+    policies.require_fit(target)
+    if path.is_dir() or not path.parent.is_dir():
+        raise InputError(f"cannot write {quote(path)}: it must be a file in a folder that exists")
+    runner = (resources.files("rlens_tvm.farm") / "pack_runner.py").read_bytes()
+    files, jobs = {"__main__.py": runner, "harness.so": programs.harness_library(target.arch)}, []
+    with closing(Builder(options.timeout)) as builder:
+        for entry in counted(entries, "compiling"):
+            bench, fixed = (
+                CandidateBuilder(builder, entry.workload, target),
+                fixed_schedule(entry, options),
+            )
+            kept = _compiled(bench, shortlist(bench, policies, options, fixed, options.trials or 1))
+            files |= {f"{built.binary.name}.so": built.binary.library for built in kept.values()}
+            jobs.append(_job(bench, kept, options))
+    header = {"format": FORMAT, "target": asdict(target), "seed": options.seed}
+    plan = {
+        "host": target.arch,
+        "arch": target.mcpu,
+        "timeout": options.timeout + 1,
+        "probe": PROBE.content.hex(),
+        "header": header | {"policy": policies.name_for(target)},
+        "jobs": jobs,
+    }
+    try:
+        with ZipFile(path, "w", ZIP_DEFLATED) as archive:
+            for name, content in (files | {"plan.json": json.dumps(plan).encode()}).items():
+                archive.writestr(name, content)
+    except OSError as error:
+        raise InputError(f"cannot write {quote(path)}: {error.strerror}") from None
+
+
+def _compiled(bench: CandidateBuilder, found: Shortlist) -> dict[Candidate, Built]:
+    if isinstance(first := next(iter(found.values())), Failure):
+        raise InputError(f"no kernel for {bench.workload}: {first.reason}")
+    return {candidate: built for candidate, built in found.items() if isinstance(built, Built)}
+
+
+def _job(bench: CandidateBuilder, kept: dict[Candidate, Built], options: Options) -> dict[str, Any]:
+    workload, expected = bench.workload, expect(bench.workload, options.seed)
+    any_kernel = next(iter(kept.values())).binary
+    request = partial(
+        kernel_request, threads=1, timeout=options.timeout, seed=options.seed, on_gpu=True
+    )
+
+    def around_the_kernels(mode: Mode, effort: Effort, samples: Any = ()) -> list[str]:
+        content = request(mode, workload, [any_kernel], effort=effort, samples=samples).content
+        after = KERNELS_AT + 2 * len(kernel_spec(any_kernel))
+        return [content[:KERNELS_AT].hex(), content[after:].hex()]
+
+    requests = {name: around_the_kernels(Mode.TIME, effort) for name, effort in _EFFORTS.items()}
+    requests["check"] = around_the_kernels(Mode.CHECK, Effort(0, 0), expected.positions)
+    records = [
+        {
+            "schedule": str(candidate.schedule),
+            "hints": candidate.hints.to_json(),
+            "registers": built.registers.to_json(),
+            "code_hash": built.code_hash,
+        }
+        for candidate, built in kept.items()
+    ]
+    return {
+        "record": {"workload": str(workload), "candidates": records},
+        "requests": requests,
+        "formats": "He" if workload.out == "float16" else "If",
+        "expected": list(zip(expected.values.tolist(), expected.allowed(0).tolist(), strict=True)),
+        "finalists": finals.FINALISTS,
+        "sittings": finals.PROCESSES,
+        "candidates": [
+            {
+                "spec": kernel_spec(built.binary).hex(),
+                "tolerance": expected.tolerance * built.lowered.slack,
+                "hinted": bool(candidate.hints),
+                "baseline": list(kept).index(candidate.stock) if candidate.hints else 0,
+            }
+            for candidate, built in kept.items()
+        ],
+    }

@@ -1,0 +1,119 @@
+"""Ranks a workload's schedules, and proposes the next one to try.
+
+The shipped pressure model is the starting point. A few more trees, fitted to the run's own trials,
+correct its spills and speeds for this workload and this device.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from rlens_tvm.backends.cpu import pressure
+from rlens_tvm.backends.cuda import pressure as gpu_pressure
+from rlens_tvm.backends.cuda.template import GpuTemplate
+from rlens_tvm.ir.decisions import Schedule
+from rlens_tvm.ir.timing import Trial
+from rlens_tvm.ops.reference import Array
+
+OPENING_TRIALS = 10  # spent on different register tiles, before there is anything to refit on
+REFIT_EVERY = 3
+_REFIT = {"eta": 0.15, "lambda": 2.0, "min_child_weight": 0}
+
+
+def default_schedule(templates: pressure.Templates, modelled: Array) -> int:
+    """The analytic default fits in the registers and is not unrolled.
+
+    Unrolled loops often spill whatever a count says, and such a default would flatter every gain.
+    """
+    over = [max(0, t.hot_loop.registers - t.register_limit) for t in templates]
+    return int(
+        np.lexsort(np.array([-modelled, [t.hot_loop.unroll > 1 for t in templates], over]))[0]
+    )
+
+
+class Ranking:
+    def __init__(self, templates: pressure.Templates, threads: int, seed: int) -> None:
+        self.schedules = [template.schedule for template in templates]
+        self._index = {schedule: number for number, schedule in enumerate(self.schedules)}
+        self._random = np.random.default_rng(seed)
+        self._modelled = pressure.modelled_speed(templates, threads)
+        self.default = self.schedules[default_schedule(templates, self._modelled)]
+        self._templates, self._fitted_on = templates, 0
+
+        families = sorted({schedule.family for schedule in self.schedules})
+        names = sorted({name for template in templates for name in template.knob_ranges()})
+        self._knobs = np.array(
+            [[families.index(t.family), *(getattr(t, n, -1) for n in names)] for t in templates]
+        )
+        tiles = np.column_stack([self._knobs[:, 0], [t.hot_loop[:3] for t in templates]])
+        self._tile = np.unique(tiles, axis=0, return_inverse=True)[1].ravel()
+
+    # The model is consulted only once there is a choice to make.
+    @cached_property
+    def _prior(self) -> pressure.Prediction:
+        if on_gpu := [t for t in self._templates if isinstance(t, GpuTemplate)]:
+            return gpu_pressure.predict(on_gpu)
+        return pressure.shipped_model().predict(self._templates, self._modelled)
+
+    @cached_property
+    def _speed(self) -> Array:
+        return self._prior.speed
+
+    @cached_property
+    def _spilling(self) -> Array:
+        return self._prior.spilling
+
+    def propose(self, trials: Sequence[Trial], *, strained: bool = False) -> Schedule | None:
+        """An untried schedule, given the schedule trials so far.
+
+        A `strained` one is expected to spill a little, and to be fast if hints can mend that.
+        """
+        tried = {self._index[t.schedule]: t for t in trials if t.schedule in self._index}
+        if len(tried) == len(self.schedules):
+            return None
+        speeds = {number: trial.speedup for number, trial in tried.items() if trial.speedup}
+        if len(speeds) >= max(OPENING_TRIALS, self._fitted_on + REFIT_EVERY):
+            self._refit({number: tried[number] for number in speeds})
+        if strained:
+            near = (self._spilling > 0) & (self._prior.excess < 4.5)
+            scores = np.where(near, self._speed + self._modelled, -np.inf)
+        elif len(speeds) < OPENING_TRIALS:
+            done = list(tried)
+            scores = self._speed + self._noise(0.004) - 0.1 * np.isin(self._tile, self._tile[done])
+            # Estimates compare poorly across families, so each gets an early trial.
+            scores -= 0.3 * np.isin(self._knobs[:, 0], self._knobs[done, 0])
+        else:
+            scores = self._explore(sorted(speeds, key=speeds.__getitem__)[-3:])
+        scores[list(tried)] = -np.inf
+        best = int(np.argmax(scores))
+        return self.schedules[best] if scores[best] > -np.inf else None
+
+    def _refit(self, trials: dict[int, Trial]) -> None:
+        rows, prior = list(trials), self._prior
+        features = np.column_stack([prior.features, self._knobs])
+
+        def correct(label: Array, margin: Array, rounds: int, **options: str) -> Array:
+            model = pressure.boost(features[rows], label, margin[rows], rounds, **_REFIT, **options)
+            return pressure.apply(model, features, margin)
+
+        spilled = np.array([bool(t.registers and t.registers.hot_spills) for t in trials.values()])
+        self._spilling = correct(spilled, prior.spilling, 10, objective="binary:logistic")
+        features = np.column_stack([features, self._spilling])
+        speed = np.log([trial.speedup or 1 for trial in trials.values()])
+        # Telling good schedules apart matters more than knowing how bad the bad ones are.
+        speed = np.maximum(speed, speed.max() - 0.5)
+        self._speed = correct(speed, prior.speed + np.median(speed - prior.speed[rows]), 40)
+        self._fitted_on = len(rows)
+
+    def _explore(self, leaders: list[int]) -> Array:
+        draw = self._random.random()
+        if 0.4 < draw < 0.85:  # a neighbour of one of the leaders
+            changed = (self._knobs != self._knobs[self._random.choice(leaders)]).sum(axis=1)
+            # However badly the model thinks of a neighbour, it may be wrong about this workload.
+            doubted = np.maximum(self._speed, self._speed.max() - 0.04)
+            return np.asarray(doubted + self._noise(0.015) - 0.12 * changed)
+        return np.asarray(self._speed + self._noise(0.003 if draw <= 0.4 else 0.03))
+
+    def _noise(self, scale: float) -> Array:
+        return self._random.gumbel(0, scale, len(self.schedules))

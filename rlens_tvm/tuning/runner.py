@@ -1,0 +1,121 @@
+"""One candidate's way: build it, check its output on the device, time it against a baseline."""
+
+import itertools
+from collections.abc import Callable
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+from rlens_tvm.backends.builder import Builder
+from rlens_tvm.backends.built import Built
+from rlens_tvm.backends.cpu.llc import Llc
+from rlens_tvm.farm.harness import Harness
+from rlens_tvm.farm.request import Effort
+from rlens_tvm.ir.decisions import STOCK, Hints, Schedule
+from rlens_tvm.ir.target import Target
+from rlens_tvm.ir.timing import Failure, Fault, Timing
+from rlens_tvm.ops.reference import Expected
+from rlens_tvm.ops.workload import Workload
+from rlens_tvm.support.process import WorkerError, WorkerTimeout
+
+
+class Candidate(NamedTuple):
+    schedule: Schedule
+    hints: Hints = STOCK
+
+    @property
+    def stock(self) -> "Candidate":
+        return Candidate(self.schedule)
+
+
+class Choice(NamedTuple):
+    """What to build for a workload when nothing more will be measured."""
+
+    target: Target
+    candidate: Candidate
+    tuned: bool
+
+
+class CandidateBuilder:
+    """Builds candidates for one workload and target."""
+
+    def __init__(self, builder: Builder, workload: Workload, target: Target) -> None:
+        self.workload, self.target, self._builder = workload, target, builder
+        self._lower = lru_cache(32)(lambda schedule: builder.lower(workload, target, schedule))
+        self.build = lru_cache(24)(self._build)
+
+    @property
+    def llc(self) -> Llc:
+        return self._builder.llc
+
+    @property
+    def compiler(self) -> str:
+        return self._builder.version(self.target)
+
+    def _build(self, candidate: Candidate) -> Built | Failure:
+        try:
+            lowered = self._lower(candidate.schedule)
+            hinted = any(advice.regalloc for advice in candidate.hints.functions)
+            # Live ranges are worth their cost only while hints for them are still to be chosen.
+            ask = [] if hinted else ["regalloc"]
+            return self._builder.emit(lowered, candidate.hints, ask=ask)
+        except WorkerTimeout as error:
+            return Failure(Fault.TIMEOUT, f"{error} (--timeout)")
+        except WorkerError as error:
+            return Failure(Fault.BUILD, " ".join(str(error).split()))
+
+
+class Runner(CandidateBuilder):
+    """Runs candidates for one workload on one pool. No kernel is timed before it is checked."""
+
+    def __init__(
+        self, builder: Builder, harness: Harness, workload: Workload, target: Target, seed: int
+    ) -> None:
+        super().__init__(builder, workload, target)
+        self.pool, self._harness, self._seed = harness.pool, harness, seed
+        self._digests: dict[str, str | Failure] = {}
+        self._timings = itertools.count(seed)
+
+    def checked(self, candidate: Candidate) -> Built | Failure:
+        return self._prepare_check(candidate)()
+
+    def time(self, candidate: Candidate, baseline: Candidate, effort: Effort) -> Timing | Failure:
+        """Fresh samples on every call."""
+        return self.prepare(candidate, baseline, effort)()
+
+    def prepare(
+        self, candidate: Candidate, baseline: Candidate, effort: Effort
+    ) -> Callable[[], Timing | Failure]:
+        """Does the host's share of `time` now. What it returns may be called from any thread."""
+        checks, seed = list(map(self._prepare_check, (candidate, baseline))), next(self._timings)
+
+        def measure() -> Timing | Failure:
+            binaries = []
+            for check in checks:
+                if isinstance(built := check(), Failure):
+                    return built
+                binaries.append(built.binary)
+            return self._harness.time(binaries[0], binaries[1], effort, seed)
+
+        return measure
+
+    @cached_property
+    def _expected(self) -> Expected | None:
+        return self._builder.expect(self.workload, self.target, self._seed)
+
+    def _prepare_check(self, candidate: Candidate) -> Callable[[], Built | Failure]:
+        own, stock = self.build(candidate), self.build(candidate.stock)
+        if isinstance(own, Failure) or isinstance(stock, Failure):
+            return lambda: own if isinstance(own, Failure) else stock
+        binaries, expected = {b.code_hash: b.binary for b in (own, stock)}, self._expected
+
+        def check() -> Built | Failure:
+            for code, binary in binaries.items():
+                if code not in self._digests:
+                    self._digests[code] = self._harness.check(binary, expected, own.lowered.slack)
+                if isinstance(digest := self._digests[code], Failure):
+                    return digest
+            if self._digests[own.code_hash] != self._digests[stock.code_hash]:
+                return Failure(Fault.WRONG, "its output differs from that of stock allocation")
+            return own
+
+        return check

@@ -1,0 +1,166 @@
+"""`train_policy` and `make_env`, and the run behind the `train` command."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from rlens_tvm.ir.result import SCHEMA
+from rlens_tvm.ir.timing import Failure
+from rlens_tvm.policy.checkpoint import Checkpoint, read_checkpoint
+from rlens_tvm.policy.environment import HintEnv
+from rlens_tvm.policy.network import initial_weights
+from rlens_tvm.policy.rewards import Reward, Score, find_reward
+from rlens_tvm.support.errors import InputError, quote
+from rlens_tvm.support.interrupts import interruptible, uninterrupted
+from rlens_tvm.tuning.options import Options, TrainingOptions, prepare_folder
+from rlens_tvm.tuning.runner import Candidate
+from rlens_tvm.tuning.store import Store
+from rlens_tvm.tuning.suite import Source, as_sources, read_entries
+from rlens_tvm.tuning.tasks import open_kernels
+from rlens_tvm.tuning.trial_cache import TrialCache
+from rlens_tvm.views.progress import print_iteration
+
+POLICY, CHECKPOINT, LOG = "policy.safetensors", "checkpoint.safetensors", "log.jsonl"
+
+
+def make_env(
+    workloads: Source | Sequence[Source],
+    reward: str | Score = "cycles",
+    *,
+    target: str = "llvm",
+    tracker: str | None = None,
+    key: str | None = None,
+    db: str | os.PathLike[str] | None = None,
+    threads: int = 1,
+    seed: int = 0,
+    timeout: float = 60.0,
+    wait: float = 60.0,
+) -> HintEnv:
+    """A gymnasium environment over the workloads' hints. Close it to end its helpers.
+
+    `reward` is "cycles", "spills", "ilp", or a function from a `Measurement` to a number.
+    """
+    given = {k: v for k, v in locals().items() if k not in ("workloads", "reward")}
+    options = Options.checked(**given)
+    return _open_env(as_sources(workloads), find_reward(reward), options, options.db)[0]
+
+
+def _open_env(
+    sources: Sequence[Source], reward: Reward, options: Options, db: Path | None
+) -> tuple[HintEnv, TrialCache]:
+    entries = read_entries(sources)
+    if not entries:
+        raise InputError("give at least one workload")
+    with ExitStack() as stack:
+        device, _, kernels = stack.enter_context(open_kernels(entries, options))
+        if reward.timed and device.emulated:
+            raise InputError(f"{quote(device.key)} is emulated, so its times cannot be rewards")
+        for kernel in kernels:
+            built = kernel.runner.checked(Candidate(kernel.schedule))
+            if isinstance(built, Failure):
+                raise InputError(f"no kernel for {kernel.runner.workload}: {built.reason}")
+        trial_cache = TrialCache(
+            stack.enter_context(closing(Store(db))) if db else None, device, options
+        )
+        return HintEnv(kernels, reward, trial_cache.time, stack.pop_all().close), trial_cache
+
+
+def train_policy(
+    config: Source | Sequence[Source],
+    *,
+    n: int = 100,
+    b: int = 256,
+    e: int = 1,
+    rtg: bool = False,
+    dna: bool = False,
+    exp_name: str = "policy",
+    reward: str | Score = "cycles",
+    epochs: int = 8,
+    imitate: bool = True,
+    one_target: bool = False,
+    out: str | os.PathLike[str] = "rlens-out",
+    target: str = "llvm",
+    tracker: str | None = None,
+    key: str | None = None,
+    db: str | os.PathLike[str] | None = None,
+    threads: int = 1,
+    seed: int = 0,
+    timeout: float = 60.0,
+    wait: float = 60.0,
+    quiet: bool = False,
+) -> list[Path]:
+    """The `train` command as a function. Returns the policy file of each experiment.
+
+    After Ctrl-C, the same call goes on from the last finished iteration.
+    """
+    given = {k: v for k, v in locals().items() if k not in ("config", "reward", "quiet")}
+    options = TrainingOptions.checked(**given)
+    with interruptible():
+        for figures in train_each(as_sources(config), find_reward(reward), options):
+            if not quiet:
+                print_iteration(figures)
+    return [folder / POLICY for folder in options.folders.values()]
+
+
+def train_each(
+    sources: Sequence[Source], reward: Reward, options: TrainingOptions
+) -> Iterator[dict[str, Any]]:
+    """Yields the figures of every iteration that was still to do."""
+    env, trial_cache = _open_env(sources, reward, options, options.store if reward.timed else None)
+    with closing(env):
+        from rlens_tvm.policy.training import Method, train
+
+        method = Method(options.b, options.epochs, options.rtg, not options.dna, options.imitate)
+        cpus = {kernel.runner.target.mcpu for kernel in env.kernels}
+        if options.one_target and len(cpus) > 1:
+            raise InputError(f"--one-target needs one CPU, but the kernels are for {len(cpus)}")
+        codes = "".join(kernel.stock.code_hash for kernel in env.kernels)
+        settings = {
+            **asdict(method),
+            "reward": reward.name,
+            "kernels": hashlib.sha256(codes.encode()).hexdigest()[:12],
+            "mcpu": cpus.pop() if options.one_target else None,
+        }
+        for seed, folder in options.folders.items():
+            checkpoint = _resume(folder, settings, seed)
+            iterations = train(env, checkpoint, method, seed)
+            while checkpoint.about.get("iteration", 0) < options.n:
+                trial_cache.policy = f"learned:{checkpoint.fingerprint}"
+                figures, checkpoint = next(iterations)
+                row = {"schema": SCHEMA, "exp_name": options.exp_name, "seed": seed, **figures}
+                _save(folder, checkpoint, row)
+                yield {**row, "policy": str(folder / POLICY)}
+
+
+def _resume(folder: Path, settings: dict[str, Any], seed: int) -> Checkpoint:
+    prepare_folder(folder)
+    if not (folder / CHECKPOINT).exists():
+        return Checkpoint(initial_weights(seed), settings)
+    checkpoint = read_checkpoint(folder / CHECKPOINT)
+    for name, value in settings.items():
+        if checkpoint.about.get(name) != value:
+            raise InputError(
+                f"{quote(folder)} holds a run with other {name.replace('_', ' ')} settings; "
+                "repeat them to resume it, or choose a new --exp_name"
+            )
+    return checkpoint
+
+
+@uninterrupted()
+def _save(folder: Path, checkpoint: Checkpoint, row: dict[str, Any]) -> None:
+    """The checkpoint goes last: until it is there, the iteration is done again."""
+    log = folder / LOG
+    try:
+        earlier = log.read_bytes().splitlines(keepends=True) if log.exists() else []
+        log.write_bytes(
+            b"".join([*earlier[: row["iteration"] - 1], f"{json.dumps(row)}\n".encode()])
+        )
+        replace(checkpoint, state={}).save(folder / POLICY)
+        checkpoint.save(folder / CHECKPOINT)
+    except OSError as error:
+        raise InputError(f"cannot write to {quote(folder)}: {error.strerror}") from None

@@ -1,0 +1,43 @@
+"""Hint trials for training: stored as they finish, and never timed twice."""
+
+import time
+
+from rlens_tvm.farm.request import Effort
+from rlens_tvm.ir.decisions import Hints
+from rlens_tvm.ir.target import Device
+from rlens_tvm.ir.timing import Failure, Tie, Timing, Trial
+from rlens_tvm.tuning.fixed_kernel import FixedKernel
+from rlens_tvm.tuning.options import Options
+from rlens_tvm.tuning.publishing import run_key
+from rlens_tvm.tuning.store import Store
+
+# Many rough rewards teach more than a few exact ones.
+EFFORT = Effort(rounds=4, seconds=0.01)
+
+
+class TrialCache:
+    def __init__(self, store: Store | None, device: Device, options: Options) -> None:
+        self.policy = "environment"  # stored with each trial
+        self._store, self._device, self._options = store, device, options
+        self._known: dict[FixedKernel, tuple[int, dict[str, Timing | Failure]]] = {}
+
+    def time(self, kernel: FixedKernel, hints: Hints) -> Timing | Failure:
+        began = time.monotonic()
+        if isinstance(built := kernel.build(hints), Failure):
+            return built
+        run, outcomes = self._known.get(kernel) or self._open(kernel)
+        if built.code_hash not in outcomes:
+            outcome = outcomes[built.code_hash] = kernel.time(hints, EFFORT)
+            facts = built.registers, built.code_hash, self.policy, time.monotonic() - began
+            if self._store:
+                self._store.add_trial(run, Trial(kernel.schedule, hints, outcome, *facts))
+        return outcomes[built.code_hash]
+
+    def _open(self, kernel: FixedKernel) -> tuple[int, dict[str, Timing | Failure]]:
+        run, trials = 0, []
+        if self._store:
+            fixed = {"schedule": str(kernel.schedule)}
+            key = run_key(kernel.runner, self._device, self._options, "training", fixed)
+            trials = self._store.trials(run := self._store.run(key))
+        outcomes = {t.code_hash: t.outcome for t in trials if not isinstance(t.outcome, Tie)}
+        return self._known.setdefault(kernel, (run, outcomes))
