@@ -8,13 +8,19 @@ unexport PYTHONDONTWRITEBYTECODE
 
 NATIVE := setup.py pyproject.toml $(wildcard cmake/*.* cmake/src/* rlens_tvm/native/*.[ch] rlens_tvm/native/*/*.[ch])
 
-.PHONY: tune test lint wheel classify notebooks install lock clean
+.PHONY: tune test test-all lint wheel classify notebooks install lock clean
 
 tune: install
 	"$(BIN)/python" -m rlens_tvm.tune $(ARGS)
 
+PYTEST = "$(BIN)/python" -m pytest -n 3 --dist loadfile $(ARGS)
+
 test: install
-	"$(BIN)/python" -m pytest -n 3 --dist loadfile $(ARGS)
+	$(PYTEST) -m "not long"
+
+# Adds the long runs, the notebooks, the browser and the wheel.
+test-all: test
+	$(PYTEST) -m long & tests=$$!; $(MAKE) wheel; wheel=$$?; wait $$tests && exit $$wheel
 
 lint: install
 	"$(BIN)/ruff" check .

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 if TYPE_CHECKING:
+    from rlens_tvm.autotuning import autotune
     from rlens_tvm.ir.measurement import Measurement
     from rlens_tvm.ir.result import Export
     from rlens_tvm.models.exporting import export_cpp
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
     from rlens_tvm.tuning.measuring import measure
     from rlens_tvm.tuning.predicting import predict_pressure
     from rlens_tvm.tuning.reporting import load_trials
-    from rlens_tvm.tuning.running import autotune
     from rlens_tvm.tuning.training import make_env, train_policy
     from rlens_tvm.views.notebook import Result, Results
 
@@ -54,7 +54,7 @@ _HOMES = {
     "Result": "views.notebook",
     "Results": "views.notebook",
     "TorchOps": "models.torch_ops",
-    "autotune": "tuning.running",
+    "autotune": "autotuning",
     "export_cpp": "models.exporting",
     "load": "runtime.loading",
     "load_trials": "tuning.reporting",

@@ -1,4 +1,5 @@
 import os
+import threading
 from contextlib import closing
 
 import pytest
@@ -7,11 +8,13 @@ from gpus import MockGpu
 from hypothesis import HealthCheck, Phase, settings
 from support import Workshop
 
+from rlens_tvm.backends.base import TargetRequest
 from rlens_tvm.backends.builder import Builder
-from rlens_tvm.backends.targets import TargetRequest, choose_target
+from rlens_tvm.backends.targets import choose_target
 from rlens_tvm.farm import loopback
 from rlens_tvm.farm.bundle import missing_for_emulation
 from rlens_tvm.farm.pool import Pool
+from rlens_tvm.support.process import Worker
 
 # Test processes outnumber the cores, so an idle thread of theirs must not spin.
 os.environ |= {"OMP_WAIT_POLICY": "passive", "OPENBLAS_THREAD_TIMEOUT": "4"}
@@ -26,6 +29,40 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+class SharedHelper:
+    """It outlives its users, and answers them in turn."""
+
+    def __init__(self, worker):
+        self.worker, self.start, self._lock = worker, worker.start, threading.Lock()
+
+    def call(self, *request):
+        with self._lock:
+            return self.worker.call(*request)
+
+    def close(self):
+        pass
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _shared_helpers():
+    """TVM and torch take seconds to load, so runs in this process share the helpers that hold them.
+
+    Commands that a test starts have their own, and test_stopping.py sees that those end.
+    """
+    real, shared = Worker.for_module, {}
+
+    def for_module(name, module):
+        if module.endswith("loopback"):  # its servers take on the test's environment
+            return real(name, module)
+        return shared.get(module) or shared.setdefault(module, SharedHelper(real(name, module)))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Worker, "for_module", for_module)
+        yield
+    for helper in shared.values():
+        helper.worker.close()
 
 
 def pytest_addoption(parser):
@@ -55,7 +92,7 @@ def device(pool):
 
 @pytest.fixture(scope="session")
 def shop(builder, pool, device, tmp_path_factory):
-    target = choose_target(TargetRequest(), device, builder.llc)
+    target = choose_target(TargetRequest(), device, builder)
     return Workshop(builder, pool, device, target, tmp_path_factory.mktemp("libraries"))
 
 

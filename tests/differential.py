@@ -21,8 +21,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from rlens_tvm import InputError
+from rlens_tvm.backends.base import TargetRequest
 from rlens_tvm.backends.builder import Builder
-from rlens_tvm.backends.targets import TargetRequest, offline_target
+from rlens_tvm.backends.cpu.targets import offline_target
 from rlens_tvm.models import torch_backend
 from rlens_tvm.models.building import build_program
 from rlens_tvm.models.compiling import read_model
@@ -33,7 +34,7 @@ from rlens_tvm.tuning.records import best_known
 
 
 class Rounding(TorchDispatchMode):
-    """Rounds every new result a little differently, as another correct library might."""
+    """Rounds every new result a little differently, and flushes subnormal numbers."""
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **kwargs or {})
@@ -42,7 +43,9 @@ class Rounding(TorchDispatchMode):
         return tree_map_only(torch.Tensor, self.shake, result)
 
     def shake(self, x):
-        return x.clone().mul_(1 + 3e-7 * torch.randn(x.shape)) if x.is_floating_point() else x
+        if not x.is_floating_point():
+            return x
+        return x.clone().mul_((1 + 3e-7 * torch.randn(x.shape)) * (x.abs() > 1e-37))
 
 
 def call(function, module, inputs, shared):
@@ -98,7 +101,9 @@ class Comparison:
     def __init__(self, builder, folder):
         self.counts, self.options = Counter(), Options(out=folder)
         self.builder, self.target = builder, offline_target(TargetRequest(), builder.llc)
-        self.choose = cache(lambda workload: best_known(workload, self.target, self.options, ""))
+        self.choose = cache(
+            lambda workload: best_known(builder, workload, self.target, self.options)
+        )
 
     def load(self, graph):
         program = plan(graph)

@@ -19,7 +19,7 @@ from rlens_tvm.farm.harness import Harness
 from rlens_tvm.farm.pool import Pool
 from rlens_tvm.farm.tracker import Listing, Tracker
 from rlens_tvm.farm.wire import Address
-from rlens_tvm.ops.workload import parse_workload
+from rlens_tvm.ops.operators import parse_workload
 
 DEVICES = [sys.executable, "-m", "rlens_tvm.devices"]
 ARCH = os.uname().machine

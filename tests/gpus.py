@@ -14,7 +14,7 @@ import numpy as np
 from rlens_tvm.backends.builder import Builder
 from rlens_tvm.ir.gpu import STATIC_SHARED_BYTES, typical_gpu
 from rlens_tvm.ir.target import Target
-from rlens_tvm.ops.workload import parse_workload
+from rlens_tvm.ops.operators import parse_workload
 
 HERE = Path(__file__).with_name("cuda")
 AMPERE, ORIN, TX2 = "Ampere 80 12090 65536", "Orin 87 11040 65536", "TX2 62 10020 32768"

@@ -80,7 +80,10 @@ def onnx_answer(path, inputs):
 
 def loaded(shop, graph, threads=1):
     program, options = plan(graph), Options(out=shop.folder)
-    choices = {k.workload: best_known(k.workload, shop.target, options, "") for k in program.layers}
+    choices = {
+        k.workload: best_known(shop.builder, k.workload, shop.target, options)
+        for k in program.layers
+    }
     return LoadedModel(build_program(program, choices, shop.target, shop.builder, "test"), threads)
 
 

@@ -3,7 +3,7 @@
 from hypothesis import strategies as st
 
 from rlens_tvm.backends.catalog import FAMILIES
-from rlens_tvm.ops.workload import parse_workload
+from rlens_tvm.ops.operators import parse_workload
 
 SMALL_KNOBS = {"mr": 9, "nv": 3, "kc": 40, "mc": 30, "nc": 70, "band": 5, "unroll": 4}
 SMALL_KNOBS |= {"tm": 8, "tn": 8, "ty": 8, "tx": 8, "bk": 16, "stages": 3}

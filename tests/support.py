@@ -16,11 +16,13 @@ import torch
 
 from rlens_tvm.backends import catalog
 from rlens_tvm.backends.builder import Builder
-from rlens_tvm.backends.targets import describe
+from rlens_tvm.backends.cpu.targets import describe
 from rlens_tvm.farm.harness import Harness
 from rlens_tvm.farm.pool import Pool
 from rlens_tvm.ir.target import Device, Target
-from rlens_tvm.ops.workload import Matmul, Softmax, parse_workload
+from rlens_tvm.ops.matmul import Matmul
+from rlens_tvm.ops.operators import parse_workload
+from rlens_tvm.ops.softmax import Softmax
 from rlens_tvm.runtime.kernel import Kernel
 from rlens_tvm.tuning.config import Entry
 from rlens_tvm.tuning.fixed_kernel import FixedKernel
@@ -60,7 +62,7 @@ class Workshop:
     def lower(self, spec, schedule=None, target=None):
         workload, target = parse_workload(spec), target or self.target
         if schedule is None:
-            chosen = Ranking(list(catalog.templates(workload, target, 1)), 1, 0).default
+            chosen = Ranking(catalog.templates(workload, target, 1), 1, 0).default
         else:
             chosen = catalog.parse_schedule(schedule)
         return self.builder.lower(workload, target, chosen)

@@ -17,11 +17,12 @@ from support import corpus, json_lines, refusal, run_command, run_tune, stored
 
 import rlens_tvm
 from rlens_tvm import InputError
+from rlens_tvm.backends.base import TargetRequest
 from rlens_tvm.backends.built import Built
-from rlens_tvm.backends.targets import TargetRequest, choose_target
+from rlens_tvm.backends.targets import choose_target
 from rlens_tvm.ops.function import Function
+from rlens_tvm.ops.operators import parse_workload
 from rlens_tvm.ops.reference import expect
-from rlens_tvm.ops.workload import parse_workload
 from rlens_tvm.policy.policies import Policies
 from rlens_tvm.tuning.runner import Candidate
 
@@ -44,7 +45,7 @@ def arm(shop, bundle, tmp_path_factory):
     with closing(Farm(tmp_path_factory.mktemp("arm"))) as farm:
         emulate(farm, "arm", bundle)
         pool = farm.pool("arm")
-        target = choose_target(TargetRequest(), pool.device, shop.builder.llc)
+        target = choose_target(TargetRequest(), pool.device, shop.builder)
         yield replace(shop, pool=pool, device=pool.device, target=target)
         farm.reset()
 

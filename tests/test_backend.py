@@ -11,21 +11,19 @@ from torch import nn
 from torch.nn import functional as f
 from torch.testing import assert_close
 
-from rlens_tvm.models import compiling as models
 from rlens_tvm.models.compiling import read_model
 from rlens_tvm.models.loaded import LoadedModel
+from rlens_tvm.support.errors import InputError
 from rlens_tvm.tuning.options import Options
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 
 
 @pytest.fixture
-def runs(monkeypatch, tmp_path, builder):
+def runs(monkeypatch, tmp_path):
     """The libraries of ours that have run, in order."""
     monkeypatch.chdir(tmp_path)
     torch.compiler.reset()
-    monkeypatch.setattr(models, "Builder", lambda _: builder)  # starting one takes seconds
-    monkeypatch.setattr(builder, "close", lambda: None)
     seen, call = [], LoadedModel.__call__
     monkeypatch.setattr(
         LoadedModel, "__call__", lambda *given: seen.append(given[0]) or call(*given)
@@ -104,6 +102,21 @@ def test_an_idle_dropout_gives_its_very_input(shop, runs, m):
         loaded(shop, read_model(Lambda(lambda m, x: change_after(x), m), Options(), [x]))([x]),
         [change_after(x)],
     )
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_change_through_an_expanded_view(runs, m, mode):
+    def clear(m, x):
+        y = m(x)
+        y.expand(3, 4, 32)[1:].fill_(2)
+        return y + m(x).expand(2, 4, 32)
+
+    with mode():
+        assert_close(compiled(clear)(m, x := torch.randn(4, 16)), clear(m, x))
+        assert_close(compiled(lambda x: m(x).expand(2, 4, 32) + 1)(x), m(x).expand(2, 4, 32) + 1)
+    assert len(runs) == 1
+    with pytest.raises(InputError, match="expanded tensor in place"):
+        read_model(Lambda(clear, m), Options(), [x.clone()])
 
 
 def test_a_constant_result_is_new_in_every_call(runs, m):

@@ -22,7 +22,7 @@ from support import (
 )
 
 import rlens_tvm
-from rlens_tvm.ops.workload import parse_workload
+from rlens_tvm.ops.operators import parse_workload
 
 SPEC = "matmul:M=48,N=96,K=64"
 

@@ -25,14 +25,15 @@ from support import (
 )
 
 import rlens_tvm
+from rlens_tvm.backends.base import UnfitDevice
 from rlens_tvm.backends.catalog import parse_schedule
-from rlens_tvm.backends.targets import UnfitDevice, choose_target, parse_target
+from rlens_tvm.backends.targets import choose_target, parse_target
 from rlens_tvm.bench import libraries, race
 from rlens_tvm.bench.kernels import bench_each
 from rlens_tvm.ir.gpu import typical_gpu
-from rlens_tvm.ops.workload import parse_workload
+from rlens_tvm.ops.operators import parse_workload
 from rlens_tvm.runtime import cuda
-from rlens_tvm.tuning import comparison as referee
+from rlens_tvm.tuning import comparison
 from rlens_tvm.tuning.options import Options
 from rlens_tvm.tuning.packing import write_pack
 from rlens_tvm.tuning.suite import read_entries
@@ -115,7 +116,7 @@ def test_what_makes_no_sense_is_refused(tmp_path, flags, cause):
 def test_code_is_built_for_the_device_and_not_for_the_host(shop):
     gpu = replace(typical_gpu("sm_87"), name="Orin", cuda="11.4")
     orin = replace(shop.device, arch="aarch64", gpu=gpu)
-    target = choose_target(parse_target(" CUDA "), orin, shop.builder.llc)
+    target = choose_target(parse_target(" CUDA "), orin, shop.builder)
     assert (target.mcpu, target.compiles_on_device) == ("sm_87", True)
     assert parse_target(json.dumps(target.to_json())) == parse_target(
         "cuda -arch=87 -mtriple=arm64"
@@ -124,9 +125,9 @@ def test_code_is_built_for_the_device_and_not_for_the_host(shop):
     library = shop.builder.emit(lowered).binary.library
     assert (library[18], b".version 7.4\n.target sm_87" in library) == (183, True)  # EM_AARCH64
     with pytest.raises(UnfitDevice, match="sm_90, but 'local' has Orin, which is sm_87"):
-        choose_target(parse_target("cuda -arch=sm_90"), orin, shop.builder.llc)
+        choose_target(parse_target("cuda -arch=sm_90"), orin, shop.builder)
     thor = replace(orin, gpu=replace(gpu, arch="sm_110", cuda="13.0"))
-    newest = choose_target(parse_target("cuda"), thor, shop.builder.llc)
+    newest = choose_target(parse_target("cuda"), thor, shop.builder)
     assert (newest.mcpu, newest.compiles_on_device) == ("sm_90", True)
 
 
@@ -231,7 +232,7 @@ def test_bench_compares_every_output_and_the_time_with_torch(
     torch_cuda, monkeypatch, tmp_path, capsys
 ):
     here = SimpleNamespace(call=lambda request, _: race.race(request | {"seconds": 0}), close=int)
-    monkeypatch.setattr(referee.Worker, "for_module", _unless(referee, here))
+    monkeypatch.setattr(comparison.Worker, "for_module", _unless(comparison, here))
     clock, error = ctypes.c_double.in_dll(torch_cuda, "clock_milliseconds"), [0]
 
     def taking_6_ms(form):
@@ -245,8 +246,8 @@ def test_bench_compares_every_output_and_the_time_with_torch(
 
         return timed
 
-    for kind, form in libraries.TORCH.items():
-        monkeypatch.setitem(libraries.TORCH, kind, taking_6_ms(form))
+    for name in ("_torch_matmul", "_torch_conv", "_torch_softmax"):
+        monkeypatch.setattr(libraries, name, taking_6_ms(getattr(libraries, name)))
     entries = read_entries([CONV, f"{SPEC},dtype=float16,act=gelu", "softmax:M=2,N=9,backward=1"])
     rows = list(bench_each(entries, Options(target="cuda", trials=1, out=tmp_path)))
     assert [row["peers"][0]["name"] for row in rows] == ["cuDNN", "cuBLAS", "torch"]
@@ -267,7 +268,7 @@ def test_bench_compares_every_output_and_the_time_with_torch(
 
 def _unless(module, stand_in):
     start = module.Worker.for_module
-    return lambda name, helper: stand_in if helper == module.__name__ else start(name, helper)
+    return lambda name, helper: stand_in if helper.endswith("race_worker") else start(name, helper)
 
 
 def test_a_pack_runs_with_python_alone_and_its_results_import(mock_gpu, monkeypatch, tmp_path):

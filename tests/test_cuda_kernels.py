@@ -18,7 +18,7 @@ from rlens_tvm.backends import catalog
 from rlens_tvm.backends.cuda import pressure as gpu_pressure
 from rlens_tvm.ir.decisions import Advice, Hints
 from rlens_tvm.ir.gpu import FAST_MATH, JETSONS, Launch, typical_gpu
-from rlens_tvm.ops.workload import parse_workload
+from rlens_tvm.ops.operators import parse_workload
 from rlens_tvm.policy import occupancy
 from rlens_tvm.support.process import WorkerError
 from rlens_tvm.tuning.corpus import draw_gpu_workload
@@ -176,9 +176,7 @@ def test_tensors_past_32_bits_get_wide_indices(builder, lower):
 
 def test_the_pressure_model_is_nearer_to_ptxas_than_the_formula(builder):
     target, draw = gpu_target("sm_87"), random.Random(1)
-    space = [
-        draw.choice(list(catalog.templates(draw_gpu_workload(draw), target, 1))) for _ in range(40)
-    ]
+    space = [draw.choice(catalog.templates(draw_gpu_workload(draw), target, 1)) for _ in range(40)]
     built = (builder.emit(builder.lower(t.workload, target, t.schedule)) for t in space)
     truth = np.array([b.registers.hot_pressure for b in built]) - [t.register_limit for t in space]
     model, formula = gpu_pressure.predict(space).excess, gpu_pressure.loop_features(space)[:, 0]

@@ -24,7 +24,7 @@ from rlens_tvm.backends.cpu.features import Unit, used_features
 from rlens_tvm.ir.decisions import STOCK
 from rlens_tvm.models import building
 from rlens_tvm.models.loaded import LoadedModel
-from rlens_tvm.ops.workload import parse_workload
+from rlens_tvm.ops.operators import parse_workload
 from rlens_tvm.tuning import budgets
 from rlens_tvm.views.tables import print_export
 

@@ -6,8 +6,8 @@ from rlens_tvm.farm.harness import Harness
 from rlens_tvm.farm.request import Effort
 from rlens_tvm.farm.statistics import gain
 from rlens_tvm.ir.timing import Clock, Fault, Round, Timing
+from rlens_tvm.ops.operators import parse_workload
 from rlens_tvm.ops.reference import expect
-from rlens_tvm.ops.workload import parse_workload
 
 SPEC = "matmul:M=70,N=90,K=64"
 EXPECTED = expect(parse_workload(SPEC), 1)

@@ -9,8 +9,8 @@ from strategies import FAMILY_CASES, convs, matmuls, softmaxes
 from support import CPUS, assert_computes, random_inputs, torch_answer
 
 from rlens_tvm.backends import catalog
+from rlens_tvm.ops.operators import parse_workload
 from rlens_tvm.ops.reference import expect, make_inputs
-from rlens_tvm.ops.workload import parse_workload
 
 DEPTHWISE_13 = "conv2d:N=1,C=13,H=9,W=11,K=13,R=3,S=3,pad=1,groups=13,layout=nhwc"
 VECTOR_MULTIPLY = {
@@ -159,7 +159,7 @@ def test_winograd_keeps_to_its_stated_error(shop, m, error):
 def test_scratch_is_a_few_cache_blocks_however_large_the_arrays(shop, spec):
     workload, target = parse_workload(spec), shop.isa("avx512")
     assert workload.tensors[0].nbytes > 50 << 20
-    space = list(catalog.templates(workload, target, 1))
+    space = catalog.templates(workload, target, 1)
     for number in np.random.default_rng(0).choice(len(space), 8):
         layout = shop.builder.lower(workload, target, space[number].schedule).layout
         assert layout.scratch_bytes < 4 << 20

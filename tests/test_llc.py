@@ -11,7 +11,7 @@ import psutil
 import pytest
 from support import CPUS, random_inputs, spilling_tile, torch_answer, wait_until
 
-from rlens_tvm.backends.cpu.llc import EXECUTABLE, Llc
+from rlens_tvm.backends.llc import EXECUTABLE, Llc
 from rlens_tvm.ir.decisions import Advice, Hints, RangeHint, UnrollHint
 from rlens_tvm.support.process import WorkerError, WorkerTimeout
 
@@ -19,8 +19,8 @@ REVERSED = (("greedy-reverse-local-assignment", "true"),)
 
 
 def accumulators(built):
-    ranges = built.hot["regalloc"]["ranges"]
-    return [live["id"] for live in ranges if live["carried"] and live["bank"] == "vector"]
+    ranges = built.hot.ranges
+    return [live.id for live in ranges if live.carried and live.bank == "vector"]
 
 
 def advised(lowered, switches=(), regalloc=(), unroll=()):
@@ -66,7 +66,7 @@ def test_evicting_the_surplus_ends_the_copies(shop, tiles):
     hinted = shop.builder.emit(stock.lowered, hints, verify=True)
     assert hinted.registers.hot_pressure < stock.registers.hot_pressure
     assert hinted.registers.hot_copies < stock.registers.hot_copies
-    assert hinted.hot["hot_loop"]["spills"] < len(accumulators(stock)) / 2
+    assert hinted.hot.hot_loop.spills < len(accumulators(stock)) / 2
 
 
 @pytest.mark.parametrize(("pointer", "in_place"), [("ptr noalias", True), ("ptr", False)])
@@ -84,17 +84,17 @@ def test_an_evicted_load_is_repeated_only_if_its_memory_cannot_change(shop, poin
     emit = partial(shop.builder.llc.emit, ir, shop.isa("avx2"), verify=True)
     in_order = (("enable-misched", "false"),)
     asked = emit(Hints.of(Advice("f", in_order)), ask=["regalloc"]).functions["f"]
-    x = next(r for r in asked["regalloc"]["ranges"] if r["loaded"] and r["hot_uses"] == 3)
-    code = emit(Hints.of(Advice("f", in_order, (RangeHint(x["id"], evict=32),)))).functions["f"]
-    assert code["code"]["loads"] > asked["code"]["loads"]
-    assert (code["code"]["spills"] == 0) == in_place
+    x = next(r for r in asked.ranges if r.loaded and r.hot_uses == 3)
+    code = emit(Hints.of(Advice("f", in_order, (RangeHint(x.id, evict=32),)))).functions["f"]
+    assert code.code.loads > asked.code.loads
+    assert (code.code.spills == 0) == in_place
 
 
 def test_the_cycle_model_sees_a_chain_through_a_spill_slot(shop, tiles):
     fits = shop.lower("matmul:M=48,N=96,K=64,const=1", "gemm:mr=6,nv=2,unroll=1", shop.isa("avx2"))
-    clean, spilling = shop.builder.emit(fits).hot["hot_loop"], tiles["avx2"].hot["hot_loop"]
-    assert clean["cycles"] == pytest.approx(12 / 2, rel=0.3)  # two multiply-adds a cycle
-    assert spilling["cycles"] >= spilling["latency"] > 2 * clean["latency"]
+    clean, spilling = shop.builder.emit(fits).hot.hot_loop, tiles["avx2"].hot.hot_loop
+    assert clean.cycles == pytest.approx(12 / 2, rel=0.3)  # two multiply-adds a cycle
+    assert spilling.cycles >= spilling.latency > 2 * clean.latency
 
 
 @pytest.mark.parametrize("allocator", ["basic", "pbqp"])
@@ -110,9 +110,9 @@ def test_the_unroller_takes_advice_too(shop):
     spec = "matmul:M=4,N=32,K=61,const=1"
     lowered = shop.lower(spec, "gemm:mr=2,nv=1,unroll=1")
     stock = shop.builder.emit(lowered, ask=["unroll"])
-    (loop,) = stock.hot["unroll"]["loops"]
+    (loop,) = stock.hot.loops
     unrolled = shop.builder.emit(lowered, advised(lowered, unroll=[UnrollHint(loop["id"], 4)]))
-    assert unrolled.hot["hot_loop"]["vector"] == 4 * stock.hot["hot_loop"]["vector"]
+    assert unrolled.hot.hot_loop.vector == 4 * stock.hot.hot_loop.vector
     outputs = [shop.load(spec, built)(*random_inputs(spec)) for built in (unrolled, stock)]
     assert outputs[0].tobytes() == outputs[1].tobytes()
 
@@ -131,7 +131,7 @@ def test_a_dialogue_gives_the_code_of_the_hints_that_it_settles_on(shop, tiles):
     emitted, hints = llc.converse(lowered.ir, lowered.target, advisor)
     replayed = shop.builder.emit(lowered, hints)
     assert emitted.code == replayed.code != stock.code
-    assert looks[0]["regalloc"]["ranges"]
+    assert looks[0].ranges
     assert looks[1:] == [None, replayed.hot]
 
 
@@ -154,14 +154,14 @@ def test_a_preferred_register_is_taken(shop):
 @pytest.mark.parametrize("isa", CPUS)
 def test_reports_match_the_assembly(shop, tiles, isa):
     built = tiles[isa]
-    limit, pressure = built.lowered.target.registers, built.hot["pressure"]["vector"]
-    assert pressure["limit"] == limit
-    assert pressure["peak"] >= pressure["hot_peak"] >= limit + 3
-    assert max(entry["peak"] for entry in built.hot["class_pressure"].values()) > limit
+    limit, pressure = built.lowered.target.registers, built.hot.pressure["vector"]
+    assert pressure.limit == limit
+    assert pressure.peak >= pressure.hot_peak >= limit + 3
+    assert max(entry.peak for entry in built.hot.class_pressure.values()) > limit
     assert len(accumulators(built)) == limit
     loop = shop.hot_assembly(built.lowered)
-    assert built.hot["hot_loop"]["spills"] == loop.count("Spill") > 0
-    assert built.hot["hot_loop"]["reloads"] == loop.count("Reload")
+    assert built.hot.hot_loop.spills == loop.count("Spill") > 0
+    assert built.hot.hot_loop.reloads == loop.count("Reload")
 
 
 @pytest.mark.parametrize("isa", ["avx512", "avx2"])

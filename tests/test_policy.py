@@ -14,7 +14,7 @@ from rlens_tvm import InputError
 from rlens_tvm.backends.built import Built
 from rlens_tvm.bench.evaluation import summarise
 from rlens_tvm.ir.decisions import STOCK
-from rlens_tvm.ops.workload import parse_workload
+from rlens_tvm.ops.operators import parse_workload
 from rlens_tvm.policy import one_pass
 from rlens_tvm.policy.checkpoint import SHIPPED, Checkpoint, read_checkpoint
 from rlens_tvm.policy.policies import Policies

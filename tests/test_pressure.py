@@ -8,7 +8,7 @@ from support import json_lines
 from rlens_tvm.backends import catalog
 from rlens_tvm.backends.cpu import pressure
 from rlens_tvm.ir.timing import Tie, Trial
-from rlens_tvm.ops.workload import parse_workload
+from rlens_tvm.ops.operators import parse_workload
 from rlens_tvm.tuning import fitting
 from rlens_tvm.tuning.corpus import TRAINED_FAMILIES
 from rlens_tvm.tuning.ranking import Ranking
@@ -18,7 +18,7 @@ from rlens_tvm.tuning.ranking import Ranking
 def test_the_ranking_learns_what_the_estimates_miss(shop, seed):
     """On this mock device two knobs matter, in a way that no estimate foresees."""
     workload = parse_workload("matmul:M=256,N=256,K=256")
-    templates = list(catalog.templates(workload, shop.isa("avx2"), 1))
+    templates = catalog.templates(workload, shop.isa("avx2"), 1)
 
     def speed(schedule):
         knobs = dict(schedule.knobs)
@@ -33,7 +33,7 @@ def test_the_ranking_learns_what_the_estimates_miss(shop, seed):
 
 
 def test_a_small_space_runs_out(shop):
-    templates = list(catalog.templates(parse_workload("matmul:M=1,N=1,K=1"), shop.isa("avx2"), 1))
+    templates = catalog.templates(parse_workload("matmul:M=1,N=1,K=1"), shop.isa("avx2"), 1)
     ranking, trials = Ranking(templates, 1, 0), []
     while schedule := ranking.propose(trials):
         trials.append(Trial(schedule, None, Tie()))
@@ -57,9 +57,7 @@ def test_the_shipped_model_beats_counting_registers(shop):
 
 def test_strained_proposals_are_at_or_over_the_limit(shop):
     workload, target = parse_workload("matmul:M=210,N=288,K=96,const=1"), shop.isa("avx2")
-    schedule = Ranking(list(catalog.templates(workload, target, 1)), 1, 0).propose(
-        [], strained=True
-    )
+    schedule = Ranking(catalog.templates(workload, target, 1), 1, 0).propose([], strained=True)
     built = shop.builder.emit(shop.builder.lower(workload, target, schedule))
     assert target.registers <= built.registers.hot_pressure <= target.registers + 6
 

@@ -34,17 +34,17 @@ def test_random_hints_pass_the_verifier_and_keep_results(shop, subjects, isa, fa
     subject = subjects(family, isa)
     legal = actions.legal_for_switches(subject.stock.hot)
     switches = actions.to_switches([random.randrange(n) for n in legal])
-    question = subject.look(Advice(subject.function, switches))["regalloc"]
+    question = subject.look(Advice(subject.function, switches))
     share = random.uniform(0.05, 1)
     ranges = tuple(
         RangeHint(
-            live["id"],
+            live.id,
             random.choice([1e-6, 0.1, 1.0, 30.0, 1e6]),
             random.randint(-127, 127),
-            random.choice(["", random.choice(question["registers"][live["register_class"]])]),
+            random.choice(["", random.choice(question.registers[live.register_class])]),
             random.choice([None, None, 0, 2, 32]),
         )
-        for live in question["ranges"]
+        for live in question.ranges
         if random.random() < share
     )
     hints = Hints.of(Advice(subject.function, switches, ranges))

@@ -9,17 +9,19 @@ import pytest
 from support import assert_computes, random_inputs, spilling_tile, stored
 
 import rlens_tvm
+from rlens_tvm.backends import catalog
 from rlens_tvm.backends.builder import Builder
 from rlens_tvm.backends.catalog import parse_schedule
 from rlens_tvm.farm.harness import Harness
 from rlens_tvm.ir.timing import Clock, Round, Timing
-from rlens_tvm.ops.workload import parse_workload
+from rlens_tvm.ops.operators import parse_workload
 from rlens_tvm.policy.baselines import RandomSearch
 from rlens_tvm.policy.policies import Policies
 from rlens_tvm.support.errors import FarmError
 from rlens_tvm.tuning.job import Job, TuningContext
 from rlens_tvm.tuning.options import Options
-from rlens_tvm.tuning.runner import Runner
+from rlens_tvm.tuning.records import best_known
+from rlens_tvm.tuning.runner import Candidate, Runner
 from rlens_tvm.tuning.store import Store
 from rlens_tvm.views.tables import print_results
 
@@ -33,9 +35,9 @@ def tune(shop, tmp_path):
         options = Options(out=tmp_path, trials=trials, **flags)
         fixed = options.schedule and parse_schedule(options.schedule)
         with closing(Store(options.store)) as store:
-            parts = shop.builder, shop.pool, device, Policies("random")
-            station = TuningContext(options, store, *parts, None)
-            return Job(station, parse_workload(spec), target, fixed).run(lambda _: None)
+            parts = shop.builder, shop.pool, device, Policies(flags.get("policy", "random"))
+            context = TuningContext(options, store, *parts, None)
+            return Job(context, parse_workload(spec), target, fixed).run(lambda _: None)
 
     return tune
 
@@ -112,6 +114,74 @@ def test_the_store_answers_a_repeat_and_more_trials_go_on(tune, tmp_path, monkey
         assert tune() == first
     assert tune(trials=11).trials == 11
     assert stored(tmp_path / "trials.db")[:8] == rows
+
+
+def upgrade(monkeypatch, changed=lambda schedule: False):
+    """A release with other sources, which makes other IR of the `changed` schedules."""
+    real = Builder.lower
+
+    def lower(builder, workload, target, schedule, **more):
+        lowered = real(builder, workload, target, schedule, **more)
+        more_ir = "\ndefine void @added() { ret void }\n" * changed(schedule)
+        return replace(lowered, ir=lowered.ir + more_ir)
+
+    monkeypatch.setattr(catalog, "revision", lambda kind: "newer")
+    monkeypatch.setattr(Builder, "lower", lower)
+
+
+def test_an_upgrade_that_changes_no_code_costs_no_timing(tune, monkeypatch):
+    first = tune()
+    upgrade(monkeypatch)
+    monkeypatch.delattr(Harness, "time")
+    assert tune() == first
+
+
+def test_an_upgrade_discards_only_the_trials_whose_code_changed(tune, tmp_path, monkeypatch):
+    tune(trials=3, policy="stock")
+    before = stored(tmp_path / "trials.db", "schedule, rounds")
+    upgrade(monkeypatch, lambda schedule: str(schedule) == before[1][0])
+    tune(trials=3, policy="stock")
+    after = stored(tmp_path / "trials.db", "schedule, rounds")[3:]
+    assert (after[:2], after[2] in before) == ([before[0], before[2]], False)
+
+
+def test_when_all_code_changes_the_old_best_is_tried_first_and_exported(
+    shop, tune, tmp_path, monkeypatch
+):
+    def time(_, candidate, baseline, effort):  # hints pay, and so does every newer schedule
+        a, b = (
+            0.5 ** (seen.setdefault(c.schedule, len(seen)) + 0.5 * bool(c.hints))
+            for c in (candidate, baseline)
+        )
+        return lambda: Timing((Round(a, a, b, b),), Clock.PMU_CYCLES)
+
+    def exported():
+        return best_known(shop.builder, parse_workload(SPEC), shop.target, Options(out=tmp_path))
+
+    seen = {}
+    monkeypatch.setattr(Runner, "prepare", time)
+    best = tune(trials=12)
+    assert best.hints["functions"]
+    upgrade(monkeypatch)
+    assert exported().candidate.hints.to_json() == best.hints
+    upgrade(monkeypatch, lambda _: True)
+    assert exported()[1:] == (Candidate(parse_schedule(best.schedule)), True)
+    tune(trials=4)
+    old, new = (rows := stored(tmp_path / "trials.db", "schedule"))[:12], rows[12:]
+    assert new[:2] == [old[0], (best.schedule,)] != old[:2]
+
+
+def test_only_a_back_ends_own_code_changes_its_revision(monkeypatch):
+    def revisions(file, added):
+        monkeypatch.setattr(Path, "read_bytes", lambda p: real(p) + added * p.match(file))
+        return [catalog.revision.__wrapped__(kind) != catalog.revision(kind) for kind in kinds]
+
+    real, kinds = Path.read_bytes, ("llvm", "cuda")
+    list(map(catalog.revision, kinds))
+    assert revisions("templates/tiled.py", b"# a comment\n") == [False, False]
+    assert revisions("templates/tiled.py", b"LIMIT = 2\n") == [False, True]
+    assert revisions("cpu/lowering.py", b"LIMIT = 2\n") == [True, False]
+    assert revisions("rlens-llc", b"\0")[0]
 
 
 @pytest.mark.parametrize("change", ["cpu", "target", "dtype", "threads", "llvm"])

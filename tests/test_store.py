@@ -7,8 +7,9 @@ from support import ROOT, refusal, run_command, stored
 
 from rlens_tvm import InputError
 from rlens_tvm.ir.decisions import Advice, Hints, RangeHint, Schedule, UnrollHint
+from rlens_tvm.ir.records import RunKey
 from rlens_tvm.ir.timing import Clock, Failure, Fault, Registers, Round, Tie, Timing, Trial
-from rlens_tvm.tuning.store import RunKey, Store
+from rlens_tvm.tuning.store import Store
 
 KEY = RunKey("w", "t", "cpu", "x'); DROP TABLE trials; --", 1, "23", "r", "learned", 0, "{}")
 

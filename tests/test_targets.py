@@ -6,7 +6,8 @@ import pytest
 from support import ROOT
 
 from rlens_tvm import InputError
-from rlens_tvm.backends.targets import choose_target, offline_target, parse_target
+from rlens_tvm.backends.cpu.targets import offline_target
+from rlens_tvm.backends.targets import choose_target, parse_target
 
 
 @pytest.fixture
@@ -18,7 +19,7 @@ def choose(shop):
         features = frozenset(name for name in full if not (hidden and name.startswith(hidden)))
         names = ("znver4", "znver3", "x86-64")
         device = replace(shop.device, arch="x86_64", features=features, llvm_names=names)
-        return choose_target(parse_target(text), device, shop.builder.llc)
+        return choose_target(parse_target(text), device, shop.builder)
 
     return choose
 

@@ -61,7 +61,7 @@ def test_illegal_choices_are_masked_and_do_nothing(shop):
 @pytest.mark.parametrize("name", ["spills", "ilp"])
 def test_static_rewards_punish_worse_code(shop, name):
     subject = shop.tile(shop.isa("avx2"))
-    ranges = [RangeHint(live["id"], evict=32) for live in subject.stock.hot["regalloc"]["ranges"]]
+    ranges = [RangeHint(live.id, evict=32) for live in subject.stock.hot.ranges]
     ruined = Hints.of(Advice(subject.function, (), tuple(ranges)))
     scores = [find_reward(name).score(subject.describe(hints, None)) for hints in (STOCK, ruined)]
     assert scores[0] == 0 > scores[1]

@@ -5,7 +5,7 @@ from support import ROOT
 import rlens_tvm
 from rlens_tvm.farm.harness import Harness
 from rlens_tvm.ir.decisions import Schedule
-from rlens_tvm.ops.workload import UserSchedule
+from rlens_tvm.ops.user_schedule import UserSchedule
 from rlens_tvm.runtime.kernel import Kernel
 
 SOFTMAX = """

@@ -18,10 +18,11 @@ from support import ROOT, refusal, run_command
 import rlens_tvm
 from rlens_tvm.backends.catalog import parse_schedule
 from rlens_tvm.backends.cpu.listing import hot_loops
-from rlens_tvm.backends.targets import offline_target, parse_target
+from rlens_tvm.backends.cpu.targets import offline_target
+from rlens_tvm.backends.targets import parse_target
 from rlens_tvm.ir.decisions import STOCK
 from rlens_tvm.ir.loop_code import Line, LiveRange, LoopCode
-from rlens_tvm.ops.workload import parse_workload
+from rlens_tvm.ops.operators import parse_workload
 from rlens_tvm.tuning import store as database
 from rlens_tvm.tuning.reporting import write_report
 from rlens_tvm.tuning.store import Store
@@ -99,8 +100,8 @@ def test_a_listing_agrees_with_the_assembly_and_the_counts(builder, cpu, schedul
     lowered = builder.lower(parse_workload(SPEC), target, parse_schedule(schedule))
     loop = LoopCode.from_json(hot_loops(builder.llc, lowered, STOCK)["stock"])
     counts = builder.emit(lowered).hot["hot_loop"]
-    assert len(loop.lines) == counts["instructions"]
-    assert (loop.count("spill"), loop.count("reload")) == (counts["spills"], counts["reloads"])
+    assert len(loop.lines) == counts.instructions
+    assert (loop.count("spill"), loop.count("reload")) == (counts.spills, counts.reloads)
     held, spilled = loop.pressure()
     assert 8 <= min(held) <= max(held) <= loop.limit == target.registers
     assert any(spilled) == spills

@@ -1,11 +1,14 @@
+import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from strategies import convs, matmuls
 
 from rlens_tvm import InputError
+from rlens_tvm.ir.dtypes import DType
 from rlens_tvm.ops import reference
-from rlens_tvm.ops.workload import parse_workload
+from rlens_tvm.ops.operators import parse_workload
 from rlens_tvm.tuning.suite import read_entries
 
 CLEAN = "matmul:M=8,N=4,K=2,dtype=float16"
@@ -94,8 +97,17 @@ def test_a_bad_suite_names_its_cause(tmp_path, content, cause):
 
 @pytest.mark.parametrize("spec", ["softmax:M=1,N=20000000", "matmul:M=99,N=99,K=4000000"])
 def test_the_reference_for_a_long_sum_reads_little_more_than_its_terms(monkeypatch, spec):
-    read, real = [], reference.input_values
-    monkeypatch.setattr(reference, "input_values", lambda *a: read.append(a[3].size) or real(*a))
+    read, real = [], reference.input_bits
+    monkeypatch.setattr(reference, "input_bits", lambda *a: read.append(a[3].size) or real(*a))
     expected = reference.expect(workload := parse_workload(spec), 0)
     assert {0, workload.tensors[-1].size - 1} <= set(expected.positions)
     assert sum(read) < (1.1 * workload.reduction if "softmax" in spec else 2e8)
+
+
+@pytest.mark.parametrize("dtype", [dtype for dtype in DType if dtype.is_float])
+def test_a_float_type_decodes_as_torch_does(dtype):
+    bits = np.random.default_rng(0).integers(0, 2**dtype.bits, 99_999, f"u{dtype.nbytes}")
+    want = torch.from_numpy(bits).view(getattr(torch, dtype)).double().numpy()
+    finite = np.isfinite(want)
+    np.testing.assert_array_equal(dtype.decode(bits[finite]), want[finite])
+    assert dtype.epsilon == torch.finfo(getattr(torch, dtype)).eps

@@ -1,15 +1,30 @@
 """A candidate after each of the two steps that build it."""
 
 import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import NamedTuple
 
-from rlens_tvm.backends.cpu.llc import hot_spills
-from rlens_tvm.backends.linking import link
 from rlens_tvm.ir.binary import Binary, Layout
+from rlens_tvm.ir.gpu import Launch
+from rlens_tvm.ir.report import Report
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ir.timing import Registers
+
+UNNAMED = "rlens_unnamed"
+PACK, RUN = f"{UNNAMED}_pack", f"{UNNAMED}_run"
+
+
+class Generated(NamedTuple):
+    """What TVM's helper process makes of a template. Its symbols are still placeholders."""
+
+    ir: str
+    hot_function: str
+    scratch_bytes: int = 0
+    exports: Sequence[str] = ()  # what a CPU's optimiser must keep
+    launches: Sequence[Sequence[int]] = ()  # of a GPU's kernels
 
 
 @dataclass(frozen=True)
@@ -21,35 +36,33 @@ class Lowered:
     layout: Layout
     hot_function: str
     slack: float
+    tensors: int = 0
+    launches: tuple[Launch, ...] = ()  # on a GPU, of `pack` and of `run`
 
 
 @dataclass(frozen=True)
-class Built:
+class Built(ABC):
     lowered: Lowered
     code: bytes
-    functions: dict[str, dict[str, Any]]
 
     @cached_property
     def code_hash(self) -> str:
         return hashlib.sha256(self.code).hexdigest()[:24]
 
-    @cached_property
-    def binary(self) -> Binary:
-        return Binary(self.code, link([self.code]), self.lowered.layout)
+    @property
+    @abstractmethod
+    def binary(self) -> Binary: ...
 
     @property
-    def hot(self) -> dict[str, Any]:
+    @abstractmethod
+    def registers(self) -> Registers: ...
+
+    @property
+    @abstractmethod
+    def counts(self) -> dict[str, float]:
+        """What one call of the hot function runs, for a reward to judge."""
+
+    @property
+    def hot(self) -> Report:
         """rlens-llc's report on the function that does most of the work."""
-        return self.functions[self.lowered.hot_function]
-
-    @property
-    def registers(self) -> Registers:
-        # Only the greedy allocator reports pressure.
-        loop, vectors = self.hot["hot_loop"], self.hot.get("pressure", {}).get("vector", {})
-        return Registers(
-            spills=sum(report["code"]["spills"] for report in self.functions.values()),
-            reloads=sum(report["code"]["reloads"] for report in self.functions.values()),
-            hot_spills=hot_spills(self.hot),
-            hot_copies=loop["copies"],
-            hot_pressure=vectors.get("hot_peak", 0),
-        )
+        raise NotImplementedError("only code from LLVM has one")

@@ -1,23 +1,18 @@
-"""Finds the templates for a workload."""
+"""Finds the back end for a target, and the templates for a workload."""
 
 import hashlib
-from collections.abc import Iterator
+import importlib.metadata
+import inspect
+import re
+import zlib
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from rlens_tvm.backends.cpu.templates.depthwise import Depthwise
-from rlens_tvm.backends.cpu.templates.direct import Direct
-from rlens_tvm.backends.cpu.templates.dot import Dot
-from rlens_tvm.backends.cpu.templates.gemm import Gemm
-from rlens_tvm.backends.cpu.templates.own import Own
-from rlens_tvm.backends.cpu.templates.planar import Planar
-from rlens_tvm.backends.cpu.templates.sampled import Sampled
-from rlens_tvm.backends.cpu.templates.softmax import Rows
-from rlens_tvm.backends.cpu.templates.winograd import Winograd
-from rlens_tvm.backends.cuda.templates.softmax import Lanes
-from rlens_tvm.backends.cuda.templates.tensor import TensorCores
-from rlens_tvm.backends.cuda.templates.tiled import Tiled
+from rlens_tvm.backends.base import Backend, TargetRequest
+from rlens_tvm.backends.cpu.backend import CpuBackend
+from rlens_tvm.backends.cuda.backend import CudaBackend
+from rlens_tvm.backends.llc import EXECUTABLE
 from rlens_tvm.backends.template import Template
 from rlens_tvm.ir.decisions import Schedule
 from rlens_tvm.ir.spec import split_spec, whole_number
@@ -25,36 +20,36 @@ from rlens_tvm.ir.target import Target
 from rlens_tvm.ops.workload import Workload
 from rlens_tvm.support.errors import InputError
 
-# The pressure model knows a family by its position, so new ones go last.
-FAMILIES: dict[str, type[Template[Any]]] = {
-    template.family: template
-    for template in (
-        *(Gemm, Direct, Depthwise, Dot, Planar, Winograd, Own, Rows, Sampled),
-        *(Tiled, TensorCores, Lanes),
-    )
-}
+BACKENDS: dict[str, Backend] = {backend.kind: backend for backend in (CpuBackend(), CudaBackend())}
+FAMILIES = {family.family: family for backend in BACKENDS.values() for family in backend.families}
 
 
-def _families(workload: Workload, on_gpu: bool) -> dict[str, type[Template[Any]]]:
-    return {n: f for n, f in FAMILIES.items() if f.on_gpu == on_gpu and f.applies(workload)}
+def backend_of(target: Target | TargetRequest) -> Backend:
+    return BACKENDS[target.kind]
 
 
-def templates(workload: Workload, target: Target, threads: int) -> Iterator[Template[Any]]:
-    for family in _families(workload, bool(target.gpu)).values():
-        yield from family.space(workload, target, threads)
+def families(workload: Workload, kind: str) -> dict[str, type[Template[Any]]]:
+    return {f.family: f for f in BACKENDS[kind].families if f.applies(workload)}
 
 
-def family_for(workload: Workload, schedule: Schedule, on_gpu: bool) -> type[Template[Any]]:
-    if schedule.family not in (usable := _families(workload, on_gpu)):
+def templates(
+    workload: Workload, target: Target, threads: int, *, winograd: bool = True
+) -> list[Template[Any]]:
+    allowed = (f for f in families(workload, target.kind).values() if winograd or not f.rounds_more)
+    return [template for family in allowed for template in family.space(workload, target, threads)]
+
+
+def family_for(workload: Workload, schedule: Schedule, kind: str) -> type[Template[Any]]:
+    if schedule.family not in (usable := families(workload, kind)):
         raise InputError(
             f"a {schedule.family} schedule cannot compute {workload} on a "
-            f"{'GPU' if on_gpu else 'CPU'}; use {', '.join(usable)}"
+            f"{BACKENDS[kind].chip}; use {', '.join(usable)}"
         )
     return usable[schedule.family]
 
 
 def instantiate(workload: Workload, target: Target, schedule: Schedule) -> Template[Any]:
-    family = family_for(workload, schedule, bool(target.gpu))
+    family = family_for(workload, schedule, target.kind)
     return family(workload, target, **dict(schedule.knobs))
 
 
@@ -71,7 +66,11 @@ def parse_schedule(text: str) -> Schedule:
 
 
 @cache
-def revision() -> str:
-    """Changes with any template, because stored times and hints belong to the code it wrote."""
-    sources = sorted(p for p in Path(__file__).parent.rglob("*") if p.suffix in (".py", ".cuh"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
+def revision(kind: str) -> str:
+    """A hash of all that one back end's code comes from. While it stays, so does the code."""
+    here, folder = Path(__file__).parent, Path(inspect.getfile(type(BACKENDS[kind]))).parent
+    shared = (*here.glob("*.py"), *here.parent.glob("ops/*.py"), *here.parent.glob("ir/*.py"))
+    own = sorted((*shared, *folder.rglob("*.py"), *folder.glob("*.cuh")))
+    texts = (re.sub(rb"(?m)^\s*(# |//).*\n", b"", path.read_bytes()) for path in own)
+    tools = importlib.metadata.version("apache-tvm"), zlib.crc32(EXECUTABLE.read_bytes())
+    return hashlib.sha256(b"".join(texts) + str(tools).encode()).hexdigest()[:16]

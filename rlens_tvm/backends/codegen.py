@@ -7,8 +7,6 @@ import tvm
 
 from rlens_tvm.ir.target import Target
 
-# TVM defines these in every module. LLVM calls them where the CPU cannot convert float16.
-SOFT_FLOAT16 = ("__extendhfsf2", "__truncsfhf2")
 _KERNEL = 'extern "C" __global__'
 
 

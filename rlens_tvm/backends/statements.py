@@ -13,7 +13,7 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from rlens_tvm.ops.workload import ITEM_BYTES
+from rlens_tvm.ir.dtypes import DType
 
 Index = Any  # an int, or an integer expression
 _UNBOUNDED = (1 << 50,)
@@ -22,7 +22,7 @@ _UNBOUNDED = (1 << 50,)
 @dataclass(frozen=True)
 class Pointer:
     buffer: Any
-    dtype: str
+    dtype: DType
     offset: Index = 0
 
     def __add__(self, elements: Index) -> "Pointer":
@@ -117,10 +117,10 @@ class Statements:
         self.add(tirx.AllocBuffer(buffer))
         return buffer
 
-    def _declare(self, variable: Any, dtype: str) -> Pointer:
-        alignment = ITEM_BYTES.get(dtype, 8)  # TVM would assume 64 bytes
+    def _declare(self, variable: Any, dtype: DType) -> Pointer:
+        # Unless told, TVM would assume an alignment of 64 bytes.
         buffer = tirx.decl_buffer(
-            _UNBOUNDED, dtype, "p", data=variable, data_alignment=alignment, layout=None
+            _UNBOUNDED, dtype.storage, "p", data=variable, data_alignment=dtype.nbytes, layout=None
         )
         self.add(tirx.DeclBuffer(buffer, data=variable))
         return Pointer(buffer, dtype)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import tomllib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,6 +13,7 @@ from importlib import resources
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 from rlens_tvm.ir.decisions import Schedule
+from rlens_tvm.ir.dtypes import FLOAT32, DType
 from rlens_tvm.ir.spec import MAX_NUMBER
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ops.workload import Workload
@@ -29,7 +31,7 @@ def knob(default: int, low: int = 1, high: int = MAX_NUMBER) -> int:
 
 class Packed(NamedTuple):
     elements: int = 0
-    dtype: str = "float32"
+    dtype: DType = FLOAT32
 
 
 class HotLoop(NamedTuple):
@@ -51,7 +53,7 @@ class Template(ABC, Generic[W]):
     """One schedule of one workload. Every knob value within its range gives correct code."""
 
     family: ClassVar[str]
-    on_gpu: ClassVar[bool]
+    rounds_more: ClassVar[bool] = False  # than a direct sum does; --no-winograd leaves it out
 
     workload: W
     target: Target
@@ -68,6 +70,10 @@ class Template(ABC, Generic[W]):
     @abstractmethod
     def estimate(self, threads: int) -> float:
         """Cycles a call, modelled as if nothing spilled. It only ranks; it is never reported."""
+
+    def log_speed(self, pressure: float) -> float:
+        """Modelled, for a hot loop that is known to want that many registers. It only ranks."""
+        return -math.log(self.estimate(1))
 
     @property
     @abstractmethod
@@ -99,12 +105,12 @@ class Template(ABC, Generic[W]):
     def choices(cls, target: Target) -> Mapping[str, Any]:
         """This family's table for the target's ISA, from schedules/<family>.toml."""
         table = _read_space(cls.family)
-        return {**table["any"], **table.get(target.mcpu if target.gpu else target.isa, {})}
+        return {**table["any"], **table.get(target.isa, {})}
 
 
 @dataclass(frozen=True)
 class CpuTemplate(Template[W]):
-    on_gpu = False
+    is_foreign: ClassVar[bool] = False  # written by others, for LLVM's optimiser to finish
 
     @property
     def register_limit(self) -> int:

@@ -8,9 +8,10 @@ from dataclasses import asdict
 from functools import cache, partial
 from typing import Any, NamedTuple
 
+from rlens_tvm.backends.base import TargetRequest
 from rlens_tvm.backends.builder import Builder
 from rlens_tvm.backends.linking import binary_from_c
-from rlens_tvm.backends.targets import TargetRequest, choose_target
+from rlens_tvm.backends.targets import choose_target
 from rlens_tvm.bench.self_check import SelfCheck
 from rlens_tvm.farm import loopback
 from rlens_tvm.farm.census import take_census
@@ -24,9 +25,8 @@ from rlens_tvm.farm.wire import Address, parse_address
 from rlens_tvm.ir.binary import Binary
 from rlens_tvm.ir.result import SCHEMA
 from rlens_tvm.ir.target import Device
-from rlens_tvm.ops.workload import parse_workload
+from rlens_tvm.ops.operators import parse_workload
 from rlens_tvm.support.errors import FarmError, InputError, quote
-from rlens_tvm.tuning.options import Options
 
 NOISY = 0.02
 _LIMIT = 10.0
@@ -50,7 +50,6 @@ class Problem(NamedTuple):
 def examine(tracker: str | None, keys: Sequence[str], wait: float) -> Iterator[Checkup]:
     if keys and not tracker:
         raise InputError("--key needs --tracker")
-    wait = Options.checked(wait=wait).wait
     with ExitStack() as stack:
         builder = stack.enter_context(closing(Builder()))
         builder.start()
@@ -97,7 +96,7 @@ def _examine_key(
             facts = asdict(device) | {"features": sorted(device.features), "server": server}
             for private in ("llvm_names", "machine"):
                 del facts[private]
-            target = choose_target(TargetRequest(), device, builder.llc).to_json()
+            target = choose_target(TargetRequest(), device, builder).to_json()
             facts |= {"target": target, "noise": noise, "self_check": softmax}
             yield _checkup(key, lease.address, problems, not softmax["CPU"]["error"]) | facts
     for refusal in errors:

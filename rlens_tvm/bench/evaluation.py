@@ -9,13 +9,12 @@ import numpy as np
 from scipy import stats
 
 from rlens_tvm.ir.result import SCHEMA
-from rlens_tvm.ops.function import Function
 from rlens_tvm.policy.policies import Policies
 from rlens_tvm.support.errors import InputError, quote
 from rlens_tvm.tuning.config import Entry
 from rlens_tvm.tuning.options import Options
 from rlens_tvm.tuning.scoring import score
-from rlens_tvm.tuning.tasks import open_kernels
+from rlens_tvm.tuning.tasks import open_kernels, require_llvm_hints
 from rlens_tvm.views.progress import counted
 
 Row = dict[str, Any]
@@ -33,6 +32,7 @@ def evaluate_each(
     entries: Sequence[Entry], options: Options, names: Sequence[str], seeds: int
 ) -> Iterator[Row]:
     """The policies take turns on each kernel, so that they meet the machine in the same mood."""
+    require_llvm_hints(entries, options)
     policies, trials = {name: Policies(name) for name in names}, options.trials or 1
     with open_kernels(entries, options) as (device, tasks, kernels):
         if device.emulated:
@@ -43,7 +43,7 @@ def evaluate_each(
                 "schedule": str(kernel.schedule),
                 "mcpu": task.target.mcpu,
                 "family": task.entry.family,
-                "origin": "C" if isinstance(task.workload, Function) else "TVM",
+                "origin": "C" if task.workload.language == "C" else "TVM",
                 "tile": task.entry.tile,
                 "hot_spills": kernel.stock.registers.hot_spills,
             }

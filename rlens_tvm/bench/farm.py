@@ -17,7 +17,7 @@ from rlens_tvm.farm.pool import Pool
 from rlens_tvm.farm.request import Effort, Mode, kernel_request
 from rlens_tvm.ir.binary import Binary
 from rlens_tvm.ir.result import SCHEMA
-from rlens_tvm.ops.workload import parse_workload
+from rlens_tvm.ops.operators import parse_workload
 from rlens_tvm.support.errors import FarmError
 
 SERVERS = (1, 4, 16)

@@ -5,17 +5,17 @@ from contextlib import closing
 from typing import Any
 
 from rlens_tvm.backends.cpu.templates.sampled import is_plain
+from rlens_tvm.backends.targets import parse_cpu_target
 from rlens_tvm.bench.summary import group_of
 from rlens_tvm.ir.result import SCHEMA
-from rlens_tvm.ops.function import Function
-from rlens_tvm.ops.workload import UserSchedule, Workload, parse_workload
+from rlens_tvm.ops.operators import parse_workload
+from rlens_tvm.ops.workload import Workload
 from rlens_tvm.support.errors import FarmError, InputError, quote
 from rlens_tvm.support.process import WorkerError
 from rlens_tvm.tuning.comparison import LibraryComparison
 from rlens_tvm.tuning.config import Entry
 from rlens_tvm.tuning.options import Options
 from rlens_tvm.tuning.running import tune_each
-from rlens_tvm.tuning.tasks import target_request
 
 RACE_SECONDS = 2.0
 
@@ -26,10 +26,8 @@ def bench_each(
     """Tunes each workload, or takes the store's answer, and then races the libraries afresh."""
     for entry in entries:
         _require_peers(entry.workload, metaschedule)
-    if on_gpu := any(target_request(entry, options).cuda for entry in entries):
-        options = options.model_copy(update={"require_gpu": True})
-        if metaschedule:
-            raise InputError("--metaschedule is for CPUs")
+    if metaschedule:
+        parse_cpu_target(options.target, "--metaschedule is for CPUs")
     tuning = tune_each(entries, options, for_bench=True)
     with closing(LibraryComparison()) as comparison, closing(tuning):
         for result in tuning:
@@ -46,21 +44,23 @@ def bench_each(
             yield {
                 "schema": SCHEMA,
                 "workload": result.workload,
-                "group": group_of(workload, on_gpu),
+                "group": group_of(workload, result.target["kind"]),
                 "threads": result.threads,
                 "schedule": result.schedule,
                 "speedup": result.speedup,
                 "gflops": gflops,
-                "share_of_peak": None if on_gpu else gflops / race["peak_gflops"],
+                "share_of_peak": race["peak_gflops"] and gflops / race["peak_gflops"],
                 **race,
             }
 
 
 def _require_peers(w: Workload, metaschedule: bool) -> None:
-    if isinstance(w, UserSchedule | Function):
+    if w.language != "template":
         raise InputError(f"no library computes {quote(w)}; use tune for code of your own")
     if not w.is_standard:
-        raise InputError(f"no library has residual, trail, cold or relu6, so none can race {w}")
+        raise InputError(
+            f"no library offers {w} in one call (none has residual, trail, cold or relu6)"
+        )
     # MetaSchedule's kernel packs its weights in each call, which would be unfair to it with const.
     if metaschedule and not is_plain(w):
         taken = "float32 matmul and conv2d with no batch, groups, const, bias or act"

@@ -6,7 +6,7 @@ they are fixed, whichever memory format it prefers, and float32 in place of slow
 
 import importlib.util
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,75 +14,82 @@ from torch import Tensor
 from torch.nn import functional
 
 from rlens_tvm.bench.standings import Peer
-from rlens_tvm.ops.reference import Array
-from rlens_tvm.ops.workload import Conv2d, Matmul, Softmax, Workload
+from rlens_tvm.ir.dtypes import Array
+from rlens_tvm.ops.conv2d import Conv2d
+from rlens_tvm.ops.matmul import Matmul
+from rlens_tvm.ops.softmax import Softmax
+from rlens_tvm.ops.weighted_sum import WeightedSum
+from rlens_tvm.ops.workload import Operator
 
-# Takes the data, weights and bias, and returns a call that gives the output. Convolutions are
+# Takes the operator and its inputs, and returns a call that gives the output. Convolutions are
 # handed tensors of NCHW shape, with the strides of either memory format.
 Form = Callable[[Any, list[Tensor]], Callable[[], Any]]
+Layouts = Iterator[tuple[str, list[Tensor]]]
 
-_SLOW_FLOAT16_FLOPS = 2e9  # some float16 paths run at 1 GFLOP/s; past this they are not tried
+_SLOW_NARROW_FLOPS = 2e9  # some float16 paths run at 1 GFLOP/s; past this they are not tried
 
 
-def peers(w: Workload, inputs: list[Array], threads: int) -> Iterator[Peer]:
+class Libraries(NamedTuple):
+    """How others compute one operator."""
+
+    forms: Callable[[Any], dict[str, Form]]  # by library; torch is always among them
+    on_gpu: str  # the library that torch calls there
+    layouts: Callable[[Any, list[Tensor]], Layouts] = lambda _, inputs: iter([("", inputs)])
+    as_output: Callable[[Any, Tensor], Tensor] = lambda _, result: result  # in our own layout
+
+
+def peers(w: Operator, inputs: list[Array], threads: int) -> Iterator[Peer]:
     torch.set_num_threads(threads)
-    for layout, tensors in layouts(w, [torch.from_numpy(array) for array in inputs]):
+    libraries = LIBRARIES[w.kind]
+    forms, out = libraries.forms(w), w.tensors[-1].dtype
+    if not torch.backends.mkldnn.is_available():
+        forms.pop("oneDNN", None)
+    if all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
+        from rlens_tvm.bench.onnx_runtime import session_forms
+
+        forms |= session_forms(w, threads)
+    for layout, tensors in libraries.layouts(w, as_tensors(w, inputs)):
         wide = [tensor.float() for tensor in tensors]
         # Fixed weights are widened beforehand.
         pairs = zip(wide, tensors[: 1 if w.const else None], strict=False)
         widened = [(to, source) for to, source in pairs if to is not source]
         narrow = None
-        for library, form in _forms(w, threads):
+        for library, form in forms.items():
             call = form(w, wide)
-            if not w.has_float16:
+            if not w.is_narrow:
                 yield Peer(library, layout, call)
                 continue
-            if narrow is None and w.out == "float16":
-                narrow = torch.as_tensor(call()).half()
+            if narrow is None and out.is_narrow:
+                narrow = torch.as_tensor(call()).to(getattr(torch, out))
             yield Peer(library, f"{layout} via float32".strip(), _converting(widened, call, narrow))
             if library == "NumPy":
                 yield Peer("NumPy on float32", layout, call, ranked=False)
-            if library == "torch" and w.dtype == w.out and w.flops < _SLOW_FLOAT16_FLOPS:
-                yield Peer(library, f"{layout} float16".strip(), form(w, tensors))
+            if library == "torch" and w.tensors[0].dtype == out and w.flops < _SLOW_NARROW_FLOPS:
+                yield Peer(library, f"{layout} {out}".strip(), form(w, tensors), rounds=True)
 
 
-def as_output(workload: Workload, result: Any) -> Array:
-    array = np.asarray(result)
-    nhwc = isinstance(workload, Conv2d) and workload.layout == "nhwc"
-    return array.transpose(0, 2, 3, 1) if nhwc else array
+def as_tensors(w: Operator, arrays: list[Array]) -> list[Tensor]:
+    pairs = zip(arrays, w.tensors, strict=False)
+    return [torch.from_numpy(array).view(getattr(torch, tensor.dtype)) for array, tensor in pairs]
 
 
-def layouts(w: Workload, inputs: list[Tensor]) -> Iterator[tuple[str, list[Tensor]]]:
-    if isinstance(w, Softmax):
-        yield "", inputs
-        return
+def _matmul_layouts(w: Matmul, inputs: list[Tensor]) -> Layouts:
     data, weights, *bias = inputs
-    if isinstance(w, Matmul):
-        data, weights = data.mT if w.ta else data, weights.mT if w.tb else weights
-        yield "", [data, weights, *bias]
-        if w.const:
-            other = weights.contiguous() if w.tb else weights.mT.contiguous().mT
-            yield "B transposed", [data, other, *bias]
-    elif isinstance(w, Conv2d):
-        data = data.permute(0, 3, 1, 2) if w.layout == "nhwc" else data
-        yield "NCHW", [data.contiguous(), weights, *bias]
-        last = torch.channels_last
-        weights = weights.contiguous(memory_format=last) if w.const else weights
-        yield "NHWC", [data.contiguous(memory_format=last), weights, *bias]
+    data, weights = data.mT if w.ta else data, weights.mT if w.tb else weights
+    yield "", [data, weights, *bias]
+    if w.const:
+        yield (
+            "B transposed",
+            [data, weights.contiguous() if w.tb else weights.mT.contiguous().mT, *bias],
+        )
 
 
-def _forms(w: Workload, threads: int) -> Iterator[tuple[str, Form]]:
-    if isinstance(w, Matmul):
-        yield "NumPy", _numpy_matmul
-    yield "torch", TORCH[w.kind]
-    if w.kind in _ONEDNN and torch.backends.mkldnn.is_available() and getattr(w, "batch", 1) == 1:
-        yield "oneDNN", _ONEDNN[w.kind]
-    if all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))) and not getattr(
-        w, "backward", 0
-    ):
-        from rlens_tvm.bench.onnx_runtime import session_call
-
-        yield "ONNX Runtime", lambda workload, tensors: session_call(workload, tensors, threads)
+def _conv_layouts(w: Conv2d, inputs: list[Tensor]) -> Layouts:
+    (data, weights, *bias), last = inputs, torch.channels_last
+    data = data.permute(0, 3, 1, 2) if w.layout == "nhwc" else data
+    yield "NCHW", [data.contiguous(), weights, *bias]
+    weights = weights.contiguous(memory_format=last) if w.const else weights
+    yield "NHWC", [data.contiguous(memory_format=last), weights, *bias]
 
 
 def _converting(
@@ -96,7 +103,7 @@ def _converting(
     return convert_and_call
 
 
-def _then_activate(w: Workload, call: Callable[[], Tensor]) -> Callable[[], Tensor]:
+def _then_activate(w: WeightedSum, call: Callable[[], Tensor]) -> Callable[[], Tensor]:
     if w.act == "none":
         return call
     activate = torch.relu_ if w.act == "relu" else torch.ops.aten.gelu_
@@ -139,7 +146,7 @@ def _torch_softmax(w: Softmax, tensors: list[Tensor]) -> Callable[[], Any]:
     return lambda: torch.softmax(tensors[0], -1, out=out)
 
 
-def _fusion(w: Workload) -> tuple[str, list[float], str]:
+def _fusion(w: WeightedSum) -> tuple[str, list[float], str]:
     return w.act, [], "none" if w.act == "gelu" else ""
 
 
@@ -160,9 +167,20 @@ def _onednn_conv(w: Conv2d, tensors: list[Tensor]) -> Callable[[], Any]:
     return lambda: convolve(data, weights, bias, *shape, *fusion)
 
 
-TORCH: dict[str, Form] = {
-    "matmul": _torch_matmul,
-    "conv2d": _torch_conv,
-    "softmax": _torch_softmax,
+LIBRARIES = {
+    "matmul": Libraries(
+        lambda w: (
+            {"NumPy": _numpy_matmul, "torch": _torch_matmul}
+            | ({"oneDNN": _onednn_matmul} if w.batch == 1 else {})
+        ),
+        "cuBLAS",
+        _matmul_layouts,
+    ),
+    "conv2d": Libraries(
+        lambda _: {"torch": _torch_conv, "oneDNN": _onednn_conv},
+        "cuDNN",
+        _conv_layouts,
+        lambda w, result: result.permute(0, 2, 3, 1) if w.layout == "nhwc" else result,
+    ),
+    "softmax": Libraries(lambda _: {"torch": _torch_softmax}, "torch"),
 }
-_ONEDNN: dict[str, Form] = {"matmul": _onednn_matmul, "conv2d": _onednn_conv}

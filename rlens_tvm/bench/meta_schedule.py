@@ -11,9 +11,10 @@ from tvm.s_tir import meta_schedule
 
 from rlens_tvm.backends.codegen import tvm_target
 from rlens_tvm.backends.cpu.templates.sampled import computation, without_intrinsics
+from rlens_tvm.ir.dtypes import Array
 from rlens_tvm.ir.target import Target
-from rlens_tvm.ops.reference import Array
-from rlens_tvm.ops.workload import Conv2d, Workload
+from rlens_tvm.ops.conv2d import Conv2d
+from rlens_tvm.ops.workload import Workload
 
 TRIALS = 256
 

@@ -9,7 +9,9 @@ import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor
 
-from rlens_tvm.ops.workload import Conv2d, Softmax, Workload
+from rlens_tvm.ops.workload import Operator
+
+_OPERATORS = {"matmul": "MatMul", "conv2d": "Conv", "softmax": "Softmax"}
 
 
 def _session(model: bytes | str, threads: int) -> Any:
@@ -23,7 +25,12 @@ def model_call(path: str, feeds: dict[str, Tensor], threads: int) -> Callable[[]
     return partial(_session(path, threads).run, None, {k: v.numpy() for k, v in feeds.items()})
 
 
-def session_call(w: Workload, tensors: list[Tensor], threads: int) -> Callable[[], Any]:
+def session_forms(w: Operator, threads: int) -> dict[str, Any]:
+    known = w.kind in _OPERATORS and not getattr(w, "backward", False)
+    return {"ONNX Runtime": partial(_session_call, threads)} if known else {}
+
+
+def _session_call(threads: int, w: Any, tensors: list[Tensor]) -> Callable[[], Any]:
     nodes, arrays = [], {}
     for name, tensor in zip(("x", "w", "b"), tensors, strict=False):
         # The graph takes an array in its own memory order, and says how to turn it.
@@ -41,21 +48,20 @@ def session_call(w: Workload, tensors: list[Tensor], threads: int) -> Callable[[
         source, result = nodes[-1].output[0], f"y{len(nodes)}"
         nodes.append(helper.make_node(operator, [source, *more], [result], **attributes))
 
-    if isinstance(w, Conv2d):
+    if is_conv := w.kind == "conv2d":
         shape: dict[str, Any] = {"strides": w.stride, "pads": w.pad * 2, "dilations": w.dilation}
         inputs = ["x", "w", "b"][: len(tensors)]
         nodes.append(helper.make_node("Conv", inputs, ["y"], group=w.groups, **shape))
         out = np.empty((w.N, w.K, w.OH, w.OW), np.float32)
     else:
-        operator = "Softmax" if isinstance(w, Softmax) else "MatMul"
-        nodes.append(helper.make_node(operator, ["x", "w"][: len(tensors)], ["y"]))
+        nodes.append(helper.make_node(_OPERATORS[w.kind], ["x", "w"][: len(tensors)], ["y"]))
         out = np.empty(w.tensors[-1].shape, np.float32)
-        if w.bias:
+        if len(tensors) > 2:
             then("Add", "b")
-    if w.act != "none":
+    if getattr(w, "act", "none") != "none":
         then(w.act.capitalize())
     result = out
-    if isinstance(w, Conv2d) and "x_stored" in arrays:
+    if is_conv and "x_stored" in arrays:
         then("Transpose", perm=[0, 2, 3, 1])
         out = np.empty((w.N, w.OH, w.OW, w.K), np.float32)
         result = out.transpose(0, 3, 1, 2)

@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 import threadpoolctl
+import torch
 
 from rlens_tvm.bench.cuda import race_on_gpu
-from rlens_tvm.bench.libraries import as_output, peers
+from rlens_tvm.bench.libraries import LIBRARIES, peers
 from rlens_tvm.bench.peak import peak_loop
 from rlens_tvm.bench.standings import (
-    FLOAT16_SLACK,
+    NARROW_SLACK,
     SAMPLE_SECONDS,
     SLACK,
     Peer,
@@ -23,8 +24,9 @@ from rlens_tvm.bench.standings import (
     standings,
 )
 from rlens_tvm.ir.target import Target
+from rlens_tvm.ops.operators import parse_workload
 from rlens_tvm.ops.reference import expect, make_inputs
-from rlens_tvm.ops.workload import Workload, parse_workload
+from rlens_tvm.ops.workload import Operator
 from rlens_tvm.runtime.artifact import open_artifact
 from rlens_tvm.runtime.kernel import Kernel
 from rlens_tvm.runtime.loading import load
@@ -88,11 +90,12 @@ def race_calls(peers: Sequence[Peer], seconds: float, threads: int) -> Message:
 
 
 def _fastest_forms(
-    workload: Workload, kernel: Kernel, threads: int, tuner: tuple[Target, int, Path] | None
+    workload: Operator, kernel: Kernel, threads: int, tuner: tuple[Target, int, Path] | None
 ) -> dict[str, tuple[float, Peer]]:
     """Checks every entrant's result, and keeps each library's fastest form with its rough time."""
     inputs, expected = make_inputs(workload, seed=1), expect(workload, seed=1)
-    out = np.full(workload.tensors[-1].shape, np.nan, workload.out)
+    out = np.empty((result := workload.tensors[-1]).shape, result.dtype.storage)
+    out.view(np.uint8)[...] = 0xFF  # not a number
     call, arguments = (kernel.bind(*inputs[1:]), inputs[:1]) if workload.const else (kernel, inputs)
     native = [Peer("ours", "", partial(call, *arguments, out=out))]  # in the workload's layout
     if tuner:
@@ -101,9 +104,13 @@ def _fastest_forms(
         native.append(Peer("MetaSchedule", "", tuned_call(workload, inputs, *tuner), ranked=False))
     fastest: dict[str, tuple[float, Peer]] = {}
     for peer in itertools.chain(native, peers(workload, inputs, threads)):
-        got = peer.call() if peer in native else as_output(workload, peer.call())
-        slack = FLOAT16_SLACK if peer.form.endswith("float16") else SLACK
-        if problem := expected.mismatch(got.ravel()[expected.positions], slack):
+        got = torch.as_tensor(peer.call())
+        if peer in native:
+            got = got.view(getattr(torch, result.dtype))
+        else:
+            got = LIBRARIES[workload.kind].as_output(workload, got)
+        sampled = got.flatten()[expected.positions].double().numpy()
+        if problem := expected.mismatch(sampled, NARROW_SLACK if peer.rounds else SLACK):
             raise ValueError(f"{peer.library} {peer.form}: {problem}")
         seconds = _sample(peer.call, 1, LONG_CALL_SECONDS, 1)
         if seconds < LONG_CALL_SECONDS:

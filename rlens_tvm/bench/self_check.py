@@ -6,15 +6,17 @@ from typing import Any
 import numpy as np
 
 from rlens_tvm.backends import catalog
+from rlens_tvm.backends.base import TargetRequest
 from rlens_tvm.backends.builder import Builder
-from rlens_tvm.backends.targets import TargetRequest, choose_target
+from rlens_tvm.backends.catalog import BACKENDS, backend_of
+from rlens_tvm.backends.targets import choose_target
 from rlens_tvm.farm.harness import read_failure
 from rlens_tvm.farm.lease import Lease
 from rlens_tvm.farm.request import Effort, Mode, kernel_request
 from rlens_tvm.ir.binary import Binary
+from rlens_tvm.ir.dtypes import Array
 from rlens_tvm.ir.target import Target
-from rlens_tvm.ops.reference import Array
-from rlens_tvm.ops.workload import Softmax
+from rlens_tvm.ops.softmax import Softmax
 from rlens_tvm.support.errors import InputError
 from rlens_tvm.support.process import WorkerError
 from rlens_tvm.tuning.ranking import Ranking
@@ -34,10 +36,12 @@ class SelfCheck:
         forward = np.exp(LOGITS, dtype=float) / np.exp(LOGITS, dtype=float).sum(1, keepdims=True)
         backward = forward * (UPSTREAM - (forward * UPSTREAM).sum(1, keepdims=True))
         found = {"NumPy": _row(forward, backward, None)}
-        for name in ("CPU", "CUDA")[: 1 + bool(lease.device.gpu)]:
+        for backend in (each for each in BACKENDS.values() if each.processor(lease.device)):
+            name = {"llvm": "CPU"}.get(backend.kind, backend.kind.upper())
             try:
-                request = TargetRequest(cuda=name == "CUDA")
-                target = choose_target(request, lease.device, self._builder.llc)
+                target = choose_target(
+                    TargetRequest(kind=backend.kind), lease.device, self._builder
+                )
                 self._builder.version(target)
                 own = self._call(lease, target, LOGITS)
                 pair = own, self._call(lease, target, own, UPSTREAM)
@@ -49,7 +53,7 @@ class SelfCheck:
         return found
 
     def _build(self, workload: Softmax, target: Target) -> Binary:
-        schedule = Ranking(list(catalog.templates(workload, target, 1)), 1, 0).default
+        schedule = Ranking(catalog.templates(workload, target, 1), 1, 0).default
         return self._builder.emit(self._builder.lower(workload, target, schedule)).binary
 
     def _call(self, lease: Lease, target: Target, *inputs: Array) -> Array:
@@ -61,7 +65,7 @@ class SelfCheck:
             seed=0,
             effort=Effort(0, 0),
             samples=range(LOGITS.size),
-            on_gpu=bool(target.gpu),
+            on_gpu=backend_of(target).on_gpu,
             inputs=[array.tobytes() for array in inputs],
         )
         if (answer := lease.invoke(request)).status:

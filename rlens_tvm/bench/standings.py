@@ -10,8 +10,8 @@ from rlens_tvm.ir.timing import median_ratio
 from rlens_tvm.support.process import Message
 
 SAMPLE_SECONDS = 2e-3
-# Libraries sum in other orders, and their float16 paths round on the way.
-SLACK, FLOAT16_SLACK = 8.0, 2000.0
+# Libraries sum in other orders, and their paths for narrow types round on the way.
+SLACK, NARROW_SLACK = 8.0, 2000.0
 
 
 class Peer(NamedTuple):
@@ -19,6 +19,7 @@ class Peer(NamedTuple):
     form: str
     call: Callable[[], Any]
     ranked: bool = True  # False for a yardstick that is no way to compute the workload
+    rounds: bool = False  # whether it sums in a narrow type
 
 
 def interleave(timers: Mapping[str, Callable[[], float]], seconds: float) -> dict[str, list[float]]:

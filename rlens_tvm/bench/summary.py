@@ -4,18 +4,19 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from rlens_tvm.backends.cpu.templates.winograd import Winograd
-from rlens_tvm.ops.workload import Conv2d, Softmax, Workload
+from rlens_tvm.backends import catalog
+from rlens_tvm.ops.weighted_sum import WeightedSum
+from rlens_tvm.ops.workload import Operator
 
 
-def group_of(workload: Workload, on_gpu: bool) -> str:
+def group_of(w: Operator, kind: str) -> str:
     """Winograd does fewer multiplications, so its rows would lift any mean that they joined."""
-    large = isinstance(workload, Conv2d) and min(workload.OH, workload.OW) >= 14
-    if large and not on_gpu and Winograd.applies(workload):
+    quicker = any(family.rounds_more for family in catalog.families(w, kind).values())
+    if quicker and min(getattr(w, "OH", 0), getattr(w, "OW", 0)) >= 14:
         return "dense 3x3 convolution, 14x14 and up"
-    if isinstance(workload, Softmax):
-        return "softmax"
-    return "float32" if workload.dtype == "float32" else f"float16 {workload.kind}"
+    if not isinstance(w, WeightedSum):
+        return w.kind
+    return f"{w.dtype} {w.kind}" if w.dtype.is_narrow else str(w.dtype)
 
 
 def summarise(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:

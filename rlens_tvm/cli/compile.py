@@ -4,10 +4,10 @@ import inspect
 
 import typer
 
-from rlens_tvm.cli import running as flags
+from rlens_tvm.cli.running import print_json, reads_its_own_flags
 
 
-@flags.reads_its_own_flags
+@reads_its_own_flags
 def compile(context: typer.Context) -> int:
     """Compile C, C++ or LLVM IR with learned register hints, in place of `clang -c` or `llc`.
 
@@ -28,5 +28,5 @@ def compile(context: typer.Context) -> int:
     line = read_command_line(context.args)
     for row in compile_each(line):
         if line.json:
-            flags.print_json(row)
+            print_json(row)
     return 0

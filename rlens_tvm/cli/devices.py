@@ -1,7 +1,4 @@
-"""python -m rlens_tvm.devices
-
-Each command imports what it needs when it runs, so that --help answers at once.
-"""
+"""python -m rlens_tvm.devices"""
 
 import ipaddress
 import os
@@ -12,7 +9,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from rlens_tvm.cli import running as flags
+from rlens_tvm.cli.running import FARM_FAILURE, Commands, Json, print_json, show_results, with_flags
+from rlens_tvm.tuning.options import DoctorOptions, Options
 
 _Tracker = Annotated[str, Option(metavar="HOST:PORT", help="The tracker.")]
 _Key = Annotated[str, Option("--key", metavar="KEY", help="The name for this kind of device.")]
@@ -100,7 +98,7 @@ def _bundle(
     return 0
 
 
-def _list(tracker: _Tracker, as_json: flags.Json = False) -> int:
+def _list(tracker: _Tracker, as_json: Json = False) -> int:
     """Show a tracker's keys and servers."""
     from rlens_tvm.farm.tracker import Tracker
     from rlens_tvm.farm.wire import parse_address
@@ -110,41 +108,40 @@ def _list(tracker: _Tracker, as_json: flags.Json = False) -> int:
         rows = listing_rows(client.listings())
     if as_json:
         for row in rows:
-            flags.print_json(row)
+            print_json(row)
     else:
         print_listings(rows)
     return 0
 
 
-def _doctor(
-    tracker: flags.Tracker = None,
-    key: flags.Keys = None,
-    wait: flags.Wait = 5.0,
-    as_json: flags.Json = False,
-) -> int:
+@with_flags(DoctorOptions, "tracker key wait", wait=5.0)
+def _doctor(*, as_json: Json = False, options: Options) -> int:
     """Examine every device of a tracker, or this machine, and say how to mend each problem."""
     from rlens_tvm.bench.doctor import examine
     from rlens_tvm.views.devices import print_checkup
 
     usable = True
-    for checkup in examine(tracker, key or [], wait):
-        (flags.print_json if as_json else print_checkup)(checkup)
+    for checkup in examine(options.tracker, options.key, options.wait):
+        (print_json if as_json else print_checkup)(checkup)
         usable &= checkup["usable"]
-    return 0 if usable else flags.FARM_FAILURE
+    return 0 if usable else FARM_FAILURE
 
 
 def _bench(
     seconds: Annotated[float, Option(min=0.1, max=600, help="For each figure, in each turn.")] = 3,
-    as_json: flags.Json = False,
+    as_json: Json = False,
 ) -> int:
     """Measure the farm's own cost, with servers on loopback and kernels that sleep."""
     from rlens_tvm.bench.farm import measure_farm
     from rlens_tvm.views.devices import print_farm_figures
 
-    (flags.print_json if as_json else print_farm_figures)(measure_farm(seconds))
+    (print_json if as_json else print_farm_figures)(measure_farm(seconds))
     return 0
 
 
+@with_flags(
+    Options, "arch target trials policy schedule seed timeout fast_math", target="cuda", trials=30
+)
 def _pack(
     workloads: Annotated[
         list[str] | None, Argument(help="Specs or suites; the default set if none.")
@@ -152,41 +149,32 @@ def _pack(
     out: Annotated[Path, Option(metavar="FILE", help="Run it there with python3.")] = Path(
         "rlens-pack.pyz"
     ),
-    arch: flags.Arch = None,
-    target: flags.Target = "cuda",
-    trials: Annotated[int, Option(metavar="N", help="Candidates for each workload.")] = 30,
-    policy: flags.Policy = "learned",
-    schedule: flags.Schedule = None,
-    seed: flags.Seed = 0,
-    timeout: flags.Timeout = 60.0,
-    fast_math: flags.FastMath = False,
+    *,
+    options: Options,
 ) -> int:
     """Pack CUDA candidates with a runner, for a GPU host that the tuner cannot reach."""
-    given = {name: value for name, value in locals().items() if name not in ("workloads", "out")}
-    from rlens_tvm.tuning.options import Options
+    from rlens_tvm.autotuning import read_workloads
     from rlens_tvm.tuning.packing import write_pack
-    from rlens_tvm.tuning.running import read_workloads
 
-    options = Options.checked(**given)
     write_pack(read_workloads(workloads or [], options), options, out)
     print(out)
     return 0
 
 
+@with_flags(Options, "out db")
 def _import(
     results: Annotated[Path, Argument(help="The file that a pack's runner wrote.")],
-    out: flags.Out = Path("rlens-out"),
-    db: flags.Db = None,
-    as_json: flags.Json = False,
+    as_json: Json = False,
+    *,
+    options: Options,
 ) -> int:
     """Store what a pack's runner measured, and write each winner as an artifact."""
-    from rlens_tvm.tuning.options import Options
     from rlens_tvm.tuning.unpacking import import_results
 
-    return flags.show_results(import_results(results, Options.checked(out=out, db=db)), as_json)
+    return show_results(import_results(results, options), as_json)
 
 
-COMMANDS: flags.Commands = {
+COMMANDS: Commands = {
     "tracker": _tracker,
     "serve": _serve,
     "list": _list,

@@ -6,13 +6,15 @@ import json
 import signal
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
-from typing import Annotated, Any, NamedTuple, NoReturn
+from types import UnionType
+from typing import Annotated, Any, NamedTuple, NoReturn, Union, cast, get_args, get_origin
 
 import typer
+from pydantic.fields import FieldInfo
 
 from rlens_tvm.ir.result import Result
 from rlens_tvm.support.errors import FarmError, InputError
+from rlens_tvm.tuning.options import Options, takes
 
 BAD_INPUT, FARM_FAILURE, INTERRUPTED = 2, 3, 130
 _RAW: set[Callable[..., int]] = set()
@@ -27,37 +29,23 @@ class Group(NamedTuple):
     commands: Commands
 
 
-def _flag(text: str, metavar: str, *names: str) -> Any:
-    return typer.Option(*names, help=text, metavar=metavar)
-
-
-Budget = Annotated[
-    float | None,
-    _flag("Seconds for each workload or model; 30 unless --trials is given.", "SECONDS"),
-]
-Trials = Annotated[int | None, _flag("Stop each workload after this many trials.", "N")]
-Policy = Annotated[str, _flag("Who chooses hints: learned, stock, a baseline or a file.", "NAME")]
-Schedule = Annotated[str | None, _flag("Keep to one schedule, such as gemm:mr=6,nv=4.", "SPEC")]
-Out = Annotated[Path, _flag("The folder for artifacts.", "DIR")]
-Target = Annotated[str, _flag("llvm (the device's CPU), cuda, a profile, or a TVM target.", "T")]
-Tracker = Annotated[str | None, _flag("A TVM RPC tracker; one starts here if none.", "HOST:PORT")]
-Keys = Annotated[
-    list[str] | None, _flag("The tracker's device key; repeat for more.", "KEY", "--key")
-]
-Db = Annotated[Path | None, _flag("The trial store; trials.db in --out by default.", "FILE")]
-Threads = Annotated[int, _flag("Threads for the kernel.", "N")]
-Seed = Annotated[int, _flag("Seeds the search and the test inputs.", "N")]
-Timeout = Annotated[float, _flag("The limit on one compile or one measurement.", "SECONDS")]
-Wait = Annotated[float, _flag("How long to wait while there is no device.", "SECONDS")]
-Winograd = Annotated[bool, typer.Option(help="Let 3x3 convolutions use Winograd's algorithm.")]
-Arch = Annotated[str | None, _flag("The GPU architecture; the GPU's own, or else sm_87.", "SM")]
-FastMath = Annotated[bool, typer.Option("--fast-math", help="Let CUDA trade accuracy for speed.")]
-Inputs = Annotated[list[str] | None, _flag("Start a model at this tensor.", "NAME", "--input")]
-Outputs = Annotated[list[str] | None, _flag("End a model at this tensor.", "NAME", "--output")]
-Shapes = Annotated[
-    list[str] | None, _flag("Fix the sizes of a model's input.", "NAME=1x3x8", "--shape")
-]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")]
+
+
+def with_flags(
+    model: type[Options], names: str, **defaults: Any
+) -> Callable[[Callable[..., int]], Callable[..., int]]:
+    """`takes`, for a command."""
+    return takes(model, names, _as_flag, **defaults)
+
+
+def _as_flag(field: FieldInfo) -> Any:
+    """typer needs only the plain type. The limits are checked with the other options."""
+    kind, extra = field.annotation, cast(dict[str, Any], field.json_schema_extra)
+    while get_origin(kind) in (Annotated, Union, UnionType):
+        kind = get_args(kind)[0]
+    flag = typer.Option(*extra["flags"].split(), help=field.description, metavar=extra["metavar"])
+    return Annotated[list[str] if get_origin(kind) is list else kind, flag]
 
 
 def reads_its_own_flags(command: Callable[..., int]) -> Callable[..., int]:

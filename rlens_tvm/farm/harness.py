@@ -11,7 +11,7 @@ from rlens_tvm.farm.request import Effort, Mode, Request, Status, kernel_request
 from rlens_tvm.ir.binary import Binary
 from rlens_tvm.ir.timing import Clock, Failure, Fault, Round, Timing
 from rlens_tvm.ops.reference import Expected
-from rlens_tvm.ops.workload import ITEM_BYTES, Workload
+from rlens_tvm.ops.workload import Workload
 from rlens_tvm.support.errors import FarmError, quote
 from rlens_tvm.support.process import Message
 
@@ -76,8 +76,7 @@ class Harness:
             return Failure(
                 Fault.WRONG, f"{reply['not_finite']} outputs are unwritten or not finite"
             )
-        dtype = self._workload.out
-        got = np.array(reply["sample_bits"], f"u{ITEM_BYTES[dtype]}").view(dtype)
+        got = self._workload.tensors[-1].dtype.decode(np.array(reply["sample_bits"], np.uint64))
         problem = expected.mismatch(got, slack)
         return Failure(Fault.WRONG, problem) if problem else str(reply["digest"])
 

@@ -10,7 +10,6 @@ import os
 import platform
 import signal
 import statistics
-import struct
 import sys
 import tempfile
 import zipfile
@@ -23,6 +22,12 @@ TIMED_OUT, GPU_LOST = 14, 23  # as in request.py
 def give_up(message: str, status: int = 3) -> None:
     print("error:", message, file=sys.stderr)
     sys.exit(status)
+
+
+def decode(word: int, bits: int, mantissa: int, bias: int) -> float:
+    exponent, fraction = divmod(word % 2 ** (bits - 1), 2**mantissa)
+    size = math.ldexp(fraction + bool(exponent) * 2**mantissa, max(1, exponent) - bias - mantissa)
+    return -size if word >> bits - 1 else size
 
 
 class Harness:
@@ -89,8 +94,7 @@ class Job:
         return self._ask("search", number, baseline)
 
     def _is_right(self, reply: Json, tolerance: float) -> bool:
-        bits, value = self._plan["formats"]
-        got = (struct.unpack(value, struct.pack(bits, word))[0] for word in reply["sample_bits"])
+        got = (decode(word, *self._plan["float"]) for word in reply["sample_bits"])
         close = all(
             abs(next(got) - want) <= tolerance + rounding
             for want, rounding in self._plan["expected"]

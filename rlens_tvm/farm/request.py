@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rlens_tvm.ir.binary import Binary
-from rlens_tvm.ops.function import ALIGNMENT, Function
-from rlens_tvm.ops.workload import ITEM_BYTES, MAX_TENSORS, Workload
+from rlens_tvm.ir.tensor import MAX_TENSORS
+from rlens_tvm.ops.workload import Workload
 
 _HEADER, _TENSOR, _KERNEL = map(struct.Struct, ("<12q", "<7q", "<80s64s64s2q"))
 KERNELS_AT = _HEADER.size + MAX_TENSORS * _TENSOR.size
@@ -78,14 +78,13 @@ def kernel_request(
     content = _HEADER.pack(
         *(mode, max(1, int(limit * 1e3)), threads, seed, workload.const),
         *(effort.rounds, int(effort.seconds * 1e6), positions.size, count),
-        *(ALIGNMENT if isinstance(workload, Function) else 1, on_gpu, workload.cold),
+        *(workload.alignment, on_gpu, workload.cold),
     )
     end = KERNELS_AT + 2 * _KERNEL.size + positions.nbytes
     for number, (t, role) in enumerate(zip(workload.tensors, workload.roles, strict=True)):
-        below = workload.arrays[number].below if isinstance(workload, Function) else 0
-        kinds = "float" in t.dtype, role != "out", role != "in"
+        kinds = t.dtype.mantissa, role != "out", role != "in", workload.bounds[number]
         given = end + sum(map(len, inputs[:number])) if number < len(inputs) else 0
-        content += _TENSOR.pack(t.size, ITEM_BYTES[t.dtype], *kinds, below, given)
+        content += _TENSOR.pack(t.size, t.dtype.nbytes, *kinds, given)
     content = (
         content.ljust(KERNELS_AT, b"\0") + kernel_spec(binaries[0]) + kernel_spec(binaries[-1])
     )

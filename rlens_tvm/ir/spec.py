@@ -1,12 +1,13 @@
 """The `kind:key=value,...` notation that workloads and schedules share."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from pydantic import BeforeValidator
 
 from rlens_tvm.support.errors import InputError, quote, suggest
 
+Pair = tuple[int, int]
 MAX_LENGTH = 1000
 MAX_NUMBER = 2**31 - 1
 Word = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
@@ -39,3 +40,20 @@ def whole_number(key: str, text: str, low: int = 1, high: int = MAX_NUMBER) -> i
     if not re.fullmatch(r"[+-]?[0-9]+", text) or not low <= int(text) <= high:
         raise InputError(f"{key} must be a whole number from {low} to {high}, not {quote(text)}")
     return int(text)
+
+
+def pair(key: str, text: str, low: int = 1) -> Pair:
+    parts = text.replace("×", "x").split("x", maxsplit=1)
+    return whole_number(key, parts[0].strip(), low), whole_number(key, parts[-1].strip(), low)
+
+
+def choice(meanings: Mapping[str, object]) -> Callable[[str, str], object]:
+    def read(key: str, text: str) -> object:
+        if text not in meanings:
+            raise InputError(f"{key} cannot be {quote(text)}; choose from {', '.join(meanings)}")
+        return meanings[text]
+
+    return read
+
+
+flag = choice({"0": False, "1": True, "false": False, "true": True})

@@ -80,11 +80,18 @@ class Target:
         return {"kind": "llvm", "mtriple": self.triple, "mcpu": self.mcpu, **mattr}
 
     @property
+    def kind(self) -> str:
+        """TVM's name for its back end."""
+        return "cuda" if self.gpu else "llvm"
+
+    @property
     def triple(self) -> str:
         return f"{self.arch}-linux-gnu"
 
     @property
     def isa(self) -> str:
+        if self.gpu:
+            return self.mcpu
         if self.arch == "aarch64":
             return "neon"
         if "avx512f" in self.features:
@@ -99,10 +106,6 @@ class Target:
     @property
     def registers(self) -> int:
         return _VECTORS[self.isa][1]
-
-    @property
-    def converts_float16(self) -> bool:
-        return bool(self.gpu) or self.arch == "aarch64" or "f16c" in self.features
 
     @property
     def compiles_on_device(self) -> bool:

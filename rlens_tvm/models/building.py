@@ -7,24 +7,28 @@ from collections.abc import Mapping
 from dataclasses import replace
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 from rlens_tvm.backends import catalog
+from rlens_tvm.backends.base import TargetRequest
 from rlens_tvm.backends.builder import Builder
 from rlens_tvm.backends.cpu.clang import read_source
 from rlens_tvm.backends.cpu.features import Unit, used_features
+from rlens_tvm.backends.cpu.targets import offline_target
 from rlens_tvm.backends.linking import rename
-from rlens_tvm.backends.targets import TargetRequest, offline_target
 from rlens_tvm.backends.template import CpuTemplate
 from rlens_tvm.ir.binary import Layout
 from rlens_tvm.ir.decisions import STOCK
+from rlens_tvm.ir.dtypes import FLOAT32
 from rlens_tvm.ir.target import Target
+from rlens_tvm.ir.tensor import Tensor
 from rlens_tvm.models import memory, routines
 from rlens_tvm.models.driver import Call, Library, Place, Port, assemble
 from rlens_tvm.models.program import Buffer, Layer, Program, Routine, View
-from rlens_tvm.ops.workload import Tensor, Workload
+from rlens_tvm.ops.workload import Workload
 from rlens_tvm.runtime.artifact import Manifest
 from rlens_tvm.support.files import write_file
 from rlens_tvm.tuning.runner import Choice
@@ -60,7 +64,7 @@ def build_program(
         units = dict.fromkeys([*(kernel.unit for kernel in kernels.values()), steps])
         target = replace(target, features=used_features(builder.llc, target, units))
     arguments, results = (
-        [Port(Tensor(name, tuple(v.form.shape), "float32"), v.buffer) for name, v in side.items()]
+        [Port(Tensor(name, tuple(v.form.shape), FLOAT32), v.buffer) for name, v in side.items()]
         for side in (program.arguments, program.results)
     )
     return assemble(prefix, target, objects, calls, (arguments, results))
@@ -114,7 +118,7 @@ class _Kernel:
                 write_file(Path(file.name), binary.library)
                 self._packer = ctypes.CDLL(file.name)[binary.layout.pack]
 
-    def calls(self, layer: Layer) -> list[Call]:
+    def calls(self, layer: Layer[Any]) -> list[Call]:
         layout, weights = self._layout, layer.weights
         bias = View.of(layer.bias) if isinstance(layer.bias, torch.Tensor) else layer.bias
         rest = [_place(view) for view in (bias, layer.residual, layer.out) if view]

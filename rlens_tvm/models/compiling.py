@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import torch
 
 from rlens_tvm.backends.builder import Builder
-from rlens_tvm.backends.targets import offline_target, parse_target
+from rlens_tvm.backends.cpu.targets import offline_target
+from rlens_tvm.backends.targets import parse_cpu_target, parse_target
 from rlens_tvm.ir.spec import whole_number
 from rlens_tvm.ir.target import Target
 from rlens_tvm.models import from_torch
@@ -41,8 +42,8 @@ class Compiled(NamedTuple):
 
 def read_model(model: Any, options: Options, example_inputs: Sequence[Any] = ()) -> Graph:
     """`model` is a file, a torch module with its example inputs, or an exported program."""
-    if parse_target(options.target).cuda:
-        raise InputError("a whole model cannot be built for --target cuda yet; single kernels can")
+    refusal = "a whole model cannot be built for --target cuda yet; single kernels can"
+    parse_cpu_target(options.target, refusal)
     selection = Selection(options.input, options.output, dict(map(_shape, options.shape)))
     if isinstance(model, torch.nn.Module):
         if not len(example_inputs):
@@ -97,8 +98,7 @@ def compile_program(
     with closing(Builder(options.timeout)) as builder:
         builder.start()
         target = offline_target(request, builder.llc)
-        version = builder.version(target)
-        choices = {e.workload: best_known(e.workload, target, options, version) for e in entries}
+        choices = {e.workload: best_known(builder, e.workload, target, options) for e in entries}
         try:
             library = build_program(program, choices, target, builder, name, portable=portable)
         except WorkerError as error:

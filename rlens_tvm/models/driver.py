@@ -7,9 +7,9 @@ from typing import NamedTuple
 from rlens_tvm.backends.linking import compile_c
 from rlens_tvm.ir import cpu
 from rlens_tvm.ir.target import Target
+from rlens_tvm.ir.tensor import MAX_TENSORS, Tensor
 from rlens_tvm.models import memory
 from rlens_tvm.models.program import Buffer
-from rlens_tvm.ops.workload import MAX_TENSORS, Tensor
 from rlens_tvm.support.errors import InputError
 
 MAX_WEIGHT_BYTES = 1792 << 20  # a program's code must reach its data with 32-bit offsets

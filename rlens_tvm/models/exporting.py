@@ -3,13 +3,13 @@
 import hashlib
 import os
 from collections import Counter
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from rlens_tvm.backends.catalog import backend_of
 from rlens_tvm.backends.linking import LOADED, archive, link, sections
 from rlens_tvm.ir.result import Export
 from rlens_tvm.models import header
@@ -26,48 +26,46 @@ from rlens_tvm.runtime.loading import why_not_here
 from rlens_tvm.support.errors import FarmError, InputError, quote
 from rlens_tvm.support.files import replace_files
 from rlens_tvm.support.interrupts import interruptible
-from rlens_tvm.tuning.options import ModelOptions, Options, prepare_folder
+from rlens_tvm.tuning.options import (
+    EXPORT,
+    ExportOptions,
+    Options,
+    prepare_folder,
+    takes,
+)
 from rlens_tvm.tuning.suite import is_model
 
-DEFAULT_BUDGET = 120.0
-_NOT_OPTIONS = ("model", "cpp_class", "out", "example_inputs", "quiet")
 
-
+@takes(ExportOptions, EXPORT)
 def export_cpp(
     model: Any,
     *,
     cpp_class: str,
     out: str | os.PathLike[str],
     example_inputs: Any = (),
-    budget: float | None = None,
-    input: str | Sequence[str] | None = None,
-    output: str | Sequence[str] | None = None,
-    shape: str | Sequence[str] | None = None,
-    policy: str | os.PathLike[str] = "learned",
-    target: str = "llvm",
-    tracker: str | None = None,
-    key: str | None = None,
-    db: str | os.PathLike[str] | None = None,
-    threads: int = 1,
-    seed: int = 0,
-    timeout: float = 60.0,
-    wait: float = 60.0,
-    winograd: bool = True,
     quiet: bool = False,
+    options: Options,
 ) -> Export:
     """The `export` command as a function; its keywords are the command's flags.
 
     `model` may also be a `torch.export.ExportedProgram`, or a `torch.nn.Module` with its
     `example_inputs`.
     """
-    flags = {name: value for name, value in locals().items() if name not in _NOT_OPTIONS}
-    options = ModelOptions.checked(
-        **flags | {"budget": DEFAULT_BUDGET if budget is None else budget}
-    )
-    name, folder = ClassName.parse(cpp_class), Path(out)
+    return export_with(options, model, cpp_class, Path(out), example_inputs, quiet)
+
+
+def export_with(
+    options: Options,
+    model: Any,
+    cpp_class: str,
+    folder: Path,
+    example_inputs: Any = (),
+    quiet: bool = False,
+) -> Export:
+    name = ClassName.parse(cpp_class)
     if len(options.key) > 1:
         raise InputError("a library is for one kind of device; give one --key")
-    if options.tracker and not options.budget:
+    if options.tracker and options.budget == 0:
         raise InputError(
             "--budget 0 asks no device; name the CPU with --target instead of --tracker"
         )
@@ -132,7 +130,7 @@ def _export_artifact(path: Path, name: ClassName, folder: Path) -> Export:
         code, target = _read_object(manifest, shared), manifest.target
     if manifest.roles:
         raise InputError(f"{quote(path)} is a C function; link its own .o file, or use compile")
-    if target.gpu:
+    if backend_of(target).on_gpu:  # its class only queues work, and needs no driver of ours
         code, layout = renamed(code, manifest.layout, str(name))
         text = header.cuda_header(name, layout, manifest.tensors, target)
         return Export(**_write(folder, name, text, [code]), target=target.to_json())

@@ -13,7 +13,12 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from rlens_tvm.models.graph import Graph, Node, Selection, constant
 from rlens_tvm.models.selecting import fixed_shape, float_input, require_names
-from rlens_tvm.models.torch_nodes import decompositions, idle_dropouts_as_aliases, import_node
+from rlens_tvm.models.torch_nodes import (
+    changes_expanded_memory,
+    decompositions,
+    idle_dropouts_as_aliases,
+    import_node,
+)
 from rlens_tvm.support.errors import InputError, quote
 
 
@@ -63,8 +68,13 @@ def read_program(program: ExportedProgram, selection: Selection) -> Graph:
 
 
 def _in_core_operators(program: ExportedProgram) -> ExportedProgram:
+    if changes_expanded_memory(program.graph_module):
+        raise InputError("the model changes an expanded tensor in place; clone it first")
     with warnings.catch_warnings(action="ignore"), idle_dropouts_as_aliases(program.graph_module):
-        program = program.run_decompositions(dict(decompositions()))
+        try:
+            program = program.run_decompositions(dict(decompositions()))
+        except Exception as error:
+            raise InputError(f"torch cannot make the model functional: {error!s:.200}") from None
     for spec in program.graph_signature.output_specs:
         if spec.kind != OutputKind.USER_OUTPUT:
             advice = "; if it is in training mode, call eval() first" * ("running_" in spec.target)

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from rlens_tvm.models.graph import Node
 from rlens_tvm.models.program import Layer, View
-from rlens_tvm.ops.workload import Conv2d, Matmul
+from rlens_tvm.ops.weighted_sum import WeightedSum
 
 
-def fuse_activation(layer: Layer, node: Node) -> bool:
+def fuse_activation(layer: Layer[WeightedSum], node: Node) -> bool:
     bounds = [bound.number for bound in node.inputs[1:]]
     act = "relu6" if node.op == "clip" and bounds == [0, 6] else node.op
     if layer.workload.act != "none" or act not in ("relu", "relu6", "gelu"):
@@ -19,7 +19,7 @@ def fuse_activation(layer: Layer, node: Node) -> bool:
     return True
 
 
-def fuse_constant(layer: Layer, seen: View, op: str, value: Tensor) -> bool:
+def fuse_constant(layer: Layer[WeightedSum], seen: View, op: str, value: Tensor) -> bool:
     """A bias, or a half of batch norm. `seen` is the layer's output as the node sees it."""
     w = layer.workload
     vector = _by_channel(layer, seen, value.float())
@@ -34,13 +34,13 @@ def fuse_constant(layer: Layer, seen: View, op: str, value: Tensor) -> bool:
     foldable = op in ("multiply", "divide") and not w.residual and vector.isfinite().all()
     if not foldable or not isinstance(layer.weights, Tensor):
         return False
-    trailing = 3 if isinstance(w, Conv2d) else int(isinstance(w, Matmul) and w.tb)
+    trailing = 3 if w.kind == "conv2d" else int(getattr(w, "tb", False))
     layer.weights = layer.weights * vector.view(-1, *[1] * trailing)
     layer.bias = None if layer.bias is None else layer.bias * vector
     return True
 
 
-def fuse_residual(layer: Layer, seen: View, other: View) -> bool:
+def fuse_residual(layer: Layer[WeightedSum], seen: View, other: View) -> bool:
     """The fast depthwise kernels take none, and a separate pass costs less than losing them."""
     w = layer.workload
     if w.residual or w.act != "none" or getattr(w, "groups", 1) > 1:
@@ -51,7 +51,7 @@ def fuse_residual(layer: Layer, seen: View, other: View) -> bool:
     return True
 
 
-def fuse_bias(layer: Layer, seen: View, bias: View) -> bool:
+def fuse_bias(layer: Layer[WeightedSum], seen: View, bias: View) -> bool:
     """One whose values are known only when it runs."""
     w, places = layer.workload, torch.arange(bias.form.numel(), dtype=torch.float32)
     if w.bias or w.act != "none" or not bias.form.is_contiguous():
@@ -63,7 +63,7 @@ def fuse_bias(layer: Layer, seen: View, bias: View) -> bool:
     return True
 
 
-def _by_channel(layer: Layer, seen: View, value: Tensor) -> Tensor | None:
+def _by_channel(layer: Layer[WeightedSum], seen: View, value: Tensor) -> Tensor | None:
     """`value` as one number for each output channel, if it is that."""
     channels = layer.workload.tensors[-1].shape[-1]
     laid_out = value.new_empty(seen.form.numel())

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rlens_tvm.ops.workload import Pair
+from rlens_tvm.ir.spec import Pair
 from rlens_tvm.support.errors import InputError
 
 

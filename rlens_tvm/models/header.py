@@ -9,12 +9,11 @@ import jinja2
 
 from rlens_tvm.ir.binary import Layout
 from rlens_tvm.ir.target import Target
+from rlens_tvm.ir.tensor import Tensor
 from rlens_tvm.models.driver import Library
 from rlens_tvm.models.memory import ALIGNMENT
-from rlens_tvm.ops.workload import Tensor
 from rlens_tvm.support.errors import InputError, quote
 
-_TYPES = {"float32": "float", "float16": "std::uint16_t"}
 _TAKEN = """
 alignas alignof and and_eq asm auto bitand bitor bool break case catch char char16_t char32_t
 char8_t class co_await co_return co_yield compl concept const const_cast consteval constexpr
@@ -66,7 +65,7 @@ def _ports(tensors: Sequence[Tensor]) -> list[dict[str, Any]]:
     return [
         {
             "literal": _literal(t.name),
-            "type": _TYPES[t.dtype],
+            "type": t.dtype.cpp,
             "dtype": t.dtype,
             "shape": t.shape,
             "size": t.size,

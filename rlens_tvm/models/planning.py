@@ -16,7 +16,10 @@ from rlens_tvm.models import fusing, patterns, routines
 from rlens_tvm.models.graph import ELEMENTWISE, VIEWS, Graph, Node, in_order
 from rlens_tvm.models.program import Layer, Program, View
 from rlens_tvm.models.routines import MAX_OPERANDS, Formula, Term, views_in
-from rlens_tvm.ops.workload import Conv2d, Matmul, Softmax
+from rlens_tvm.ops.conv2d import Conv2d
+from rlens_tvm.ops.matmul import Matmul
+from rlens_tvm.ops.softmax import Softmax
+from rlens_tvm.ops.weighted_sum import WeightedSum
 from rlens_tvm.support.errors import InputError, quote
 
 CHANNELS_LAST = (0, 2, 3, 1)
@@ -40,7 +43,7 @@ class _Planner:
         arguments = zip(graph.inputs.values(), self.program.arguments.values(), strict=True)
         self._terms: dict[Node, Term] = dict(arguments)
         # Nodes that are the whole output of a layer, which nothing else has seen or will see.
-        self._open: dict[Node, Layer] = {}
+        self._open: dict[Node, Layer[WeightedSum]] = {}
         order = in_order(outputs := list(graph.outputs.values()))
         self._uses = Counter([*outputs, *(source for node in order for source in node.inputs)])
         for node in (node for node in order if node.inputs):
@@ -97,7 +100,7 @@ class _Planner:
             return term
         return self._write(term, View.new(node.shape, order))
 
-    def _add_layer(self, node: Node, layer: Layer) -> View:
+    def _add_layer(self, node: Node, layer: Layer[WeightedSum]) -> View:
         self.program.steps.append(layer)
         self._open[node] = layer
         return layer.out

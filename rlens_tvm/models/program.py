@@ -3,12 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from rlens_tvm.ops.workload import Workload
+from rlens_tvm.ops.workload import Operator
+
+Op = TypeVar("Op", bound=Operator)
 
 
 @dataclass(eq=False)
@@ -44,10 +46,10 @@ class View(NamedTuple):
 
 
 @dataclass(eq=False)
-class Layer:
+class Layer(Generic[Op]):
     """A step that a tuned kernel computes. Weights and bias are tensors if they are fixed."""
 
-    workload: Workload
+    workload: Op
     data: View
     out: View
     weights: View | Tensor | None = None
@@ -66,8 +68,8 @@ class Routine(NamedTuple):
 class Program:
     arguments: dict[str, View] = field(default_factory=dict)
     results: dict[str, View] = field(default_factory=dict)
-    steps: list[Layer | Routine] = field(default_factory=list)
+    steps: list[Layer[Any] | Routine] = field(default_factory=list)
 
     @property
-    def layers(self) -> list[Layer]:
+    def layers(self) -> list[Layer[Any]]:
         return [step for step in self.steps if isinstance(step, Layer)]

@@ -21,7 +21,7 @@ from rlens_tvm.models.graph import Graph
 from rlens_tvm.models.loaded import LoadedModel
 from rlens_tvm.models.partition import Loader, Untraceable, partition
 from rlens_tvm.models.planning import plan
-from rlens_tvm.models.torch_nodes import idle_dropouts_as_aliases
+from rlens_tvm.models.torch_nodes import changes_expanded_memory, idle_dropouts_as_aliases
 from rlens_tvm.support.errors import InputError, quote, suggest
 from rlens_tvm.tuning.budgets import FEWEST_SECONDS
 from rlens_tvm.tuning.options import ModelOptions, Options
@@ -52,6 +52,8 @@ def backend(
     tensors = [value for value in examples if isinstance(value, Tensor)]
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         return partial(_with_gradients, module)
+    if changes_expanded_memory(module):
+        return module
     changed: list[int] = []
 
     def compile_functional(graph: fx.GraphModule, _: Any) -> Callable[..., Any]:
@@ -68,7 +70,7 @@ def backend(
             functional = trace(module, examples)
     except RestartAnalysis:  # torch's way to trace again
         raise
-    except RuntimeError as error:
+    except Exception as error:
         _log.warning("leaving a graph to torch, which cannot make it functional: %.200s", error)
         return module
     if not changed:

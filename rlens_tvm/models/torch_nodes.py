@@ -146,3 +146,24 @@ def _import_parts(node: fx.Node, parts: fx.GraphModule, operands: list[Node]) ->
             nodes[part] = import_node(part, nodes)
     results = [nodes[result] for result in parts.graph.output_node().all_input_nodes]
     return dict(zip(_used(node), results, strict=True)) if _used(node) else results[0]
+
+
+def changes_expanded_memory(module: fx.GraphModule) -> bool:
+    """torch would make such a change functional by adding it up once for every copy."""
+
+    def is_changed(node: fx.Node) -> bool:
+        if "example_value" in node.meta:  # Dynamo's, which shares a version counter with its views
+            return bool(node.meta["example_value"]._version)
+        through = (user for user in node.users if user.args[:1] == (node,))
+        schemas = {user: getattr(user.target, "_schema", None) for user in through}
+        return any(
+            (schema and schema.is_mutable)
+            or (getattr(user.target, "is_view", not schema) and is_changed(user))
+            for user, schema in schemas.items()
+        )
+
+    values = {n: n.meta.get("example_value", n.meta.get("val")) for n in module.graph.nodes}
+    dense = {n: v for n, v in values.items() if isinstance(v, Tensor) and v.layout == torch.strided}
+    return any(
+        "0" in map(str, value.stride()) and is_changed(node) for node, value in dense.items()
+    )

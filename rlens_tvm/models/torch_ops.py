@@ -11,7 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlens_tvm.ops.workload import KERNEL_DTYPES, Matmul, Softmax, Workload
+from rlens_tvm.ir.dtypes import KERNEL_DTYPES, DType
+from rlens_tvm.ops.matmul import Matmul
+from rlens_tvm.ops.softmax import Softmax
+from rlens_tvm.ops.workload import Workload
 from rlens_tvm.runtime.loading import load
 from rlens_tvm.support.errors import FarmError
 from rlens_tvm.tuning.config import Entry
@@ -37,7 +40,7 @@ class TorchOps:
         """Like `torch.matmul`, for float32 or float16 tensors of two or more dimensions."""
         if a.dtype != b.dtype or _dtype(a) not in KERNEL_DTYPES:
             raise ValueError(
-                f"both must be float32 or both float16, not {_dtype(a)} and {_dtype(b)}"
+                f"both must be one of {', '.join(KERNEL_DTYPES)}, not {_dtype(a)} and {_dtype(b)}"
             )
         if min(a.ndim, b.ndim) < 2 or a.shape[-1] != b.shape[-2] or not a.numel() * b.numel():
             raise ValueError(f"cannot multiply matrices of {tuple(a.shape)} and {tuple(b.shape)}")
@@ -86,7 +89,7 @@ class _Matmul(torch.autograd.Function):
         # A transposed view is read as it lies.
         ta, tb = (not x.is_contiguous() and x.mT.is_contiguous() for x in (a, b))
         workload = Matmul(a.shape[-2], b.shape[-1], a.shape[-1], a.shape[:-2].numel(), ta, tb)
-        workload = replace(workload, dtype=_dtype(a), out=_dtype(a))
+        workload = replace(workload, dtype=DType(_dtype(a)), out=DType(_dtype(a)))
         pairs = zip((a.mT if ta else a, b.mT if tb else b), workload.tensors, strict=False)
         out = a.new_empty((*a.shape[:-1], b.shape[-1]))
         operands = (x.reshape(tensor.shape) for x, tensor in pairs)

@@ -3,16 +3,17 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rlens_tvm.ops.workload import Role, Tensor, Workload
+from rlens_tvm.ir.dtypes import DType
+from rlens_tvm.ir.tensor import FUNCTION_ALIGNMENT, Role, Tensor
+from rlens_tvm.ops.workload import Workload
 
 IR_SUFFIXES = (".ll", ".bc")
-ALIGNMENT = 64  # of the arrays that a function is given
 
 
 class Argument(NamedTuple):
     """An array if it has a shape, and otherwise a number."""
 
-    dtype: str
+    dtype: DType
     shape: tuple[int, ...] = ()
     role: Role = "in"
     value: int | float = 0
@@ -23,13 +24,13 @@ class Argument(NamedTuple):
 class Function(Workload):
     """`result` and `fingerprint` are known only once the source has been read."""
 
-    kind = "function"
+    kind, language, alignment = "function", "C", FUNCTION_ALIGNMENT
 
     path: str
     name: str
     cflags: tuple[str, ...] = ()
     arguments: tuple[Argument, ...] = ()
-    result: str = ""  # the type that it returns, which is checked as one more output
+    result: DType | None = None  # the type that it returns, which is checked as one more output
     fingerprint: str = ""
 
     @property
@@ -48,8 +49,12 @@ class Function(Workload):
         return tuple(array.role for array in self.arrays)
 
     @property
-    def reduction(self) -> int:
-        return 0  # unknown, and so are its operations
+    def bounds(self) -> tuple[int, ...]:
+        return tuple(array.below for array in self.arrays)
+
+    @property
+    def flops(self) -> int:
+        return 0
 
     def __str__(self) -> str:
         return " ".join([f"{self.path}:{self.name}", *self.cflags])

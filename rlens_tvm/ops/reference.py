@@ -1,18 +1,14 @@
 """The independent judge of a kernel: generated inputs, and float64 answers for sampled outputs."""
 
 import itertools
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from rlens_tvm.ops.workload import MAX_TENSORS, Conv2d, Matmul, Softmax, Workload
-
-Array = NDArray[Any]
-_Reader = Callable[..., Array]
+from rlens_tvm.ir.dtypes import Array, DType
+from rlens_tvm.ir.tensor import MAX_TENSORS
+from rlens_tvm.ops.workload import Operator, Workload
 
 _SAMPLES = 2048
 _PRODUCTS = 4_000_000  # fewer outputs are sampled when each takes many products
@@ -20,29 +16,25 @@ _CHUNK = 250_000
 MAX_REDUCTION = 1 << 26  # a longer float32 sum may be so far off that no check could fail it
 
 
-def input_values(seed: int, tensor: int, dtype: str, index: Array) -> Array:
-    """Elements of an input by flat index, equal to what native/harness/child.c makes."""
+def input_bits(seed: int, tensor: int, dtype: DType, index: Array) -> Array:
+    """Elements of a float input by flat index, equal to what native/harness/child.c makes."""
     stream = (seed * MAX_TENSORS + tensor) * 0x9E3779B9 % 2**32
     h = index.astype(np.uint32) + np.uint32(stream)
     h = (h ^ h >> 16) * np.uint32(0x85EBCA6B)
     h = (h ^ h >> 13) * np.uint32(0xC2B2AE35)
     h ^= h >> 16
-    bits: Array
-    if dtype == "float16":
-        bits = ((h >> 16 & 0x8000) | ((11 << 10) + (h & 0xFFF))).astype(np.uint16)
-    else:
-        bits = (h & np.uint32(0x80000000)) | ((123 << 23) + (h & 0x1FFFFFF))
-    return bits.view(dtype)
+    sign, size = h >> 31 << dtype.bits - 1, h & (4 << dtype.mantissa) - 1
+    return np.asarray(sign | (dtype.bias - 4 << dtype.mantissa) + size)
 
 
 def make_inputs(workload: Workload, seed: int) -> list[Array]:
     inputs = []
     for number, tensor in enumerate(workload.tensors[:-1]):
-        flat = np.empty(tensor.size, tensor.dtype)
+        flat = np.empty(tensor.size, f"u{tensor.dtype.nbytes}")
         for start in range(0, tensor.size, _CHUNK):
             index = np.arange(start, min(start + _CHUNK, tensor.size))
-            flat[start : start + _CHUNK] = input_values(seed, number, tensor.dtype, index)
-        inputs.append(flat.reshape(tensor.shape))
+            flat[start : start + _CHUNK] = input_bits(seed, number, tensor.dtype, index)
+        inputs.append(flat.view(tensor.dtype.storage).reshape(tensor.shape))
     return inputs
 
 
@@ -57,7 +49,7 @@ class Expected:
     tolerance: float  # absolute, before rounding to the output type
 
     def allowed(self, slack: float) -> Array:
-        rounding = float(np.finfo(self.workload.out).eps) * np.abs(self.values)
+        rounding = self.workload.tensors[-1].dtype.epsilon * np.abs(self.values)
         return np.asarray(self.tolerance * slack + rounding)
 
     def mismatch(self, got: Array, slack: float = 1.0) -> str | None:
@@ -73,38 +65,23 @@ class Expected:
         )
 
 
-def expect(workload: Workload, seed: int) -> Expected:
-    tensors = workload.tensors
-
+def expect(operator: Operator, seed: int) -> Expected:
     def read(number: int, *index: Array) -> Array:
-        tensor = tensors[number]
-        flat = np.ravel_multi_index(index[-len(tensor.shape) :], tensor.shape, mode="clip")
-        return input_values(seed, number, tensor.dtype, np.asarray(flat)).astype(np.float64)
+        _, shape, dtype = operator.tensors[number]
+        flat = np.ravel_multi_index(index[-len(shape) :], shape, mode="clip")
+        return dtype.decode(input_bits(seed, number, dtype, np.asarray(flat)))
 
-    positions = sample_positions(workload, seed)
-    at = [axis[:, None] for axis in np.unravel_index(positions, tensors[-1].shape)]
-    # The outputs in one row of a softmax share their sum.
-    shared = at[0] if isinstance(workload, Softmax) else positions
-    _, first, spread = np.unique(shared.ravel(), return_index=True, return_inverse=True)
-    values, step = np.zeros(len(first)), max(1, _CHUNK // len(first))
-    for start in range(0, workload.reduction, step):
-        terms = np.arange(start, min(start + step, workload.reduction))[None, :]
-        values += _products(workload, read, [axis[first] for axis in at], terms).sum(axis=1)
-    values = values[spread]
-    if isinstance(workload, Softmax) and workload.backward:
-        values = read(0, *at)[:, 0] * (read(1, *at)[:, 0] - values)
-    elif isinstance(workload, Softmax):
-        values = np.exp(read(0, *at))[:, 0] / values
-        relative = float(np.finfo(np.float32).eps) * (16 + workload.N / 16)
-        return Expected(workload, seed, positions, values, relative * values.max())
-    if workload.bias:
-        channel = 1 if isinstance(workload, Conv2d) and workload.layout == "nchw" else -1
-        values += read(2, at[channel])[:, 0]
-    if workload.residual:
-        values += read(len(tensors) - 2, *at)[:, 0]
-    # Summing n terms below 1 in float32 errs by about n * eps / 10; a lost term is about 1/8.
-    tolerance = 2 * float(np.finfo(np.float32).eps) * (workload.reduction + 8)
-    return Expected(workload, seed, positions, _activate(values, workload.act), tolerance)
+    positions = sample_positions(operator, seed)
+    at = [axis[:, None] for axis in np.unravel_index(positions, operator.tensors[-1].shape)]
+    values, tolerance = operator.reference(read, at)
+    return Expected(operator, seed, positions, values[:, 0], tolerance)
+
+
+def total(terms: Callable[[Array], Array], count: int, rows: int) -> Array:
+    """A column of sums over `count` terms, which `terms` gives a few at a time for every row."""
+    step = max(1, _CHUNK // rows)
+    chunks = (np.arange(start, min(start + step, count))[None] for start in range(0, count, step))
+    return np.asarray(sum(terms(chunk).sum(1, keepdims=True) for chunk in chunks))
 
 
 def sample_positions(workload: Workload, seed: int) -> Array:
@@ -122,31 +99,3 @@ def sample_positions(workload: Workload, seed: int) -> Array:
     faces = corners[random.integers(0, len(corners), len(points))]
     points = np.where(random.random(points.shape) < 0.7 / len(shape), faces, points)
     return np.unique(np.ravel_multi_index(tuple(np.concatenate([corners, points]).T), shape))
-
-
-def _products(w: Workload, read: _Reader, at: list[Array], terms: Array) -> Array:
-    """One row of terms for each sampled output."""
-    if isinstance(w, Softmax):
-        first = read(0, at[0], terms)
-        return np.asarray(first * read(1, at[0], terms) if w.backward else np.exp(first))
-    if isinstance(w, Matmul):
-        batch, row, column = at[0], at[-2], at[-1]
-        a = read(0, batch, *((terms, row) if w.ta else (row, terms)))
-        b = read(1, batch, *((column, terms) if w.tb else (terms, column)))
-        return np.asarray(a * b)
-    assert isinstance(w, Conv2d)
-    n, k, oh, ow = at if w.layout == "nchw" else (at[0], at[3], at[1], at[2])
-    per_group = w.C // w.groups
-    c, r, s = np.unravel_index(terms[0], (per_group, w.R, w.S))
-    channel = k // (w.K // w.groups) * per_group + c
-    y = oh * w.stride[0] + r * w.dilation[0] - w.pad[0]
-    x = ow * w.stride[1] + s * w.dilation[1] - w.pad[1]
-    inside = (y >= 0) & (y < w.H) & (x >= 0) & (x < w.W)
-    data = read(0, *((n, channel, y, x) if w.layout == "nchw" else (n, y, x, channel)))
-    return np.asarray(data * inside * read(1, k, c, r, s))
-
-
-def _activate(values: Array, act: str) -> Array:
-    if act == "gelu":
-        return np.array([x * math.erfc(-x / math.sqrt(2)) / 2 for x in values])
-    return values if act == "none" else np.clip(values, 0, 6 if act == "relu6" else None)

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rlens_tvm.backends.cpu.llc import Report
 from rlens_tvm.ir.decisions import RangeHint, Switches
-from rlens_tvm.ops.reference import Array
+from rlens_tvm.ir.dtypes import Array
+from rlens_tvm.ir.report import Report
 from rlens_tvm.policy.observation import MAX_GROUPS, Observation, visible_ranges
 
 SWITCHES: Sequence[Sequence[str]] = (
@@ -40,7 +40,7 @@ def to_switches(choices: Sequence[int] | Array) -> Switches:
 def legal_for_switches(report: Report) -> Array:
     """How many of each switch's first choices are legal. LLVM's list-ilp crashes on AArch64."""
     legal = SWITCH_CHOICES.copy()
-    legal[0] -= report.get("arch") != "x86_64"
+    legal[0] -= report.arch != "x86_64"
     return legal
 
 
@@ -49,10 +49,10 @@ def legal_for_ranges(report: Report) -> Array:
     ranges = visible_ranges(report)
     legal = np.tile(RANGE_CHOICES, (len(ranges), 1))
     for row, live in zip(legal, ranges, strict=True):
-        limit = report["pressure"][live["bank"]]["limit"]
-        if live["hot_pressure"] <= limit - 2 or live["size"] < 3:
+        limit = report.pressure[live.bank].limit
+        if live.hot_pressure <= limit - 2 or live.size < 3:
             row[0] = 1  # evicting it would free nothing
-        row[3] = 1 + min(MAX_REGISTERS, len(_registers(report, live["register_class"])))
+        row[3] = 1 + min(MAX_REGISTERS, len(_registers(report, live.register_class)))
     return legal
 
 
@@ -76,10 +76,10 @@ def to_range_hints(report: Report, choices: Array) -> tuple[RangeHint, ...]:
     """`choices` has a legal row for each visible range."""
     return tuple(
         RangeHint(
-            live["id"],
+            live.id,
             WEIGHT_SCALES[weight],
             PRIORITIES[priority],
-            _registers(report, live["register_class"])[prefer - 1] if prefer else "",
+            _registers(report, live.register_class)[prefer - 1] if prefer else "",
             EVICTIONS[evict],
         )
         for live, (evict, weight, priority, prefer) in zip(
@@ -90,4 +90,4 @@ def to_range_hints(report: Report, choices: Array) -> tuple[RangeHint, ...]:
 
 
 def _registers(report: Report, register_class: str) -> list[str]:
-    return list(report["regalloc"]["registers"][register_class])
+    return list(report.registers[register_class])

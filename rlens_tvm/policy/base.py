@@ -2,12 +2,33 @@
 
 from abc import ABC, abstractmethod
 from functools import cached_property
+from typing import Protocol
 
-from rlens_tvm.backends.cpu.llc import Report
+from rlens_tvm.backends.built import Built
+from rlens_tvm.backends.llc import Advisor
 from rlens_tvm.ir.decisions import Advice, Hints
-from rlens_tvm.ops.reference import Array
+from rlens_tvm.ir.dtypes import Array
+from rlens_tvm.ir.measurement import Measurement
+from rlens_tvm.ir.report import Report
+from rlens_tvm.ir.timing import Failure, Timing
 from rlens_tvm.policy import actions
 from rlens_tvm.policy.observation import Observation, observe
+
+
+class Hintable(Protocol):
+    """A kernel whose schedule is fixed. tuning/fixed_kernel.py says what each of these gives."""
+
+    @property
+    def stock(self) -> Built: ...
+
+    @property
+    def function(self) -> str: ...
+
+    def look(self, advice: Advice) -> Report | None: ...
+
+    def consult(self, advisor: Advisor) -> Hints: ...
+
+    def describe(self, hints: Hints, outcome: Timing | Failure | None) -> Measurement: ...
 
 
 class Policy(ABC):

@@ -7,11 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from rlens_tvm.ir.decisions import Advice, Hints, RangeHint, Switches
-from rlens_tvm.ops.reference import Array
+from rlens_tvm.ir.dtypes import Array
 from rlens_tvm.policy import actions
-from rlens_tvm.policy.base import Policy, View
+from rlens_tvm.policy.base import Hintable, Policy, View
 from rlens_tvm.policy.observation import MAX_GROUPS, group_names
-from rlens_tvm.tuning.fixed_kernel import FixedKernel
 
 # The pair with the highest mean gain on the training families, chosen one switch at a time.
 BEST_SWITCHES: Switches = (("sink-insts-to-avoid-spills", "true"), ("split-spill-mode", "default"))
@@ -27,12 +26,12 @@ class Fixed(Policy):
         return self._left.pop() if self._left else None
 
 
-def rule(kernel: FixedKernel) -> Hints:
+def rule(kernel: Hintable) -> Hints:
     """Makes the hot loop's vector temporaries a hundred times as costly to spill."""
     hints = (
-        RangeHint(live["id"], 100.0)
-        for live in kernel.stock.hot.get("regalloc", {"ranges": ()})["ranges"]
-        if live["bank"] == "vector" and live["hot_uses"] and not live["through"]
+        RangeHint(live.id, 100.0)
+        for live in kernel.stock.hot.ranges
+        if live.bank == "vector" and live.hot_uses and not live.through
     )
     return Hints.of(Advice(kernel.function, regalloc=tuple(hints)))
 
@@ -43,7 +42,7 @@ class Point(NamedTuple):
 
 
 class _Search(Policy):
-    def __init__(self, kernel: FixedKernel, seed: int) -> None:
+    def __init__(self, kernel: Hintable, seed: int) -> None:
         self._kernel, self._random = kernel, np.random.default_rng(seed)
         self._view = lru_cache(8)(self._look)
         self._origin = Point(np.zeros_like(actions.SWITCH_CHOICES), {})

@@ -12,8 +12,8 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
+from rlens_tvm.ir.dtypes import Array
 from rlens_tvm.ir.target import Target
-from rlens_tvm.ops.reference import Array
 from rlens_tvm.policy.network import initial_weights
 from rlens_tvm.support.errors import InputError, quote, suggest
 

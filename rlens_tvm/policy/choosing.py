@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rlens_tvm.ops.reference import Array
+from rlens_tvm.ir.dtypes import Array
 from rlens_tvm.policy import network
 from rlens_tvm.policy.actions import GROUP_CHOICES, SWITCH_CHOICES
 from rlens_tvm.policy.observation import MAX_GROUPS, Observation

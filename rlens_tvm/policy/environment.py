@@ -9,21 +9,21 @@ import numpy as np
 from gymnasium import spaces
 
 from rlens_tvm.ir.decisions import Advice, Hints
+from rlens_tvm.ir.dtypes import Array
 from rlens_tvm.ir.measurement import Measurement
 from rlens_tvm.ir.timing import Failure, Timing
-from rlens_tvm.ops.reference import Array
 from rlens_tvm.policy import actions, observation
+from rlens_tvm.policy.base import Hintable
 from rlens_tvm.policy.observation import MAX_RANGES, Observation
 from rlens_tvm.policy.rewards import Reward
 from rlens_tvm.support.errors import InputError, quote
-from rlens_tvm.tuning.fixed_kernel import FixedKernel
 
 FAILURE = -1.0  # the reward of a step whose code is wrong, crashes or cannot be built
 _SWITCHES = len(actions.SWITCHES)
 _CHOICES = np.append(actions.SWITCH_CHOICES, np.tile(actions.RANGE_CHOICES, MAX_RANGES))
 
 Arrays = dict[str, Array]
-Timer = Callable[[FixedKernel, Hints], Timing | Failure]
+Timer = Callable[[Any, Hints], Timing | Failure]
 
 
 class HintEnv(gymnasium.Env[Arrays, Array]):
@@ -34,7 +34,7 @@ class HintEnv(gymnasium.Env[Arrays, Array]):
     """
 
     def __init__(
-        self, kernels: Sequence[FixedKernel], reward: Reward, time: Timer, close: Callable[[], None]
+        self, kernels: Sequence[Hintable], reward: Reward, time: Timer, close: Callable[[], None]
     ) -> None:
         self.kernels = kernels
         self._reward, self._time, self._close = reward, time, close

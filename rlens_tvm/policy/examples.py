@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rlens_tvm.ops.reference import Array
+from rlens_tvm.ir.dtypes import Array
 from rlens_tvm.policy.choosing import Step
 
 KEPT = 3  # for each turn on each kernel

@@ -5,19 +5,18 @@ from functools import partial
 
 import numpy as np
 
-from rlens_tvm.backends.cpu.llc import Report
 from rlens_tvm.ir.decisions import Hints
+from rlens_tvm.ir.report import Report
 from rlens_tvm.policy import one_pass
-from rlens_tvm.policy.base import Policy
+from rlens_tvm.policy.base import Hintable, Policy
 from rlens_tvm.policy.checkpoint import Checkpoint
 from rlens_tvm.policy.learner import Learner
 from rlens_tvm.policy.observation import code_features
 from rlens_tvm.policy.one_pass import Proposal, Proposer
-from rlens_tvm.tuning.fixed_kernel import FixedKernel
 
-DRAWS = 5  # for each trial; the judge picks which of their results is timed
+DRAWS = 5  # for each trial; the reward model picks which of their results is timed
 MAX_DRAWS = 16
-OPTIMISM = 0.3  # the share of the judge's doubt that counts in a proposal's favour
+OPTIMISM = 0.3  # the share of the reward model's doubt that counts in a proposal's favour
 HEAT, MAX_HEAT = 0.12, 2.5  # each trial raises the temperature, so a long search strays further
 BATCH = 16  # the latest trials; each is reused, because a trial costs far more than an update
 WARM_UP = 4
@@ -26,7 +25,7 @@ NOISE = 0.01  # reward differences below this are mostly the machine's
 
 
 class LearnedPolicy(Policy):
-    def __init__(self, kernel: FixedKernel, seed: int, start: Checkpoint) -> None:
+    def __init__(self, kernel: Hintable, seed: int, start: Checkpoint) -> None:
         self._kernel, self._random = kernel, np.random.default_rng(seed)
         self._learner = Learner(start.weights, {})
         stock = kernel.stock.hot
@@ -75,12 +74,12 @@ class LearnedPolicy(Policy):
             rate=LEARNING_RATE,
         )
         features = [code_features(self._proposer.stock, p.report) for p in proposals]
-        self._learner.fit_judge(np.stack(features), rewards, epochs=1)
+        self._learner.fit_reward_model(np.stack(features), rewards, epochs=1)
 
     def _promise(self, proposal: Proposal) -> float:
-        gain, error = self._proposer.judge(proposal.report)
+        gain, error = self._proposer.predict_reward(proposal.report)
         return gain + OPTIMISM * error
 
 
 def _outline(report: Report) -> object:
-    return tuple(report["weighted"].values())
+    return report.weighted

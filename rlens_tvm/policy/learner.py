@@ -1,4 +1,4 @@
-"""The updates: policy gradient with PPO's clip, and regressions for the baseline and the judge."""
+"""The updates: PPO for the policy, and regressions for the baseline and the reward model."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
-from rlens_tvm.ops.reference import Array
+from rlens_tvm.ir.dtypes import Array
 from rlens_tvm.policy import network
 from rlens_tvm.policy.choosing import Step
 
@@ -84,11 +84,11 @@ class Learner:
         return float(loss.item())
 
     @_own_torch_state()
-    def fit_judge(self, code: Array, rewards: Array, *, epochs: int) -> float:
+    def fit_reward_model(self, code: Array, rewards: Array, *, epochs: int) -> float:
         """Returns its mean error. Laplace's likelihood lets no wild timing pull it far."""
         x, wanted = torch.tensor(code), torch.tensor(rewards)
         for _ in range(epochs):
-            guess, doubt = network.judge(self._w, x)
+            guess, doubt = network.predict_reward(self._w, x)
             error = (guess - wanted).abs()
             likelihood = (error.detach() / doubt + doubt.log()).mean()
             self._descend("judge", 10 * error.mean() + likelihood, 0.03)

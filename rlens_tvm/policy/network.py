@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rlens_tvm.ops.reference import Array
+from rlens_tvm.ir.dtypes import Array
 from rlens_tvm.policy.actions import GROUP_CHOICES, SWITCH_CHOICES
 from rlens_tvm.policy.observation import CODE_FEATURES, FUNCTION_FEATURES, GROUP_FEATURES
 
@@ -68,7 +68,7 @@ def value(w: Weights, function: Any, groups: Any) -> Any:
     return _layer(w, "value.out", _trunk(w, "value", function, groups)[0])[..., 0]
 
 
-def judge(w: Weights, code: Any) -> tuple[Any, Any]:
+def predict_reward(w: Weights, code: Any) -> tuple[Any, Any]:
     """From the counts of stock and finished code, the reward to expect and that guess's error.
 
     It prices each count, and no price is negative. A network fitted the training families better,

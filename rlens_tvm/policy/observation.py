@@ -6,12 +6,11 @@ Nothing here names a CPU, a vector width or a number of registers, so one policy
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from rlens_tvm.backends.cpu.llc import Report
-from rlens_tvm.ops.reference import Array
+from rlens_tvm.ir.dtypes import Array
+from rlens_tvm.ir.report import Counts, Pressure, Range, Report
 
 MAX_RANGES = 512  # in a larger function, the shortest ranges and those outside the loop go unseen
 MAX_GROUPS = 32
@@ -19,12 +18,8 @@ BOUND = 4.0  # on every feature's size
 
 _BANKS = ("vector", "general")
 _ROLES = ("carried", "invariant", "passing", "local", "outside")
-_COUNTS = (
-    *("instructions", "spills", "reloads", "copies", "loads", "stores", "vector", "vector_moves"),
-    *("latency", "throughput", "cycles"),
-)
 
-CODE_FEATURES = len(_COUNTS)
+CODE_FEATURES = len(Counts._fields)
 # The stock code, the code so far, and then the pressure and the hot loop.
 FUNCTION_FEATURES = 2 * CODE_FEATURES + 5 * len(_BANKS) + 6
 RANGE_FEATURES = len(_ROLES) + 19
@@ -62,38 +57,38 @@ def observe(stock: Report, now: Report) -> Observation:
 
 
 def code_features(stock: Report, now: Report) -> Array:
-    """What one call of each runs, as a share of stock's instructions. The judge needs no more."""
-    counts = [report["weighted"][name] for report in (stock, now) for name in _COUNTS]
+    """What one call of each runs, as a share of stock's instructions."""
+    counts = [*stock.weighted, *now.weighted]
     return np.array(np.minimum(np.divide(counts, max(counts[0], 1e-9)), BOUND), np.float32)
 
 
-def _function_features(stock: Report, now: Report, ranges: list[dict[str, Any]]) -> Array:
+def _function_features(stock: Report, now: Report, ranges: list[Range]) -> Array:
     features = list(code_features(stock, now))
     for bank in _BANKS:
-        pressure = now["pressure"].get(bank, {"hot_peak": 0, "peak": 0, "limit": 16})
-        limit, own = pressure["limit"], [live for live in ranges if live["bank"] == bank]
-        excess = pressure["hot_peak"] - limit
+        pressure = now.pressure.get(bank, Pressure(0, 0, 16))
+        limit, own = pressure.limit, [live for live in ranges if live.bank == bank]
+        excess = pressure.hot_peak - limit
         features += [math.tanh(excess / 3), math.tanh(excess / limit)]
-        features.append(math.tanh((pressure["peak"] - limit) / 8))
+        features.append(math.tanh((pressure.peak - limit) / 8))
         # Whether the values that outlive a turn of the loop would fit by themselves.
-        for kind in ("carried", "through"):
-            features.append(math.tanh((sum(live[kind] for live in own) - limit + 0.5) / 2))
-    loop = now["hot_loop"]
-    size, cycles = max(1, loop["instructions"]), max(1, loop["cycles"])
-    features += [math.log(size) / 2 - 2, 4 * (loop["spills"] + loop["reloads"]) / size]
-    features += [4 * loop["copies"] / size, size / max(1, now["code"]["instructions"])]
-    features += [2 * loop[bound] / cycles - 1 for bound in ("latency", "throughput")]
+        for count in (sum(live.carried for live in own), sum(live.through for live in own)):
+            features.append(math.tanh((count - limit + 0.5) / 2))
+    loop = now.hot_loop
+    size, cycles = max(1, loop.instructions), max(1, loop.cycles)
+    features += [math.log(size) / 2 - 2, 4 * loop.stack_traffic / size]
+    features += [4 * loop.copies / size, size / max(1, now.code.instructions)]
+    features += [2 * bound / cycles - 1 for bound in (loop.latency, loop.throughput)]
     return np.array(features, np.float32).clip(-BOUND, BOUND)
 
 
-def visible_ranges(report: Report) -> list[dict[str, Any]]:
+def visible_ranges(report: Report) -> list[Range]:
     """The ranges of register files that are nearly full, cheapest to spill first."""
-    pressure = report["pressure"]
-    full = [b for b in _BANKS if b in pressure and pressure[b]["peak"] > pressure[b]["limit"] - 2]
-    ranges = report.get("regalloc", {"ranges": ()})["ranges"]
-    found = [live for live in ranges if live["bank"] in full and live["weight"] is not None]
-    found.sort(key=lambda live: (not live["hot_pressure"], -live["size"]))
-    return sorted(found[:MAX_RANGES], key=lambda live: live["weight"])
+    pressure = report.pressure
+    full = [b for b in _BANKS if b in pressure and pressure[b].peak > pressure[b].limit - 2]
+    ranges = report.ranges
+    found = [live for live in ranges if live.bank in full and live.weight is not None]
+    found.sort(key=lambda live: (not live.hot_pressure, -live.size))
+    return sorted(found[:MAX_RANGES], key=lambda live: live.weight or 0)
 
 
 def group_names(report: Report) -> list[object]:
@@ -101,34 +96,34 @@ def group_names(report: Report) -> list[object]:
     return list(dict.fromkeys(map(_part, visible_ranges(report))))
 
 
-def _role(live: dict[str, Any]) -> str:
-    if not live["through"]:
-        return "local" if live["hot_pressure"] else "outside"
-    return "carried" if live["carried"] else "invariant" if live["hot_uses"] else "passing"
+def _role(live: Range) -> str:
+    if not live.through:
+        return "local" if live.hot_pressure else "outside"
+    return "carried" if live.carried else "invariant" if live.hot_uses else "passing"
 
 
-def _part(live: dict[str, Any]) -> object:
+def _part(live: Range) -> object:
     role = _role(live)
-    busy = (live["hot_uses"] > 1) + (live["hot_uses"] > 4)
-    length = (live["size"] > 6) + (live["size"] > 32) if role == "local" else 0
-    return live["bank"], role, busy, length, role == "local" and live["loaded"]
+    busy = (live.hot_uses > 1) + (live.hot_uses > 4)
+    length = (live.size > 6) + (live.size > 32) if role == "local" else 0
+    return live.bank, role, busy, length, role == "local" and live.loaded
 
 
-def _describe(live: dict[str, Any], report: Report) -> list[float]:
-    limit, role = report["pressure"][live["bank"]]["limit"], _role(live)
-    loop = max(1, report["hot_loop"]["instructions"])
-    counts = [*live["uses"], *(live[name] for name in ("hot_uses", "hot_defs", "copies"))]
+def _describe(live: Range, report: Report) -> list[float]:
+    limit, role = report.pressure[live.bank].limit, _role(live)
+    loop = max(1, report.hot_loop.instructions)
+    counts = [*live.uses, live.hot_uses, live.hot_defs, live.copies]
     return [
         *(float(role == other) for other in _ROLES),
-        *(float(live["bank"] == "vector"), float(live["remat"]), float(live["loaded"])),
+        *(float(live.bank == "vector"), float(live.remat), float(live.loaded)),
         *(math.log1p(count) / 2 for count in counts),
-        math.log1p(live["size"]) / 4,
-        min(2.0, live["size"] / loop),
-        math.log(live["weight"] / max(1.0, report["weighted"]["instructions"] / loop) + 1e-9) / 8,
-        math.log1p(live["interference"] / limit) / 2,
-        math.tanh((live["pressure"] - limit) / limit),
-        math.tanh((live["hot_pressure"] - limit) / 3),
-        math.tanh((live["hot_pressure"] - limit) / limit),
-        math.log(max(1, live["queued"])),  # greedy queues a range again when it evicts or splits it
-        min(1.0, live["hot_uses"] / loop * 8),
+        math.log1p(live.size) / 4,
+        min(2.0, live.size / loop),
+        math.log((live.weight or 0) / max(1.0, report.weighted.instructions / loop) + 1e-9) / 8,
+        math.log1p(live.interference / limit) / 2,
+        math.tanh((live.pressure - limit) / limit),
+        math.tanh((live.hot_pressure - limit) / 3),
+        math.tanh((live.hot_pressure - limit) / limit),
+        math.log(max(1, live.queued)),  # greedy queues a range again when it evicts or splits it
+        min(1.0, live.hot_uses / loop * 8),
     ]

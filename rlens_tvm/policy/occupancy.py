@@ -6,8 +6,8 @@ import numpy as np
 
 from rlens_tvm.backends.cuda.building import HINTED, BuiltForGpu
 from rlens_tvm.ir.decisions import Advice, Hints
+from rlens_tvm.ir.dtypes import Array
 from rlens_tvm.ir.gpu import MIN_BLOCKS, REGISTER_CAP
-from rlens_tvm.ops.reference import Array
 from rlens_tvm.policy.base import Policy
 
 _FEWEST = 24  # registers; and never under half of what ptxas takes unasked
@@ -29,7 +29,7 @@ def first_weights() -> Array:
 
 def actions(stock: BuiltForGpu) -> list[Action]:
     """For each step of occupancy near stock's, both ways of asking ptxas for it."""
-    gpu, launch, used = stock.lowered.gpu, stock.lowered.launches[1], stock.registers
+    gpu, launch, used = stock.gpu, stock.lowered.launches[1], stock.registers
     have = used.per_thread or 0
     resident = max(1, gpu.resident(launch, have))
     steps = {gpu.register_limit(launch, n): n for n in range(1, gpu.resident(launch) + 1)}

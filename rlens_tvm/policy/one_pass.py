@@ -1,7 +1,7 @@
 """The learned policy inside one compile, with no device and no timing.
 
-It proposes advice, has LLVM allocate the function under it, and keeps the result only if the judge
-is sure of a gain.
+It proposes advice, has LLVM allocate the function under it, and keeps the result only if the
+reward model is sure of a gain.
 """
 
 from collections.abc import Iterator
@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rlens_tvm.backends.cpu.llc import Look, Report, hot_spills
+from rlens_tvm.backends.llc import Look
 from rlens_tvm.ir.decisions import Advice
+from rlens_tvm.ir.report import Report
 from rlens_tvm.policy import actions, network
 from rlens_tvm.policy.base import View
 from rlens_tvm.policy.choosing import Step, choose
@@ -21,7 +22,7 @@ from rlens_tvm.policy.observation import code_features
 ALLOWANCE, LOOK_OVERHEAD = 3000, 200
 TOO_SMALL = 16  # IR instructions
 MAX_DRAWS = 8
-CAUTION = 1.5  # the expected gain must exceed this many times the judge's own expected error
+CAUTION = 1.5  # the expected gain must exceed this many times the reward model's own expected error
 
 
 class Proposal(NamedTuple):
@@ -62,9 +63,9 @@ class Proposer:
             report = self._look(advice)
             yield Proposal(advice, report, steps) if report else None
 
-    def judge(self, report: Report) -> tuple[float, float]:
+    def predict_reward(self, report: Report) -> tuple[float, float]:
         """The reward to expect, and the error to expect of that."""
-        gain, doubt = network.judge(self.weights, code_features(self.stock, report))
+        gain, doubt = network.predict_reward(self.weights, code_features(self.stock, report))
         return float(gain), float(doubt)
 
 
@@ -73,7 +74,7 @@ def advise(weights: network.Weights, function: str, size: int, look: Look) -> Ad
     if size < TOO_SMALL or 2 * (size + LOOK_OVERHEAD) > ALLOWANCE:
         return best
     stock = look(best)
-    if stock is None or not hot_spills(stock):
+    if stock is None or not stock.hot_spills:
         return best
     proposer, random = Proposer(weights, function, stock, look), np.random.default_rng(0)
 
@@ -83,11 +84,11 @@ def advise(weights: network.Weights, function: str, size: int, look: Look) -> Ad
         for _ in range(MAX_DRAWS):
             yield from proposer.draw(random)
 
-    looks = ALLOWANCE // (max(size, stock["code"]["instructions"]) + LOOK_OVERHEAD) - 1
+    looks = ALLOWANCE // (max(size, int(stock.code.instructions)) + LOOK_OVERHEAD) - 1
     for _, proposal in zip(range(looks), proposals(), strict=False):
         if proposal is None:
             continue
-        gain, error = proposer.judge(proposal.report)
+        gain, error = proposer.predict_reward(proposal.report)
         if gain - CAUTION * error > best_gain:
             best, best_gain = proposal.advice, gain - CAUTION * error
     return best

@@ -5,18 +5,16 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from rlens_tvm.backends.built import Built
 from rlens_tvm.backends.cuda.building import BuiltForGpu
 from rlens_tvm.ir.decisions import STOCK, Advice, Hints
 from rlens_tvm.ir.target import Target
 from rlens_tvm.policy import baselines, occupancy
-from rlens_tvm.policy.base import Policy
+from rlens_tvm.policy.base import Hintable, Policy
 from rlens_tvm.policy.checkpoint import find_checkpoint
 from rlens_tvm.support.errors import InputError
 from rlens_tvm.support.interrupts import uninterrupted
-from rlens_tvm.tuning.fixed_kernel import FixedKernel
 
-_FIXED: dict[str, Callable[[FixedKernel], Hints]] = {
+_FIXED: dict[str, Callable[[Hintable], Hints]] = {
     "stock": lambda _: STOCK,
     "basic": lambda _: Hints(allocator="basic"),
     "pbqp": lambda _: Hints(allocator="pbqp"),
@@ -27,21 +25,16 @@ _SEARCHES = {search.name: search for search in (baselines.RandomSearch, baseline
 
 
 class Policies:
+    """For LLVM's hints."""
+
     def __init__(self, given: str | Path) -> None:
         self.checkpoint = find_checkpoint(given, [*_FIXED, *_SEARCHES])
         # Stored trials belong to the weights that chose them.
         self.name = os.fspath(given).strip().lower()
         if self.checkpoint:
             self.name = f"learned:{self.checkpoint.fingerprint}"
-        self._is_shipped = isinstance(given, str) and given.strip().lower() == "learned"
-        self._gpu_weights = occupancy.first_weights() if self._is_shipped else None
-
-    def name_for(self, target: Target) -> str:
-        return "learned:occupancy" if target.gpu and self._is_shipped else self.name
 
     def require_fit(self, target: Target) -> None:
-        if target.gpu and not (self._is_shipped or self.name in ("stock", "random")):
-            raise InputError("with --target cuda, --policy is learned, stock or random")
         if self.checkpoint:
             self.checkpoint.require_fit(target)
 
@@ -50,14 +43,7 @@ class Policies:
             with uninterrupted():  # torch is slow to load, and does not survive being stopped
                 importlib.import_module("rlens_tvm.policy.learned")
 
-    def for_gpu(self, stock: Built, seed: int) -> Policy:
-        assert isinstance(stock, BuiltForGpu)
-        name = self.name_for(stock.lowered.target)
-        return occupancy.OccupancyPolicy(name, stock, seed, self._gpu_weights)
-
-    def make(self, kernel: FixedKernel, seed: int) -> Policy:
-        if kernel.runner.target.gpu:
-            return self.for_gpu(kernel.stock, seed)
+    def make(self, kernel: Hintable, seed: int) -> Policy:
         if self.name in _FIXED:
             return baselines.Fixed(self.name, _FIXED[self.name](kernel))
         if self.checkpoint is None:
@@ -65,3 +51,21 @@ class Policies:
         from rlens_tvm.policy.learned import LearnedPolicy
 
         return LearnedPolicy(kernel, seed, self.checkpoint)
+
+
+class OccupancyPolicies(Policies):
+    """For ptxas's hints. What one kernel teaches the learned policy serves the next."""
+
+    def __init__(self, given: str | Path) -> None:
+        self.checkpoint, self.name, self._weights = None, os.fspath(given).strip().lower(), None
+        if self.name not in ("learned", "stock", "random"):
+            raise InputError("with --target cuda, --policy is learned, stock or random")
+        if self.name == "learned":
+            self.name, self._weights = "learned:occupancy", occupancy.first_weights()
+
+    def make(self, kernel: Hintable, seed: int) -> Policy:
+        assert isinstance(kernel.stock, BuiltForGpu)
+        return occupancy.OccupancyPolicy(self.name, kernel.stock, seed, self._weights)
+
+
+POLICIES: dict[str, type[Policies]] = {"llvm": Policies, "cuda": OccupancyPolicies}

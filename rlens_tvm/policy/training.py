@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rlens_tvm.ops.reference import Array
+from rlens_tvm.ir.dtypes import Array
 from rlens_tvm.policy import actions, network
 from rlens_tvm.policy.checkpoint import Checkpoint
 from rlens_tvm.policy.choosing import Step, choose
@@ -77,7 +77,7 @@ def train(
                 if method.imitate and (reached := scores[turn + 1 :].max()) > scores[turn]:
                     examples.offer(episode.kernel, turn, step, reached)
 
-        # 5. Update the policy and the baseline, and teach the judge all outcomes so far.
+        # 5. Update the policy and the baseline, and teach the reward model all outcomes so far.
         best = examples.draw(len(steps), random)
         entropy = learner.improve_policy(
             steps, advantages, best, epochs=method.epochs, rate=LEARNING_RATE
@@ -91,7 +91,7 @@ def train(
         outcomes = np.vstack([outcomes, *fresh], dtype=np.float32)[-JUDGE_MEMORY:]
         judge_error = None
         if len(outcomes):
-            judge_error = learner.fit_judge(outcomes[:, :-1], outcomes[:, -1], epochs=30)
+            judge_error = learner.fit_reward_model(outcomes[:, :-1], outcomes[:, -1], epochs=30)
 
         totals = np.array([sum(episode.rewards) for episode in episodes])
         figures = {

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from rlens_tvm.backends.cpu.clang import clang_command, read_ir
-from rlens_tvm.backends.cpu.llc import Emitted, Llc, Look, hot_spills
-from rlens_tvm.backends.targets import offline_target, parse_target
+from rlens_tvm.backends.cpu.targets import offline_target
+from rlens_tvm.backends.llc import Emitted, Llc, Look
+from rlens_tvm.backends.targets import parse_cpu_target
 from rlens_tvm.ir.decisions import STOCK, Advice
 from rlens_tvm.ir.result import SCHEMA
 from rlens_tvm.ir.target import Target
@@ -27,7 +28,8 @@ _PATIENCE = 3600.0  # a build would rather wait than fail
 
 def compile_each(line: CommandLine) -> Iterator[dict[str, Any]]:
     """Writes each source's object, and yields what was done to its functions."""
-    request, policy = parse_target(line.target), find_checkpoint(line.policy, ["stock"])
+    request = parse_cpu_target(line.target, "compile builds for CPUs; --target cuda is for tune")
+    policy = find_checkpoint(line.policy, ["stock"])
     with closing(Llc(_PATIENCE)) as llc:
         target = offline_target(request, llc)
         if policy:
@@ -100,9 +102,9 @@ def _back_end(
         {
             "name": name,
             "hinted": name in hinted,
-            "spills": report["code"]["spills"],
-            "reloads": report["code"]["reloads"],
-            "hot_spills": hot_spills(report),
+            "spills": report.code.spills,
+            "reloads": report.code.reloads,
+            "hot_spills": report.hot_spills,
             "policy_seconds": spent.get(name, 0.0),
         }
         for name, report in sorted(emitted.functions.items())

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rlens_tvm.ops.workload import Tensor
+from rlens_tvm.ir.tensor import Tensor
 
 
 def is_torch(value: object) -> bool:
@@ -16,7 +16,7 @@ def is_torch(value: object) -> bool:
 
 def require_form(value: Any, tensor: Tensor) -> None:
     shape, dtype = tuple(value.shape), str(value.dtype).removeprefix("torch.")
-    if (shape, dtype) != (tensor.shape, tensor.dtype):
+    if shape != tensor.shape or dtype not in (tensor.dtype, tensor.dtype.storage):
         raise ValueError(
             f"{tensor.name} must be {tensor.dtype} of shape {tensor.shape}, "
             f"not {dtype} of shape {shape}"
@@ -30,7 +30,7 @@ def checked(value: Any, tensor: Tensor) -> NDArray[Any]:
         raise ValueError(
             f"{tensor.name} must be a NumPy array or a torch tensor, not {type(value).__name__}"
         )
-    if value.shape != tensor.shape or (from_torch or value.dtype != tensor.dtype):
+    if value.shape != tensor.shape or (from_torch or value.dtype != tensor.dtype.storage):
         require_form(value, tensor)
     if from_torch and value.device.type != "cpu":
         raise ValueError(f"{tensor.name} must be on the CPU, not on {value.device}")

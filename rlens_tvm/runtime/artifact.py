@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BaseModel, Field, ValidationError
 
 from rlens_tvm.ir.binary import Binary, Layout
 from rlens_tvm.ir.target import MAX_THREADS, Target
-from rlens_tvm.ops.workload import ITEM_BYTES, MAX_RANK, MAX_TENSORS, Role, Tensor
+from rlens_tvm.ir.tensor import MAX_RANK, MAX_TENSORS, Role, Tensor
 from rlens_tvm.support.errors import InputError, quote
 from rlens_tvm.support.files import replace_files
 
@@ -25,7 +25,7 @@ class _Versioned(BaseModel):
 
 
 def _usable(tensor: Tensor) -> Tensor:
-    if tensor.dtype not in ITEM_BYTES or len(tensor.shape) > MAX_RANK or min(tensor.shape) < 1:
+    if len(tensor.shape) > MAX_RANK or min(tensor.shape) < 1:
         raise ValueError(f"no kernel takes {tensor.dtype} of shape {tensor.shape}")
     return tensor
 

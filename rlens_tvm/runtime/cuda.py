@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rlens_tvm.ir.binary import Layout
-from rlens_tvm.ops.workload import Tensor
+from rlens_tvm.ir.tensor import Tensor
 from rlens_tvm.runtime.arrays import is_torch, require_form
 from rlens_tvm.runtime.kernel import Kernel
 

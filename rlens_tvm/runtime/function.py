@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rlens_tvm.ops.function import ALIGNMENT
-from rlens_tvm.ops.workload import Tensor
+from rlens_tvm.ir.tensor import FUNCTION_ALIGNMENT, Tensor
 from rlens_tvm.runtime.arrays import checked
 from rlens_tvm.runtime.artifact import Manifest
 
@@ -31,7 +30,7 @@ class LoadedFunction:
             passed.append(array := checked(value, tensor))
             if role != "in" and not array.flags.writeable:
                 raise ValueError(f"{tensor.name} is read-only")
-            if array.ctypes.data % ALIGNMENT or not array.flags.c_contiguous:
+            if array.ctypes.data % FUNCTION_ALIGNMENT or not array.flags.c_contiguous:
                 passed[-1] = _aligned(tensor)
                 passed[-1][...] = array
                 copied += [(array, passed[-1])] if role != "in" else []
@@ -44,6 +43,6 @@ class LoadedFunction:
 
 
 def _aligned(tensor: Tensor) -> NDArray[Any]:
-    memory = np.zeros(tensor.nbytes + ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % ALIGNMENT
-    return memory[start : start + tensor.nbytes].view(tensor.dtype).reshape(tensor.shape)
+    memory = np.zeros(tensor.nbytes + FUNCTION_ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % FUNCTION_ALIGNMENT
+    return memory[start : start + tensor.nbytes].view(tensor.dtype.storage).reshape(tensor.shape)

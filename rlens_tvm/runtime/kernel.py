@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from rlens_tvm import _native
 from rlens_tvm.ir.binary import Layout
-from rlens_tvm.ops.workload import MAX_RANK, Tensor
+from rlens_tvm.ir.tensor import MAX_RANK, Tensor
 from rlens_tvm.runtime.arrays import checked, is_torch
 
 _run = _native.run
@@ -42,7 +42,12 @@ class Kernel:
         words += [layout.packed_bytes, layout.scratch_bytes, threads, len(self._tensors)]
         for tensor in self._tensors:
             padding = [0] * (MAX_RANK - len(tensor.shape))
-            words += [ord(np.dtype(tensor.dtype).char), len(tensor.shape), *tensor.shape, *padding]
+            words += [
+                ord(np.dtype(tensor.dtype.storage).char),
+                len(tensor.shape),
+                *tensor.shape,
+                *padding,
+            ]
         self._plan = struct.pack(f"{len(words)}Q", *words)
 
     @property
@@ -92,7 +97,7 @@ class Kernel:
         if target is not None and _run(self._plan, packed, *arrays, target):
             return out
         # There is no `out`, or it is strided or shares memory with an input.
-        result = np.empty(wanted.shape, wanted.dtype)
+        result = np.empty(wanted.shape, wanted.dtype.storage)
         if not _run(self._plan, packed, *arrays, result):
             raise ValueError(f"the arrays cannot be passed to {self.workload}")
         if target is not None:

@@ -1,10 +1,9 @@
-"""Runs race.py in a helper process, where it can set thread counts and leave the user's alone."""
+"""Has a helper process race the libraries, so that the user's thread counts are left alone."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from rlens_tvm.ir.result import Result
-from rlens_tvm.support.process import Message, Worker, WorkerError, serve
+from rlens_tvm.support.process import Message, Worker, WorkerError
 
 GLANCE_SECONDS = 0.5
 METASCHEDULE_SECONDS = 4 * 3600
@@ -12,7 +11,7 @@ METASCHEDULE_SECONDS = 4 * 3600
 
 class LibraryComparison:
     def __init__(self) -> None:
-        self._worker = Worker.for_module("the library comparison", __name__)
+        self._worker = Worker.for_module("the library comparison", "rlens_tvm.bench.race_worker")
 
     def race(self, result: Result, seconds: float, *, metaschedule: bool = False) -> Message:
         """Our time and each library's, fastest first. Raises WorkerError if a result is wrong."""
@@ -28,14 +27,3 @@ class LibraryComparison:
 
     def close(self) -> None:
         self._worker.close()
-
-
-def _set_up() -> Callable[[Message], Message]:
-    from rlens_tvm.bench import race
-
-    race.keep_freed_memory()
-    return race.race
-
-
-if __name__ == "__main__":
-    serve(_set_up)

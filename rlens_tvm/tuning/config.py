@@ -8,17 +8,12 @@ from typing import Annotated, Any, NamedTuple, Self
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from rlens_tvm.ir.dtypes import SPELLINGS, DType
 from rlens_tvm.ir.spec import MAX_NUMBER, Word
+from rlens_tvm.ir.tensor import MAX_RANK, MAX_TENSORS, Role
 from rlens_tvm.ops.function import Argument, Function
-from rlens_tvm.ops.workload import (
-    DTYPE_NAMES,
-    ITEM_BYTES,
-    MAX_RANK,
-    MAX_TENSORS,
-    Role,
-    Workload,
-    parse_workload,
-)
+from rlens_tvm.ops.operators import parse_workload
+from rlens_tvm.ops.workload import Workload
 from rlens_tvm.support.errors import InputError, quote, suggest
 
 MAX_ARGUMENTS = 32
@@ -61,8 +56,14 @@ class _Table(BaseModel):
 _Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
 
 
+def _dtype(name: Any) -> DType:
+    if str(name) not in SPELLINGS:
+        raise ValueError(f"unknown dtype {quote(name)}{suggest(str(name), DType)}")
+    return SPELLINGS[name]
+
+
 class _Argument(_Table):
-    dtype: Annotated[str, Word]
+    dtype: Annotated[DType, BeforeValidator(_dtype), Word]
     shape: Annotated[
         tuple[Annotated[int, Field(ge=1, le=MAX_NUMBER)], ...],
         BeforeValidator(lambda value: [value] if isinstance(value, int) else value),
@@ -73,17 +74,14 @@ class _Argument(_Table):
 
     @model_validator(mode="after")
     def _is_array_or_number(self) -> Self:
-        self.dtype = DTYPE_NAMES.get(self.dtype, self.dtype)
-        if self.dtype not in ITEM_BYTES:
-            raise ValueError(f"unknown dtype {quote(self.dtype)}{suggest(self.dtype, ITEM_BYTES)}")
         is_array = self.shape and self.role and self.value is None
         if not is_array and (self.value is None or self.shape or self.role):
             raise ValueError("give an array a shape and a role, and a number only a value")
-        if "float" in self.dtype:
+        if self.dtype.is_float:
             if self.below:
                 raise ValueError("below is for arrays of integers")
             return self
-        limits = np.iinfo(self.dtype)
+        limits = np.iinfo(self.dtype.storage)
         for number in (self.value or 0, max(0, self.below - 1)):
             if not isinstance(number, int) or not limits.min <= number <= limits.max:
                 raise ValueError(f"{number} is not a value of {self.dtype}")

@@ -3,7 +3,8 @@
 import random
 from collections.abc import Callable
 
-from rlens_tvm.ops.workload import Workload, parse_workload
+from rlens_tvm.ops.operators import parse_workload
+from rlens_tvm.ops.workload import Workload
 
 
 def _gemm(draw: random.Random) -> str:

@@ -10,16 +10,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlens_tvm.backends import catalog
+from rlens_tvm.backends.base import TargetRequest
 from rlens_tvm.backends.builder import Builder
 from rlens_tvm.backends.cpu import pressure
-from rlens_tvm.backends.cpu.pressure import Measured, PressureModel, RegisterModel
-from rlens_tvm.backends.targets import TargetRequest, choose_target, describe
+from rlens_tvm.backends.cpu.pressure import Measured, PressureModel
+from rlens_tvm.backends.cpu.targets import describe
+from rlens_tvm.backends.pressure import RegisterModel, modelled_speed
+from rlens_tvm.backends.targets import choose_target
 from rlens_tvm.farm import loopback
 from rlens_tvm.farm.harness import Harness
 from rlens_tvm.farm.pool import Pool
+from rlens_tvm.ir.dtypes import Array
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ir.timing import Timing
-from rlens_tvm.ops.reference import Array
 from rlens_tvm.tuning.corpus import TRAINED_FAMILIES, draw_workload
 from rlens_tvm.tuning.loop import SEARCH
 from rlens_tvm.tuning.ranking import default_schedule
@@ -45,7 +48,7 @@ class Compiled(NamedTuple):
     spills: Array
 
 
-def fit(out: Path, compiles: int, workloads: int, seed: int) -> dict[str, Any]:
+def fit_for_cpus(out: Path, compiles: int, workloads: int, seed: int) -> dict[str, Any]:
     """Writes the model to `out`, and returns its scores on data that it was not fitted to."""
     draw = random.Random(seed)
     with closing(Builder()) as builder, loopback.local_farm() as tracker:
@@ -89,13 +92,13 @@ def _compile(builder: Builder, count: int, draw: random.Random) -> Compiled:
 
 
 def _measure(builder: Builder, pool: Pool, count: int, draw: random.Random) -> Iterator[Measured]:
-    target = choose_target(TargetRequest(), pool.device, builder.llc)
+    target = choose_target(TargetRequest(), pool.device, builder)
     # The widest spaces get the most data.
     families = itertools.cycle(("gemm", "direct", "gemm", "winograd", *TRAINED_FAMILIES))
     for family in counted(list(itertools.islice(families, count)), "timing"):
         workload = draw_workload(family, draw)
-        space = list(catalog.templates(workload, target, 1))
-        modelled = pressure.modelled_speed(space, 1)
+        space = catalog.templates(workload, target, 1)
+        modelled = modelled_speed(space, 1)
         default = Candidate(space[default_schedule(space, modelled)].schedule)
         runner = Runner(builder, Harness(pool, workload, 1, 60), workload, target, 0)
         speeds = {}

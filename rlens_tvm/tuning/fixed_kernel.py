@@ -2,21 +2,24 @@
 
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from rlens_tvm.backends.built import Built
-from rlens_tvm.backends.cpu.llc import Advisor, Report
+from rlens_tvm.backends.llc import Advisor
 from rlens_tvm.farm.request import Effort
 from rlens_tvm.farm.statistics import sign_interval
 from rlens_tvm.ir.decisions import STOCK, Advice, Hints, Schedule
 from rlens_tvm.ir.measurement import Measurement
+from rlens_tvm.ir.report import Report
 from rlens_tvm.ir.timing import Failure, Timing
 from rlens_tvm.support.errors import InputError
-from rlens_tvm.tuning.runner import Candidate, Runner
+from rlens_tvm.tuning.runner import Candidate, CandidateBuilder, Runner
+
+Candidates = TypeVar("Candidates", bound=CandidateBuilder)
 
 
-class FixedKernel:
-    def __init__(self, runner: Runner, schedule: Schedule) -> None:
+class FixedKernel(Generic[Candidates]):
+    def __init__(self, runner: Candidates, schedule: Schedule) -> None:
         self.runner, self.schedule = runner, schedule
 
     @cached_property
@@ -42,9 +45,9 @@ class FixedKernel:
     def consult(self, advisor: Advisor) -> Hints:
         """What `advisor` settles on in one compile, as `compile` would run it."""
         lowered = self.stock.lowered
-        return self.runner.llc.converse(lowered.ir, lowered.target, advisor)[1]
+        return self.runner.tools.llc.converse(lowered.ir, lowered.target, advisor)[1]
 
-    def time(self, hints: Hints, effort: Effort) -> Timing | Failure:
+    def time(self: "FixedKernel[Runner]", hints: Hints, effort: Effort) -> Timing | Failure:
         return self.runner.time(Candidate(self.schedule, hints), Candidate(self.schedule), effort)
 
     def describe(self, hints: Hints, outcome: Timing | Failure | None) -> Measurement:
@@ -59,8 +62,8 @@ class FixedKernel:
             **given,
             status="untimed",
             registers=built.registers.to_json(),
-            code=built.hot["weighted"],
-            stock_code=self.stock.hot["weighted"],
+            code=built.counts,
+            stock_code=self.stock.counts,
         )
         if outcome is None:
             return found

@@ -11,8 +11,8 @@ import numpy as np
 
 from rlens_tvm.backends import catalog
 from rlens_tvm.backends.builder import Builder
-from rlens_tvm.backends.cpu.pressure import RegisterModel
-from rlens_tvm.backends.cuda import pressure as gpu_pressure
+from rlens_tvm.backends.cuda import pressure
+from rlens_tvm.backends.pressure import RegisterModel
 from rlens_tvm.ir.gpu import JETSONS, typical_gpu
 from rlens_tvm.ir.target import Target
 from rlens_tvm.tuning.corpus import draw_gpu_workload
@@ -23,23 +23,24 @@ EACH = 4  # schedules of one workload
 FOLDS = 5
 
 
-def fit_for_gpus(out: Path, compiles: int, seed: int) -> dict[str, Any]:
-    """Writes the model to `out`, and returns its scores on workloads that it was not fitted to."""
+def fit_for_gpus(out: Path, compiles: int, workloads: int, seed: int) -> dict[str, Any]:
+    """Writes the model to `out`, and returns its scores on workloads that it was not fitted to.
+
+    Nothing is timed, so `workloads` plays no part.
+    """
     draw, templates = random.Random(seed), list[Any]()
     for arch in itertools.islice(itertools.cycle(ARCHITECTURES), compiles // EACH):
         target = Target(platform.machine(), arch, gpu=typical_gpu(arch))
-        templates += draw.choices(
-            list(catalog.templates(draw_gpu_workload(draw), target, 1)), k=EACH
-        )
+        templates += draw.choices(catalog.templates(draw_gpu_workload(draw), target, 1), k=EACH)
     with closing(Builder()) as builder:
         reports = [
             builder.emit(builder.lower(t.workload, t.target, t.schedule)).registers
             for t in counted(templates, "compiling")
         ]
-    loops, limits = gpu_pressure.loop_features(templates), [t.register_limit for t in templates]
+    loops, limits = pressure.loop_features(templates), [t.register_limit for t in templates]
     excess = np.array([report.hot_pressure for report in reports]) - limits
     spills = np.array([report.hot_spills > 0 for report in reports])
-    gpu_pressure.save(RegisterModel.fit(loops, excess, spills), out)
+    pressure.save(RegisterModel.fit(loops, excess, spills), out)
 
     predicted, folds = np.zeros(len(excess)), np.arange(len(excess)) // EACH % FOLDS
     for held in (folds == fold for fold in range(FOLDS)):

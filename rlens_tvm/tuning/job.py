@@ -5,20 +5,17 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import dropwhile
 from typing import Any
 
 from rlens_tvm.backends import catalog
 from rlens_tvm.backends.builder import Builder
-from rlens_tvm.backends.cpu.templates.winograd import Winograd
 from rlens_tvm.farm.harness import Harness
 from rlens_tvm.farm.pool import Pool
 from rlens_tvm.ir.decisions import Hints, Schedule
 from rlens_tvm.ir.result import Result
 from rlens_tvm.ir.target import Device, Target
 from rlens_tvm.ir.timing import Failure, Timing, Trial
-from rlens_tvm.ops.function import Function
-from rlens_tvm.ops.workload import UserSchedule, Workload
+from rlens_tvm.ops.workload import Workload
 from rlens_tvm.policy.policies import Policies
 from rlens_tvm.support.errors import FarmError
 from rlens_tvm.tuning import finals
@@ -26,6 +23,7 @@ from rlens_tvm.tuning.loop import Limits, Search
 from rlens_tvm.tuning.options import Options
 from rlens_tvm.tuning.publishing import Publisher, run_key
 from rlens_tvm.tuning.ranking import Ranking
+from rlens_tvm.tuning.records import resume
 from rlens_tvm.tuning.runner import Candidate, Runner
 from rlens_tvm.tuning.store import Store
 
@@ -53,19 +51,19 @@ class Job:
         self._runner = Runner(context.builder, harness, workload, target, options.seed)
         self._publisher = Publisher(self._runner, context.device, options, fixed)
         unusual: dict[str, Any] = {"schedule": str(fixed)} if fixed else {}
-        templates = list(catalog.templates(workload, target, options.threads))
-        if not options.winograd and Winograd.applies(workload):
+        families = catalog.families(workload, target.kind).values()
+        if not options.winograd and any(family.rounds_more for family in families):
             unusual["winograd"] = False
-            templates = [template for template in templates if not isinstance(template, Winograd)]
-        key = run_key(self._runner, context.device, options, policies.name_for(target), unusual)
-        self._run = context.store.run(key)
-        # If the first kernel failed, perhaps only for a short --timeout, it is tried again.
-        trials = list(dropwhile(lambda t: t.speedup is None, context.store.trials(self._run)))
-        ranking = Ranking(templates, options.threads, options.seed + len(trials))
+        templates = catalog.templates(workload, target, options.threads, winograd=options.winograd)
+        ranking = Ranking(templates, options.threads, options.seed)
+        key = run_key(self._runner, context.device, options, policies.name, unusual)
+        opening = fixed or ranking.default, ranking.default
+        self._run, trials, old_best = resume(context.store, key, self._runner, *opening)
         limits = Limits(options.seconds, options.trials or math.inf)
         seed = options.seed + len(trials)  # a resumed search must not repeat its draws
+        ranking.reseed(seed)
         policy = None if policies.name == "stock" else partial(policies.make, seed=seed)
-        self.search = Search(self._runner, ranking, policy, limits, trials, fixed)
+        self.search = Search(self._runner, ranking, policy, limits, trials, fixed, old_best)
 
     def run(self, on_trial: Callable[[Search], None]) -> Result:
         """An interrupt or the loss of every device ends it early, with the best kernel so far."""
@@ -91,7 +89,7 @@ class Job:
             on_trial(search)
 
         on_trial(search)
-        if search.progress < 1 and not self._runner.target.gpu:
+        if search.progress < 1:
             context.policies.load()  # start-up, which no trial should be charged for
         search.run(record)
         stored = context.store.last_result(self._run)
@@ -115,14 +113,8 @@ class Job:
         return self._compared(result)
 
     def _compared(self, result: Result) -> Result:
-        comparable = result.status == "ok" and not isinstance(
-            self._workload, UserSchedule | Function
-        )
-        if (
-            not (comparable and self._workload.is_standard)
-            or result.library
-            or not self._context.compare
-        ):
+        comparable = result.status == "ok" and self._workload.is_standard and not result.library
+        if not (comparable and self._context.compare):
             return result
         try:
             result = self._context.compare(result)
@@ -153,7 +145,7 @@ class Job:
         notes = []
         if not winner.hints and any(trial.hints is not None for trial in trials):
             notes.append("hints gained nothing, so stock allocation is kept")
-        if winner.schedule.family == Winograd.family:
+        if catalog.FAMILIES[winner.schedule.family].rounds_more:
             notes.append("Winograd rounds more than a direct sum does; --no-winograd turns it off")
         failures = [t.outcome for t in trials if isinstance(t.outcome, Failure)]
         for reason, count in Counter(failure.reason for failure in failures).most_common(3):

@@ -52,12 +52,13 @@ class Search:
         self,
         runner: Runner,
         ranking: Ranking,
-        policy: Callable[[FixedKernel], Policy] | None,
+        policy: Callable[[FixedKernel[Runner]], Policy] | None,
         limits: Limits,
         trials: list[Trial],
         fixed: Schedule | None = None,
+        old_best: Schedule | None = None,
     ) -> None:
-        self.trials = trials
+        self.trials, self._old_best = trials, None if fixed else old_best
         self.default = Candidate(ranking.default)
         self._runner, self._ranking, self._policy = runner, ranking, policy
         self._limits, self._fixed = limits, fixed
@@ -143,13 +144,15 @@ class Search:
             return _untried(first)
         if first not in stock_speeds(self.trials):
             return None  # there is nothing to compare with, or not yet
-        kernel, progress = self._schedule_to_hint(), self.progress
-        if not self._fixed and (kernel is None or progress < SCHEDULE_SHARE):
+        if self._old_best and all(trial.schedule != self._old_best for trial in stock):
+            return _untried(self._old_best)
+        to_hint, progress = self._schedule_to_hint(), self.progress
+        if not self._fixed and (to_hint is None or progress < SCHEDULE_SHARE):
             for_hints = self._policy is not None and STRAINED_FROM < progress < SCHEDULE_SHARE
             schedule = self._ranking.propose(stock, strained=True) if for_hints else None
             if schedule := schedule or self._ranking.propose(stock):
                 return _untried(schedule)
-        return self._propose_hints(kernel) if kernel else None
+        return self._propose_hints(to_hint) if to_hint else None
 
     def _schedule_to_hint(self) -> Schedule | None:
         """The best schedule or the best spilling one, whichever has had fewer hint trials."""

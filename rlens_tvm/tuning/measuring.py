@@ -3,38 +3,28 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rlens_tvm.backends.cpu.listing import hot_loops
+from rlens_tvm.backends.catalog import backend_of
 from rlens_tvm.ir.decisions import Hints
 from rlens_tvm.ir.timing import Failure, Timing
 from rlens_tvm.support.errors import InputError, quote
 from rlens_tvm.support.interrupts import interruptible
 from rlens_tvm.tuning import finals
-from rlens_tvm.tuning.options import Options
+from rlens_tvm.tuning.options import DEVICE, Options, takes
 from rlens_tvm.tuning.runner import Candidate
 from rlens_tvm.tuning.suite import Source, read_entries
 from rlens_tvm.tuning.tasks import open_kernels
 from rlens_tvm.views.notebook import Replay
 
 
+@takes(Options, f"{DEVICE} schedule")
 def measure(
-    workload: Source,
-    *,
-    schedule: str | None = None,
-    hints: Mapping[str, Any] | None = None,
-    target: str = "llvm",
-    tracker: str | None = None,
-    key: str | None = None,
-    threads: int = 1,
-    seed: int = 0,
-    timeout: float = 60.0,
-    wait: float = 60.0,
+    workload: Source, *, hints: Mapping[str, Any] | None = None, options: Options
 ) -> Replay:
     """Builds and checks one kernel, and times it against stock allocation of the same schedule.
 
     `schedule` and `hints` are as a `Result` gives them; left out, they are the default and none.
     """
-    given = {k: v for k, v in locals().items() if k not in ("workload", "hints")}
-    options, entries = Options.checked(**given), read_entries([workload])
+    entries = read_entries([workload])
     if len(entries) > 1:
         raise InputError(f"measure takes one workload, but {quote(workload)} has {len(entries)}")
     try:
@@ -42,8 +32,8 @@ def measure(
         hash(advice)
     except (TypeError, ValueError, AttributeError) as error:
         raise InputError(f"hints must have the form of a result's: {error}") from None
-    with interruptible(), open_kernels(entries, options, gpu_too=True) as workshop:
-        device, _, (kernel,) = workshop
+    with interruptible(), open_kernels(entries, options) as opened:
+        device, _, (kernel,) = opened
         candidate = Candidate(kernel.schedule, advice)
         outcome: Timing | Failure | None
         if device.emulated:
@@ -52,5 +42,6 @@ def measure(
         else:
             outcome = finals.retime(candidate, candidate.stock, kernel.runner.time)
         found = kernel.describe(advice, outcome)
-        loops = {} if found.reason else hot_loops(kernel.runner.llc, kernel.stock.lowered, advice)
+        backend, tools = backend_of(kernel.runner.target), kernel.runner.tools
+        loops = {} if found.reason else backend.hot_loops(kernel.stock.lowered, advice, tools)
         return Replay(**vars(found), loops=loops)

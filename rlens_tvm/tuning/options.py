@@ -1,46 +1,76 @@
-"""The settings of a tuning run, checked once for the command and the function alike."""
+"""Every option, declared and checked once for the commands and the functions alike."""
 
+import inspect
 import math
 import os
+from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic.fields import FieldInfo
 
 from rlens_tvm.ir.spec import MAX_NUMBER
 from rlens_tvm.ir.target import MAX_THREADS
 from rlens_tvm.support.errors import InputError, quote
 
-DEFAULT_BUDGET = 30.0
+T = TypeVar("T")
 _Seconds = Annotated[float, Field(gt=0, le=1e6, allow_inf_nan=False)]
+_Budget = Annotated[float, Field(ge=0, le=1e6, allow_inf_nan=False)]
 _Count = Annotated[int, Field(ge=1, le=MAX_NUMBER)]
 _OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) else value or [])
 _Names = Annotated[list[str], _OneOrMore]
 
+# Which options each kind of command or function takes.
+DEVICE = "target tracker key threads seed timeout wait"
+SEARCH = f"{DEVICE} budget policy db winograd"
+TUNE = f"{SEARCH} trials schedule out arch require_gpu fast_math input output shape"
+EXPORT = f"{SEARCH} input output shape"
+TRAIN = f"{DEVICE} n b e rtg dna exp_name epochs imitate one_target out db"
+
+
+def option(default: Any, text: str, metavar: str | None = None, flags: str = "") -> Any:
+    """`flags` are its spellings on a command line, if not its name after two dashes."""
+    extra: Any = {"metavar": metavar, "flags": flags}
+    return Field(default, description=text, json_schema_extra=extra)
+
 
 class Options(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", validate_default=True, defer_build=True)
+    default_budget: ClassVar[float] = 30.0
+    needs_key: ClassVar[bool] = True
 
-    budget: _Seconds | None = None
-    trials: _Count | None = None
-    policy: str | Path = "learned"
-    schedule: str | None = None
-    out: Path = Path("rlens-out")
-    target: str = "llvm"
-    tracker: str | None = None
-    key: Annotated[list[Annotated[str, Field(pattern=r"^\S{1,200}$")]], _OneOrMore] = []
-    db: Path | None = None
-    threads: Annotated[int, Field(ge=1, le=MAX_THREADS)] = 1
-    seed: Annotated[int, Field(ge=0, le=MAX_NUMBER)] = 0
-    timeout: _Seconds = 60.0
-    wait: _Seconds = 60.0
-    winograd: bool = True
-    arch: str | None = None
-    require_gpu: bool = False
-    fast_math: bool = False
-    input: _Names = []
-    output: _Names = []
-    shape: _Names = []
+    budget: _Seconds | None = option(
+        None, "Seconds for each workload or model; 30 unless --trials is given.", "SECONDS"
+    )
+    trials: _Count | None = option(None, "Trials for each workload.", "N")
+    policy: str | Path = option(
+        "learned", "Who chooses hints: learned, stock, a baseline or a file.", "NAME"
+    )
+    schedule: str | None = option(None, "Keep to one schedule, such as gemm:mr=6,nv=4.", "SPEC")
+    out: Path = option("rlens-out", "The folder for artifacts.", "DIR")
+    target: str = option("llvm", "llvm (the device's CPU), cuda, a profile, or a TVM target.", "T")
+    tracker: str | None = option(None, "A TVM RPC tracker; one starts here if none.", "HOST:PORT")
+    key: Annotated[list[Annotated[str, Field(pattern=r"^\S{1,200}$")]], _OneOrMore] = option(
+        None, "The tracker's device key; repeat for more.", "KEY", "--key"
+    )
+    db: Path | None = option(None, "The trial store; trials.db in --out by default.", "FILE")
+    threads: Annotated[int, Field(ge=1, le=MAX_THREADS)] = option(1, "Threads for the kernel.", "N")
+    seed: Annotated[int, Field(ge=0, le=MAX_NUMBER)] = option(
+        0, "Seeds the search and the test inputs.", "N"
+    )
+    timeout: _Seconds = option(60.0, "The limit on one compile or one measurement.", "SECONDS")
+    wait: _Seconds = option(60.0, "How long to wait while there is no device.", "SECONDS")
+    winograd: bool = option(True, "Let 3x3 convolutions use Winograd's algorithm.")
+    arch: str | None = option(None, "The GPU architecture; the GPU's own, or else sm_87.", "SM")
+    require_gpu: bool = option(
+        False, "With no GPU, exit 3 instead of only compiling.", flags="--require-gpu"
+    )
+    fast_math: bool = option(False, "Let CUDA trade accuracy for speed.", flags="--fast-math")
+    input: _Names = option(None, "Start a model at this tensor.", "NAME")
+    output: _Names = option(None, "End a model at this tensor.", "NAME")
+    shape: _Names = option(None, "Fix the sizes of a model's input.", "NAME=1x3x8")
 
     @classmethod
     def checked(cls, **given: Any) -> Self:
@@ -52,13 +82,13 @@ class Options(BaseModel):
             name = str(first["loc"][0])
             flag = f"-{name}" if len(name) == 1 else f"--{name}"
             raise InputError(f"{flag} {problem}, not {quote(first['input'])}") from None
-        if bool(options.tracker) != bool(options.key):
+        if cls.needs_key and bool(options.tracker) != bool(options.key):
             raise InputError("--tracker and --key go together: give both, or neither")
         return options
 
     @property
     def seconds(self) -> float:
-        return self.budget or (math.inf if self.trials else DEFAULT_BUDGET)
+        return self.budget or (math.inf if self.trials else self.default_budget)
 
     @property
     def store(self) -> Path:
@@ -66,25 +96,76 @@ class Options(BaseModel):
 
 
 class ModelOptions(Options):
-    budget: Annotated[float, Field(ge=0, le=1e6, allow_inf_nan=False)] | None = None
+    budget: _Budget | None = option(None, "Seconds for each workload or model; 30.", "SECONDS")
+
+
+class ExportOptions(Options):
+    default_budget = 120.0
+
+    budget: _Budget | None = option(
+        None, "For the whole model; 120. With 0, only the store is used.", "SECONDS"
+    )
+    db: Path | None = option(None, "The trial store; rlens-out/trials.db by default.", "FILE")
+
+
+class DoctorOptions(Options):
+    needs_key = False  # it examines every key of a tracker
 
 
 class TrainingOptions(Options):
-    n: _Count
-    b: Annotated[int, Field(ge=1, le=100_000)]
-    e: Annotated[int, Field(ge=1, le=1000)]
-    rtg: bool
-    dna: bool
-    exp_name: Annotated[str, Field(pattern=r"^\w[\w .+=-]{0,99}$")]
-    epochs: Annotated[int, Field(ge=1, le=1000)]
-    imitate: bool
-    one_target: bool
+    n: _Count = option(100, "Iterations in all.", flags="-n --n_iter")
+    b: Annotated[int, Field(ge=1, le=100_000)] = option(
+        256, "Steps in a batch; two a kernel.", flags="-b --batch_size"
+    )
+    e: Annotated[int, Field(ge=1, le=1000)] = option(
+        1, "Runs, each with the next seed.", flags="-e --n_experiments"
+    )
+    rtg: bool = option(False, "Credit a step only with later rewards.", flags="-rtg --reward_to_go")
+    dna: bool = option(
+        False, "Leave advantages unscaled.", flags="-dna --dont_normalize_advantages"
+    )
+    exp_name: Annotated[str, Field(pattern=r"^\w[\w .+=-]{0,99}$")] = option(
+        "policy", "The run's folder in --out.", flags="--exp_name"
+    )
+    epochs: Annotated[int, Field(ge=1, le=1000)] = option(8, "PPO's passes over a batch.")
+    imitate: bool = option(True, "Also imitate each kernel's best steps so far.")
+    one_target: bool = option(
+        False, "Keep the policy to the CPU that it is trained for.", flags="--one-target"
+    )
 
     @property
     def folders(self) -> dict[int, Path]:
         """Each experiment's, by its seed."""
         seeds = range(self.seed, self.seed + self.e)
         return {seed: self.out / self.exp_name / f"seed-{seed}" for seed in seeds}
+
+
+def takes(
+    model: type[Options],
+    names: str,
+    annotate: Callable[[FieldInfo], Any] = lambda field: field.annotation,
+    **defaults: Any,
+) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    """Gives a function those options as keywords. It receives them checked, in its `options`."""
+    fields = {name: field for name, field in model.model_fields.items() if name in names.split()}
+    defaults = {name: field.default for name, field in fields.items()} | defaults
+
+    def decorate(function: Callable[..., T]) -> Callable[..., T]:
+        @wraps(function)
+        def call(*arguments: Any, **keywords: Any) -> T:
+            given = {name: keywords.pop(name, default) for name, default in defaults.items()}
+            return function(*arguments, options=model.checked(**given), **keywords)
+
+        signature, keyword = inspect.signature(function), inspect.Parameter.KEYWORD_ONLY
+        own = [each for name, each in signature.parameters.items() if name != "options"]
+        added = [
+            inspect.Parameter(name, keyword, default=defaults[name], annotation=annotate(field))
+            for name, field in fields.items()
+        ]
+        call.__signature__ = signature.replace(parameters=own + added)  # type: ignore[attr-defined]
+        return call
+
+    return decorate
 
 
 def prepare_folder(out: Path) -> None:

@@ -12,12 +12,10 @@ from zipfile import ZIP_DEFLATED, ZipFile
 
 from rlens_tvm.backends.builder import Builder
 from rlens_tvm.backends.built import Built
-from rlens_tvm.backends.targets import absent_gpu
 from rlens_tvm.farm import programs
 from rlens_tvm.farm.request import KERNELS_AT, PROBE, Effort, Mode, kernel_request, kernel_spec
 from rlens_tvm.ir.timing import Failure
-from rlens_tvm.ops.reference import expect
-from rlens_tvm.policy.policies import Policies
+from rlens_tvm.policy.policies import POLICIES
 from rlens_tvm.support.errors import InputError, quote
 from rlens_tvm.tuning import finals
 from rlens_tvm.tuning.config import Entry
@@ -33,17 +31,17 @@ _EFFORTS = {"search": SEARCH, "run_off": finals.RUN_OFF, "sitting": finals.RETIM
 
 
 def write_pack(entries: Sequence[Entry], options: Options, path: Path) -> None:
-    require_sense(entries, options)
+    backend = require_sense(entries, options)
     requests = {target_request(entry, options) for entry in entries}
-    if len(requests) > 1 or not (request := requests.pop()).cuda:
+    if len(requests) > 1 or not backend.on_gpu:
         raise InputError("a pack is for one CUDA target")
-    target, policies = absent_gpu(request), Policies(options.policy)
-    policies.require_fit(target)
+    builder, policies = Builder(options.timeout), POLICIES[backend.kind](options.policy)
+    target = backend.offline_target(requests.pop(), builder)
     if path.is_dir() or not path.parent.is_dir():
         raise InputError(f"cannot write {quote(path)}: it must be a file in a folder that exists")
     runner = (resources.files("rlens_tvm.farm") / "pack_runner.py").read_bytes()
     files, jobs = {"__main__.py": runner, "harness.so": programs.harness_library(target.arch)}, []
-    with closing(Builder(options.timeout)) as builder:
+    with closing(builder):
         for entry in counted(entries, "compiling"):
             bench, fixed = (
                 CandidateBuilder(builder, entry.workload, target),
@@ -58,7 +56,7 @@ def write_pack(entries: Sequence[Entry], options: Options, path: Path) -> None:
         "arch": target.mcpu,
         "timeout": options.timeout + 1,
         "probe": PROBE.content.hex(),
-        "header": header | {"policy": policies.name_for(target)},
+        "header": header | {"policy": policies.name},
         "jobs": jobs,
     }
     try:
@@ -76,7 +74,12 @@ def _compiled(bench: CandidateBuilder, found: Shortlist) -> dict[Candidate, Buil
 
 
 def _job(bench: CandidateBuilder, kept: dict[Candidate, Built], options: Options) -> dict[str, Any]:
-    workload, expected = bench.workload, expect(bench.workload, options.seed)
+    workload, expected = (
+        bench.workload,
+        bench.tools.expect(bench.workload, bench.target, options.seed),
+    )
+    assert expected is not None
+    out = workload.tensors[-1].dtype
     any_kernel = next(iter(kept.values())).binary
     request = partial(
         kernel_request, threads=1, timeout=options.timeout, seed=options.seed, on_gpu=True
@@ -101,7 +104,7 @@ def _job(bench: CandidateBuilder, kept: dict[Candidate, Built], options: Options
     return {
         "record": {"workload": str(workload), "candidates": records},
         "requests": requests,
-        "formats": "He" if workload.out == "float16" else "If",
+        "float": [out.bits, out.mantissa, out.bias],
         "expected": list(zip(expected.values.tolist(), expected.allowed(0).tolist(), strict=True)),
         "finalists": finals.FINALISTS,
         "sittings": finals.PROCESSES,

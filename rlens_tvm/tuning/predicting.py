@@ -6,11 +6,12 @@ from contextlib import closing
 import pandas as pd
 
 from rlens_tvm.backends import catalog
-from rlens_tvm.backends.cpu.llc import Llc
 from rlens_tvm.backends.cpu.pressure import loop_features, shipped_model
+from rlens_tvm.backends.cpu.targets import offline_target
 from rlens_tvm.backends.cpu.templates.sampled import Sampled
-from rlens_tvm.backends.targets import offline_target, parse_target
-from rlens_tvm.ops.workload import parse_workload
+from rlens_tvm.backends.llc import Llc
+from rlens_tvm.backends.targets import parse_cpu_target
+from rlens_tvm.ops.operators import parse_workload
 from rlens_tvm.support.errors import InputError
 
 
@@ -18,10 +19,9 @@ def predict_pressure(
     workload: str, schedules: str | Sequence[str], *, target: str = "llvm"
 ) -> pd.DataFrame:
     """What the model expects of each schedule's hot loop on a CPU. Nothing is compiled or run."""
-    spec, request = parse_workload(workload), parse_target(target)
+    refusal = "predict_pressure is for CPUs; on a GPU, tune reports ptxas's own counts"
+    spec, request = parse_workload(workload), parse_cpu_target(target, refusal)
     texts = [schedules] if isinstance(schedules, str) else schedules
-    if request.cuda:
-        raise InputError("predict_pressure is for CPUs; on a GPU, tune reports ptxas's own counts")
     if not (parsed := [catalog.parse_schedule(text) for text in texts]):
         raise InputError("give at least one schedule")
     if any(schedule.family == Sampled.family for schedule in parsed):

@@ -8,36 +8,34 @@ from pathlib import Path
 from typing import Any
 
 from rlens_tvm.backends import catalog
+from rlens_tvm.backends.base import Processor
 from rlens_tvm.backends.built import Built
-from rlens_tvm.backends.cpu.features import Unit, used_features
-from rlens_tvm.backends.cpu.listing import hot_loops
+from rlens_tvm.backends.catalog import backend_of
 from rlens_tvm.ir.decisions import Schedule
+from rlens_tvm.ir.records import RunKey
 from rlens_tvm.ir.result import Result
-from rlens_tvm.ir.target import Device, Target
+from rlens_tvm.ir.target import Device
 from rlens_tvm.ir.timing import Failure, Timing
-from rlens_tvm.ops.function import Function
-from rlens_tvm.ops.workload import UserSchedule
 from rlens_tvm.runtime.artifact import Manifest, write_artifact
 from rlens_tvm.support.errors import InputError, quote
 from rlens_tvm.tuning.finals import Verdict
 from rlens_tvm.tuning.options import Options
 from rlens_tvm.tuning.runner import Candidate, CandidateBuilder
-from rlens_tvm.tuning.store import RunKey
 
 
 def run_key(
     bench: CandidateBuilder, device: Device, options: Options, policy: str, unusual: dict[str, Any]
 ) -> RunKey:
-    if isinstance(bench.workload, UserSchedule | Function):
+    if bench.workload.fingerprint:
         unusual = {**unusual, "function": bench.workload.fingerprint}
     return RunKey(
         workload=str(bench.workload),
         target=json.dumps(asdict(bench.target)),
-        cpu=device.gpu.name if device.gpu and bench.target.gpu else device.cpu,
+        cpu=(backend_of(bench.target).processor(device) or Processor(device.cpu, 0)).name,
         device_key=device.key,
         threads=options.threads,
         llvm=bench.compiler,
-        templates=catalog.revision(),
+        templates=catalog.revision(bench.target.kind),
         policy=policy,
         seed=options.seed,
         options=json.dumps(unusual),
@@ -53,14 +51,14 @@ class Publisher:
 
     def result(self, status: str, timing: Timing | None = None, **fields: Any) -> Result:
         workload, target = self.bench.workload, self.bench.target
-        fields["notes"] = [*fields.get("notes", []), *_caveats(target, workload.has_float16)]
+        fields["notes"] = [*fields.get("notes", []), *backend_of(target).caveats(workload, target)]
         if timing is not None:
             fields |= {"measured": True, "clock": timing.clock.value, "seconds": timing.seconds}
             fields["cycles"] = timing.cycles and round(timing.cycles)
             fields["gflops"] = workload.flops / timing.seconds / 1e9 or None
         device = {name: getattr(self.device, name) for name in ("key", "arch", "cpu", "emulated")}
-        if target.gpu:
-            device["gpu"] = self.device.gpu and self.device.gpu.name
+        processor = (backend := backend_of(target)).processor(self.device)
+        device[backend.chip.lower()] = processor and processor.name
         fields |= {"threads": self.options.threads, "target": target.to_json(), "device": device}
         return Result(status=status, workload=str(workload), **fields)
 
@@ -77,25 +75,27 @@ class Publisher:
     def ship(self, winner: Candidate, built: Built | Failure, result: Result) -> Result:
         if isinstance(built, Failure):
             return self.failed(built, result.trials)
-        folder, workload = self._folder(), self.bench.workload
+        folder, workload, tools = self._folder(), self.bench.workload, self.bench.tools
+        backend, is_c = backend_of(self.bench.target), workload.language == "C"
         result = replace(
             result,
             artifact=str(folder),
             registers=built.registers.to_json(),
             schedule=str(winner.schedule),
             hints=winner.hints.to_json(),
-            loops=result.loops or hot_loops(self.bench.llc, built.lowered, winner.hints),
+            loops=result.loops or backend.hot_loops(built.lowered, winner.hints, tools),
         )
         manifest = Manifest(
             workload=result.workload,
             tensors=workload.tensors,
-            roles=workload.roles if isinstance(workload, Function) else None,
+            roles=workload.roles if is_c else None,
             target=self.bench.target,
             threads=result.threads,
             name=built.binary.name,
             layout=built.binary.layout,
             object_sha256=hashlib.sha256(built.binary.object).hexdigest(),
-            needs=self._needs(built, winner),
+            # A user's function may hold assembly, of which LLVM knows nothing.
+            needs=None if is_c else backend.needs(built, winner.hints, tools),
             result={k: v for k, v in result.to_json().items() if k not in ("artifact", "library")},
         )
         try:
@@ -103,15 +103,6 @@ class Publisher:
         except OSError as error:
             raise InputError(f"cannot write {quote(folder)}: {error.strerror}") from None
         return result
-
-    def _needs(self, built: Built, winner: Candidate) -> tuple[str, ...]:
-        """A user's function may hold assembly, of which LLVM knows nothing."""
-        target = self.bench.target
-        if isinstance(self.bench.workload, Function):
-            return target.features
-        return used_features(
-            self.bench.llc, target, [Unit(built.lowered.ir, winner.hints, built.code)]
-        )
 
     def _folder(self) -> Path:
         workload, target, options = self.bench.workload, self.bench.target, self.options
@@ -129,11 +120,3 @@ class Publisher:
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:6]
-
-
-def _caveats(target: Target, has_float16: bool) -> list[str]:
-    if target.compiles_on_device:
-        return ["the GPU's driver compiles the PTX itself; the register counts are our ptxas's"]
-    if has_float16 and not target.converts_float16:
-        return [f"{target.mcpu} has no F16C, so float16 is converted in software, value by value"]
-    return []

@@ -9,12 +9,11 @@ from functools import cached_property
 
 import numpy as np
 
-from rlens_tvm.backends.cpu import pressure
-from rlens_tvm.backends.cuda import pressure as gpu_pressure
-from rlens_tvm.backends.cuda.template import GpuTemplate
+from rlens_tvm.backends import pressure
+from rlens_tvm.backends.catalog import backend_of
 from rlens_tvm.ir.decisions import Schedule
+from rlens_tvm.ir.dtypes import Array
 from rlens_tvm.ir.timing import Trial
-from rlens_tvm.ops.reference import Array
 
 OPENING_TRIALS = 10  # spent on different register tiles, before there is anything to refit on
 REFIT_EVERY = 3
@@ -36,7 +35,7 @@ class Ranking:
     def __init__(self, templates: pressure.Templates, threads: int, seed: int) -> None:
         self.schedules = [template.schedule for template in templates]
         self._index = {schedule: number for number, schedule in enumerate(self.schedules)}
-        self._random = np.random.default_rng(seed)
+        self.reseed(seed)
         self._modelled = pressure.modelled_speed(templates, threads)
         self.default = self.schedules[default_schedule(templates, self._modelled)]
         self._templates, self._fitted_on = templates, 0
@@ -49,12 +48,13 @@ class Ranking:
         tiles = np.column_stack([self._knobs[:, 0], [t.hot_loop[:3] for t in templates]])
         self._tile = np.unique(tiles, axis=0, return_inverse=True)[1].ravel()
 
+    def reseed(self, seed: int) -> None:
+        self._random = np.random.default_rng(seed)
+
     # The model is consulted only once there is a choice to make.
     @cached_property
     def _prior(self) -> pressure.Prediction:
-        if on_gpu := [t for t in self._templates if isinstance(t, GpuTemplate)]:
-            return gpu_pressure.predict(on_gpu)
-        return pressure.shipped_model().predict(self._templates, self._modelled)
+        return backend_of(self._templates[0].target).predict(self._templates, self._modelled)
 
     @cached_property
     def _speed(self) -> Array:

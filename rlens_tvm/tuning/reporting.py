@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pandas as pd
 
+from rlens_tvm.ir.records import StoredRun
 from rlens_tvm.support.errors import InputError, quote
-from rlens_tvm.tuning.store import Store, StoredRun
+from rlens_tvm.tuning.store import Store
 from rlens_tvm.views.frames import runs_frame
 
 

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from rlens_tvm.backends.builder import Builder
 from rlens_tvm.backends.built import Built
-from rlens_tvm.backends.cpu.llc import Llc
 from rlens_tvm.farm.harness import Harness
 from rlens_tvm.farm.request import Effort
 from rlens_tvm.ir.decisions import STOCK, Hints, Schedule
@@ -39,17 +38,13 @@ class CandidateBuilder:
     """Builds candidates for one workload and target."""
 
     def __init__(self, builder: Builder, workload: Workload, target: Target) -> None:
-        self.workload, self.target, self._builder = workload, target, builder
+        self.workload, self.target, self.tools = workload, target, builder
         self._lower = lru_cache(32)(lambda schedule: builder.lower(workload, target, schedule))
         self.build = lru_cache(24)(self._build)
 
     @property
-    def llc(self) -> Llc:
-        return self._builder.llc
-
-    @property
     def compiler(self) -> str:
-        return self._builder.version(self.target)
+        return self.tools.version(self.target)
 
     def _build(self, candidate: Candidate) -> Built | Failure:
         try:
@@ -57,7 +52,7 @@ class CandidateBuilder:
             hinted = any(advice.regalloc for advice in candidate.hints.functions)
             # Live ranges are worth their cost only while hints for them are still to be chosen.
             ask = [] if hinted else ["regalloc"]
-            return self._builder.emit(lowered, candidate.hints, ask=ask)
+            return self.tools.emit(lowered, candidate.hints, ask=ask)
         except WorkerTimeout as error:
             return Failure(Fault.TIMEOUT, f"{error} (--timeout)")
         except WorkerError as error:
@@ -100,7 +95,7 @@ class Runner(CandidateBuilder):
 
     @cached_property
     def _expected(self) -> Expected | None:
-        return self._builder.expect(self.workload, self.target, self._seed)
+        return self.tools.expect(self.workload, self.target, self._seed)
 
     def _prepare_check(self, candidate: Candidate) -> Callable[[], Built | Failure]:
         own, stock = self.build(candidate), self.build(candidate.stock)

@@ -1,20 +1,17 @@
-"""`autotune`, and the run behind it and the `tune` command."""
+"""One run of the tuner: every workload, on every key."""
 
 import logging
 import math
-import os
 import sys
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from importlib import resources
-from typing import Any
 
 from rlens_tvm.backends.builder import Builder
+from rlens_tvm.backends.catalog import backend_of
 from rlens_tvm.farm.pool import Pool
-from rlens_tvm.policy.policies import Policies
+from rlens_tvm.policy.policies import POLICIES
 from rlens_tvm.support.errors import FarmError, InputError, quote
-from rlens_tvm.support.interrupts import interruptible
 from rlens_tvm.tuning import budgets
 from rlens_tvm.tuning.comparison import LibraryComparison
 from rlens_tvm.tuning.config import Entry
@@ -24,14 +21,6 @@ from rlens_tvm.tuning.publishing import Publisher
 from rlens_tvm.tuning.runner import CandidateBuilder
 from rlens_tvm.tuning.shortlist import survey
 from rlens_tvm.tuning.store import Store
-from rlens_tvm.tuning.suite import (
-    Source,
-    as_sources,
-    is_model,
-    models_among,
-    names_one,
-    read_entries,
-)
 from rlens_tvm.tuning.tasks import (
     Task,
     open_farm,
@@ -40,82 +29,17 @@ from rlens_tvm.tuning.tasks import (
     require_sense,
     target_request,
 )
-from rlens_tvm.views.notebook import Result, Results
+from rlens_tvm.views.notebook import Result
 from rlens_tvm.views.progress import ProgressBar
-
-
-def autotune(
-    workload: Source | Sequence[Source] | None = None,
-    *,
-    budget: float | None = None,
-    trials: int | None = None,
-    policy: str | os.PathLike[str] = "learned",
-    schedule: str | None = None,
-    out: str | os.PathLike[str] = "rlens-out",
-    target: str = "llvm",
-    tracker: str | None = None,
-    key: str | Sequence[str] | None = None,
-    db: str | os.PathLike[str] | None = None,
-    threads: int = 1,
-    seed: int = 0,
-    timeout: float = 60.0,
-    wait: float = 60.0,
-    winograd: bool = True,
-    arch: str | None = None,
-    require_gpu: bool = False,
-    fast_math: bool = False,
-    input: str | Sequence[str] | None = None,
-    output: str | Sequence[str] | None = None,
-    shape: str | Sequence[str] | None = None,
-    quiet: bool = False,
-) -> Any:
-    """The `tune` command as a function; its keywords are the command's flags.
-
-    One spec or schedule file on one key gives a `Result`. A suite, a model, a list, no workload
-    or several keys give `Results`, a list of them.
-    After Ctrl-C it returns the best so far, with status "interrupted".
-
-    Raises `InputError` for bad input, and `FarmError` when a key is left with no device.
-    """
-    options = Options.checked(
-        **{k: v for k, v in locals().items() if k not in ("workload", "quiet")}
-    )
-    single, sources = isinstance(workload, str | os.PathLike), as_sources(workload)
-    results = Results()
-    try:
-        with interruptible():
-            results.extend(tune_each(read_workloads(sources, options), options, quiet=quiet))
-    except KeyboardInterrupt:  # between workloads, or before the first
-        if not results:
-            raise
-    for result in results:
-        if result.status == "device_lost":
-            raise FarmError(result.error)
-    return results[0] if single and names_one(sources[0]) and len(options.key) < 2 else results
-
-
-def read_workloads(
-    sources: Sequence[Source], options: Options, shipped: Sequence[str] = ("default.txt",)
-) -> list[Entry]:
-    """A model stands for its layers. With no sources, the `shipped` suites are read."""
-    folder = resources.files("rlens_tvm.schedules")
-    sources = sources or [str(folder / name) for name in shipped]
-    entries = read_entries(source for source in sources if not is_model(source))
-    if not (models := models_among(sources)):
-        for flag in (name for name in ("input", "output", "shape") if getattr(options, name)):
-            raise InputError(f"--{flag} is for models")
-        return entries
-    from rlens_tvm.models.compiling import model_entries
-
-    return entries + [entry for model in models for entry in model_entries(model, options)]
 
 
 def tune_each(
     entries: Sequence[Entry], options: Options, *, quiet: bool = False, for_bench: bool = False
 ) -> Generator[Result, None, None]:
     """Yields a result for each key and workload, unless it is interrupted."""
-    require_sense(entries, options)
-    policies = Policies(options.policy)
+    backend = require_sense(entries, options)
+    policies = POLICIES[backend.kind](options.policy)
+    must_run = for_bench or options.require_gpu or bool(options.tracker)
     with ExitStack() as stack:
         builder = stack.enter_context(closing(Builder(options.timeout)))
         comparison = stack.enter_context(closing(LibraryComparison()))
@@ -134,12 +58,15 @@ def tune_each(
                 missing += [_not_tuned(entry, key, options, str(error)) for entry in entries]
                 continue
             stack.callback(pool.close)
-            ready.append((pool, tasks := prepare(entries, options, pool.device, builder)))
+            ready.append(
+                (pool, tasks := prepare(entries, options, pool.device, builder, must_run=must_run))
+            )
             for task in tasks:
                 policies.require_fit(task.target)
-            if not pool.device.gpu and tasks[0].target.gpu and not quiet:
+            if not backend.processor(pool.device) and not quiet:
                 archs = ", ".join(dict.fromkeys(task.target.mcpu for task in tasks))
-                print(f"no GPU found: nothing will be timed; building for {archs}", file=sys.stderr)
+                absent = f"no {backend.chip} found: nothing will be timed"
+                print(f"{absent}; building for {archs}", file=sys.stderr)
             if for_bench and not pool.device.is_this_machine:
                 raise InputError(f"bench runs the libraries here, but {quote(key)} is elsewhere")
         for problem in dict.fromkeys(result.error for result in missing if ready):
@@ -149,10 +76,10 @@ def tune_each(
         for pool, tasks in ready:
             prepare_folder(options.out)
             store = stack.enter_context(closing(Store(options.store)))
-            judge = (
+            compare = (
                 comparison.add_library if pool.device.is_this_machine and not for_bench else None
             )
-            context = TuningContext(options, store, builder, pool, pool.device, policies, judge)
+            context = TuningContext(options, store, builder, pool, pool.device, policies, compare)
             tasks, seconds = _with_budgets(tasks, options, quiet)
             for number, task in enumerate(tasks, start=1):
                 result = _tune_one(_for_layer(context, task, seconds), task, bar)
@@ -191,25 +118,24 @@ def _for_layer(context: TuningContext, task: Task, seconds: dict[Entry, float]) 
 
 
 def _tune_one(context: TuningContext, task: Task, bar: ProgressBar) -> Result:
-    if task.target.gpu and not context.device.gpu:
+    if not backend_of(task.target).processor(context.device):
         bench = CandidateBuilder(context.builder, task.workload, task.target)
         publisher = Publisher(bench, context.device, context.options, task.fixed)
         return Result._of(survey(publisher, context.policies, context.store))
     bar.begin(str(task.workload))
     job = Job(context, task.workload, task.target, task.fixed)
-    result = job.run(bar.update)
+    result = job.run(lambda search: bar.update(len(search.trials), search.progress))
     bar.end()
     return Result._of(result, job.search.trials)
 
 
 def _not_tuned(entry: Entry, key: str, options: Options, error: str | None) -> Result:
+    backend = backend_of(target_request(entry, options))
     return Result(
         status="device_lost",
         workload=str(entry.workload),
         threads=options.threads,
-        target={"kind": "cuda", "arch": None}
-        if target_request(entry, options).cuda
-        else {"kind": "llvm", "mcpu": None},
+        target={"kind": backend.kind, backend.chip_field: None},
         device={"key": key, **dict.fromkeys(("arch", "cpu", "emulated"))},
         error=error,
     )

@@ -13,13 +13,15 @@ from rlens_tvm.ir.timing import Failure, Timing
 from rlens_tvm.policy.base import Policy
 from rlens_tvm.tuning import finals
 from rlens_tvm.tuning.fixed_kernel import FixedKernel
-from rlens_tvm.tuning.runner import Candidate
+from rlens_tvm.tuning.runner import Candidate, Runner
 
 SEARCH = Effort(rounds=4, seconds=0.01)
 RUN_OFF = Effort(rounds=4, seconds=0.04)
 
 
-def score(kernel: FixedKernel, policy: Policy, marks: Sequence[int]) -> Iterator[dict[str, Any]]:
+def score(
+    kernel: FixedKernel[Runner], policy: Policy, marks: Sequence[int]
+) -> Iterator[dict[str, Any]]:
     """What the policy has gained after each of `marks` trials, on samples that chose nothing.
 
     Its first try is scored whatever it gives, as a compile with no device would have to use it.
@@ -41,7 +43,9 @@ def score(kernel: FixedKernel, policy: Policy, marks: Sequence[int]) -> Iterator
             began = time.monotonic() - spent
 
 
-def _try(kernel: FixedKernel, hints: Hints, found: dict[str, tuple[float, Hints]]) -> float | None:
+def _try(
+    kernel: FixedKernel[Runner], hints: Hints, found: dict[str, tuple[float, Hints]]
+) -> float | None:
     if isinstance(built := kernel.build(hints), Failure):
         return None
     if built.code_hash not in found:
@@ -50,14 +54,14 @@ def _try(kernel: FixedKernel, hints: Hints, found: dict[str, tuple[float, Hints]
     return found[built.code_hash][0]
 
 
-def _run_off(kernel: FixedKernel, found: dict[str, tuple[float, Hints]]) -> Hints:
+def _run_off(kernel: FixedKernel[Runner], found: dict[str, tuple[float, Hints]]) -> Hints:
     leaders = sorted(found.values(), key=lambda pair: -pair[0])[: finals.FINALISTS - 1]
     outcomes = {hints: kernel.time(hints, RUN_OFF) for _, hints in leaders if hints}
     speeds = {hints: t.speedup for hints, t in outcomes.items() if isinstance(t, Timing)}
     return max([STOCK, *speeds], key=lambda hints: speeds.get(hints, 1.0))
 
 
-def _first_try(kernel: FixedKernel, hints: Hints) -> dict[str, Any]:
+def _first_try(kernel: FixedKernel[Runner], hints: Hints) -> dict[str, Any]:
     whole = _retimed(kernel, hints)
     bare = Hints.of(*(replace(advice, regalloc=()) for advice in hints.functions))
     has_ranges = any(advice.regalloc for advice in hints.functions)
@@ -67,7 +71,7 @@ def _first_try(kernel: FixedKernel, hints: Hints) -> dict[str, Any]:
     }
 
 
-def _retimed(kernel: FixedKernel, hints: Hints) -> dict[str, Any]:
+def _retimed(kernel: FixedKernel[Runner], hints: Hints) -> dict[str, Any]:
     built = kernel.build(hints)
     if not isinstance(built, Failure) and built.code == kernel.stock.code:
         return {"speedup": 1.0, "interval": (1.0, 1.0)}

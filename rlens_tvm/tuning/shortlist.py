@@ -1,16 +1,15 @@
-"""CUDA candidates that are chosen with no GPU to time them on."""
+"""Candidates that are chosen with no processor to time them on, as when there is no GPU."""
 
 import time
 from typing import Any
 
 from rlens_tvm.backends import catalog
 from rlens_tvm.backends.built import Built
-from rlens_tvm.backends.cuda.pressure import log_speed
-from rlens_tvm.backends.cuda.template import GpuTemplate
 from rlens_tvm.ir.decisions import Schedule
 from rlens_tvm.ir.result import Result
 from rlens_tvm.ir.timing import Failure, Fault, Trial
 from rlens_tvm.policy.policies import Policies
+from rlens_tvm.tuning.fixed_kernel import FixedKernel
 from rlens_tvm.tuning.options import Options
 from rlens_tvm.tuning.publishing import Publisher, run_key
 from rlens_tvm.tuning.ranking import Ranking
@@ -33,7 +32,7 @@ def shortlist(
 ) -> Shortlist:
     """The default or fixed schedule, the pressure model's favourites, then hints for the best."""
     deadline = time.monotonic() + options.seconds
-    ranking = Ranking(list(catalog.templates(bench.workload, bench.target, 1)), 1, options.seed)
+    ranking = Ranking(catalog.templates(bench.workload, bench.target, 1), 1, options.seed)
     hinting = policies.name != "stock"
     found: Shortlist = {}
     schedule: Schedule | None = fixed or ranking.default
@@ -45,7 +44,10 @@ def shortlist(
         untimed = Failure(Fault.BUILD, "not measured")
         schedule = ranking.propose([Trial(c.schedule, None, untimed) for c in found])
     for stock, built in best_ranked(bench, found) if hinting else ():
-        policy, codes = policies.for_gpu(built, options.seed), {built.code_hash}
+        policy, codes = (
+            policies.make(FixedKernel(bench, stock.schedule), options.seed),
+            {built.code_hash},
+        )
         while len(found) < count and time.monotonic() < deadline and (hints := policy.act()):
             hinted = bench.build(candidate := stock._replace(hints=hints))
             if isinstance(hinted, Built) and hinted.code_hash not in codes:
@@ -61,25 +63,25 @@ def best_ranked(bench: CandidateBuilder, found: Shortlist) -> list[tuple[Candida
 
     def speed(pair: tuple[Candidate, Built]) -> float:
         template = catalog.instantiate(bench.workload, bench.target, pair[0].schedule)
-        assert isinstance(template, GpuTemplate)
-        return log_speed(template, pair[1].registers.hot_pressure)
+        return template.log_speed(pair[1].registers.hot_pressure)
 
     stock = [(c, built) for c, built in found.items() if isinstance(built, Built) and not c.hints]
     return sorted(stock, key=speed, reverse=True)
 
 
 def survey(publisher: Publisher, policies: Policies, store: Store) -> Result:
-    """What `tune` does without a GPU. Hints are shown but not kept, since nothing confirms them."""
+    """What `tune` does then. Hints are shown but not kept, since nothing confirms them."""
     bench, options, fixed = publisher.bench, publisher.options, publisher.fixed
     count = options.trials or SURVEYED
     unusual = {"untimed": [count, options.budget], "schedule": fixed and str(fixed)}
-    key = run_key(bench, publisher.device, options, policies.name_for(bench.target), unusual)
+    key = run_key(bench, publisher.device, options, policies.name, unusual)
     if (stored := store.last_result(run := store.run(key))) and stored.schedule:
         winner = Candidate(Schedule.from_canonical(stored.schedule))
         return publisher.ship(winner, bench.build(winner), stored)
     found = shortlist(bench, policies, options, fixed, count)
     winner, built = next(iter(best_ranked(bench, found) or found.items()))
-    note = "there is no GPU: it was ranked by a model, and has been neither run nor timed"
+    chip = catalog.backend_of(bench.target).chip
+    note = f"there is no {chip}: it was ranked by a model, and has been neither run nor timed"
     rows = [_describe(*pair) for pair in found.items()]
     result = publisher.result("ok", trials=len(found), notes=[note], candidates=rows)
     if (result := publisher.ship(winner, built, result)).status == "ok":

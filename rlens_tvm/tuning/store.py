@@ -5,11 +5,12 @@ import sqlite3
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, fields
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from rlens_tvm.ir.decisions import Hints, Schedule
+from rlens_tvm.ir.records import RunKey, StoredRun
 from rlens_tvm.ir.result import Result
 from rlens_tvm.ir.timing import Clock, Failure, Fault, Registers, Round, Tie, Timing, Trial
 from rlens_tvm.support.errors import InputError, quote
@@ -51,29 +52,6 @@ _SUMMARY = {
     "rounds": "NULL",
     "hints": """CASE WHEN length(hints) > 60 THEN '{"allocator": "unread"}' ELSE hints END""",
 }
-
-
-@dataclass(frozen=True)
-class RunKey:
-    """Everything that a stored time depends on. A run that differs in any of it starts afresh."""
-
-    workload: str
-    target: str
-    cpu: str
-    device_key: str
-    threads: int
-    llvm: str
-    templates: str
-    policy: str
-    seed: int
-    options: str
-
-
-class StoredRun(NamedTuple):
-    id: int
-    key: RunKey
-    trials: list[Trial]
-    result: Result | None
 
 
 class Store:
@@ -149,14 +127,11 @@ class Store:
             for row in self._query("SELECT * FROM runs ORDER BY id")
         ]
 
-    def results(
-        self, workload: str, threads: int, llvm: str, templates: str
-    ) -> list[tuple[str, Result]]:
-        """Each run's target and newest result, the newest run first."""
-        values = {"workload": workload, "threads": threads, "llvm": llvm, "templates": templates}
-        where = " AND ".join(f"{column} = :{column}" for column in values)
-        runs = self._query(f"SELECT id, target FROM runs WHERE {where} ORDER BY id DESC", values)
-        return [(run["target"], last) for run in runs if (last := self.last_result(run["id"]))]
+    def keys(self, workload: str, threads: int) -> dict[int, RunKey]:
+        """Of the runs on that workload, the newest first."""
+        query = "SELECT * FROM runs WHERE workload = :workload AND threads = :threads"
+        rows = self._query(f"{query} ORDER BY id DESC", {"workload": workload, "threads": threads})
+        return {row["id"]: _read_key(row) for row in rows}
 
     def merge(self, sources: Sequence["Store"]) -> Counter[str]:
         """Adds what it does not have yet, all or nothing. Returns the new rows, by table."""

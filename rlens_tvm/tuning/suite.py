@@ -4,7 +4,8 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from rlens_tvm.ops.workload import KINDS, UserSchedule, parse_workload
+from rlens_tvm.ops.operators import OPERATORS, parse_workload
+from rlens_tvm.ops.user_schedule import UserSchedule
 from rlens_tvm.support.errors import InputError, quote
 from rlens_tvm.tuning.config import Entry, parse_config
 
@@ -17,7 +18,7 @@ def _is_spec(source: Source) -> bool:
     """Whether to read `source` as a spec. A misspelt spec is one too, so that its error helps."""
     if not isinstance(source, str) or os.path.exists(source):
         return False
-    return ":" in source or "=" in source or source.strip().lower() in KINDS
+    return ":" in source or "=" in source or source.strip().lower() in OPERATORS
 
 
 def _is_schedule(source: Source) -> bool:

@@ -3,31 +3,21 @@
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import replace
 from typing import NamedTuple
 
 from rlens_tvm.backends import catalog
+from rlens_tvm.backends.base import Backend, TargetRequest, UnfitDevice
 from rlens_tvm.backends.builder import Builder
-from rlens_tvm.backends.cpu.templates.winograd import Winograd
-from rlens_tvm.backends.cuda.nvrtc import nvrtc_version
-from rlens_tvm.backends.targets import (
-    TargetRequest,
-    UnfitDevice,
-    absent_gpu,
-    choose_target,
-    parse_gpu_arch,
-    parse_target,
-)
+from rlens_tvm.backends.catalog import backend_of
+from rlens_tvm.backends.targets import choose_target, parse_cpu_target, parse_target
 from rlens_tvm.farm import loopback
 from rlens_tvm.farm.harness import Harness
 from rlens_tvm.farm.pool import Pool
 from rlens_tvm.farm.wire import Address, parse_address
 from rlens_tvm.ir.decisions import Schedule
-from rlens_tvm.ir.gpu import FAST_MATH
 from rlens_tvm.ir.target import Device, Target
-from rlens_tvm.ops.function import Function
 from rlens_tvm.ops.reference import MAX_REDUCTION
-from rlens_tvm.ops.workload import KINDS, UserSchedule, Workload
+from rlens_tvm.ops.workload import Workload
 from rlens_tvm.support.errors import FarmError, InputError, quote
 from rlens_tvm.tuning.config import Entry
 from rlens_tvm.tuning.fixed_kernel import FixedKernel
@@ -35,7 +25,7 @@ from rlens_tvm.tuning.options import Options
 from rlens_tvm.tuning.ranking import Ranking
 from rlens_tvm.tuning.runner import Runner
 
-_GPU_FLAGS = ("arch", "require_gpu", "fast_math")
+_BACKEND_FLAGS = {"arch", "require_gpu", "fast_math"}
 
 
 class Task(NamedTuple):
@@ -49,38 +39,26 @@ class Task(NamedTuple):
 
 def target_request(entry: Entry, options: Options) -> TargetRequest:
     request = parse_target(entry.target or options.target)
-    if not request.cuda:
-        for flag in (name for name in _GPU_FLAGS if getattr(options, name)):
-            raise InputError(f"--{flag.replace('_', '-')} needs --target cuda")
-        return request
-    arch = request.mcpu if options.arch is None else parse_gpu_arch(options.arch)
-    if request.mcpu not in (None, arch):
-        raise InputError(f"--arch is {arch}, but the target says {request.mcpu}")
-    return replace(request, mcpu=arch, mattr=(FAST_MATH,) if options.fast_math else request.mattr)
+    return backend_of(request).with_flags(request, options.model_dump(include=_BACKEND_FLAGS))
 
 
-def require_sense(entries: Sequence[Entry], options: Options) -> None:
+def require_sense(entries: Sequence[Entry], options: Options) -> Backend:
     """Finds what is wrong whatever the device is, before anything slow is started."""
     if options.tracker:
         parse_address(options.tracker)
-    if len(kinds := {target_request(entry, options).cuda for entry in entries}) > 1:
+    backend, *others = {backend_of(target_request(entry, options)) for entry in entries}
+    if others:
         raise InputError("some kernels are for CUDA and some for CPUs; give them in two runs")
-    if on_gpu := True in kinds:
-        nvrtc_version()
-        if options.threads > 1:
-            raise InputError("--threads is for CPUs; a CUDA schedule has its own")
     for entry in entries:
-        if entry.workload.kind in KINDS and entry.workload.reduction > MAX_REDUCTION:
-            raise InputError(f"{entry.workload} is over the limit of {MAX_REDUCTION:,} terms a sum")
-        if on_gpu and isinstance(entry.workload, UserSchedule | Function):
-            raise InputError(
-                f"--target cuda takes matmul, conv2d and softmax, not {quote(entry.workload)}"
-            )
-        if (fixed := fixed_schedule(entry, options)) is None:
-            continue
-        if fixed.family == Winograd.family and not options.winograd:
-            raise InputError("--schedule names winograd, which --no-winograd turns off")
-        catalog.family_for(entry.workload, fixed, on_gpu)
+        backend.require_sense(workload := entry.workload, options.threads)
+        if workload.language == "template" and workload.reduction > MAX_REDUCTION:
+            raise InputError(f"{workload} is over the limit of {MAX_REDUCTION:,} terms a sum")
+        fixed = fixed_schedule(entry, options)
+        if fixed and catalog.FAMILIES[fixed.family].rounds_more and not options.winograd:
+            raise InputError(f"--schedule names {fixed.family}, which --no-winograd turns off")
+        if fixed:
+            catalog.family_for(workload, fixed, backend.kind)
+    return backend
 
 
 @contextmanager
@@ -103,16 +81,16 @@ def open_pool(
     def fits(device: Device) -> bool:
         for request in requests:
             with suppress(UnfitDevice):
-                return bool(choose_target(request, device, builder.llc))
+                return bool(choose_target(request, device, builder))
         return False
 
     limits = {"longest": options.timeout + 1, "wait": options.wait}
-    on_gpu = any(request.cuda for request in requests)
+    on_gpu = any(backend_of(request).on_gpu for request in requests)
     return Pool(tracker, key, **limits, cores=options.threads, on_gpu=on_gpu, fits=fits)
 
 
 def prepare(
-    entries: Sequence[Entry], options: Options, device: Device, builder: Builder
+    entries: Sequence[Entry], options: Options, device: Device, builder: Builder, *, must_run: bool
 ) -> list[Task]:
     """A config file may list kernels for several CPUs; those that this one cannot run drop out."""
     if options.threads > device.cores:
@@ -122,7 +100,7 @@ def prepare(
     targets: dict[str, Target] = {}
     for name, first in {entry.target or options.target: entry for entry in entries}.items():
         try:
-            targets[name] = _target(target_request(first, options), options, device, builder)
+            targets[name] = _target(target_request(first, options), must_run, device, builder)
         except UnfitDevice as error:
             left_out = sum(entry.target == name for entry in entries)
             if not left_out or len(entries) == left_out:
@@ -136,8 +114,9 @@ def prepare(
     if not tasks:
         raise InputError(f"{quote(device.key)} can run none of the kernels")
     for task in tasks:
-        needed, gpu = sum(t.nbytes for t in task.workload.tensors), task.target.gpu
-        if 0 < (have := min(device.memory_bytes, (gpu or device).memory_bytes)) < needed:
+        needed = sum(tensor.nbytes for tensor in task.workload.tensors)
+        processor = backend_of(task.target).processor(device)
+        if processor and 0 < (have := processor.memory_bytes) < needed:
             raise InputError(
                 f"{task.workload} needs {needed / 2**30:,.1f} GiB of memory, "
                 f"but {quote(device.key)} has {have / 2**30:,.1f} GiB"
@@ -145,30 +124,24 @@ def prepare(
     return tasks
 
 
-def _target(request: TargetRequest, options: Options, device: Device, builder: Builder) -> Target:
-    if not request.cuda or device.gpu:
-        return choose_target(request, device, builder.llc)
-    if options.require_gpu or options.tracker:
-        raise FarmError(f"the CUDA driver finds no GPU on {quote(device.key)}")
-    return absent_gpu(request)
+def _target(request: TargetRequest, must_run: bool, device: Device, builder: Builder) -> Target:
+    if (backend := backend_of(request)).processor(device):
+        return choose_target(request, device, builder)
+    if must_run:
+        raise FarmError(f"the driver finds no {backend.chip} on {quote(device.key)}")
+    return backend.offline_target(request, builder)
 
 
 class OpenKernels(NamedTuple):
     device: Device
     tasks: list[Task]
-    kernels: list[FixedKernel]
+    kernels: list[FixedKernel[Runner]]
 
 
 @contextmanager
-def open_kernels(
-    entries: Sequence[Entry], options: Options, *, gpu_too: bool = False
-) -> Iterator[OpenKernels]:
+def open_kernels(entries: Sequence[Entry], options: Options) -> Iterator[OpenKernels]:
     """Each entry with its schedule fixed, or else with its default one, on one kind of device."""
     require_sense(entries, options)
-    if any(target_request(entry, options).cuda for entry in entries):
-        if not gpu_too:
-            raise InputError("this is for LLVM's hints; CUDA's policy learns as tune runs")
-        options = options.model_copy(update={"require_gpu": True})
     if len(set(options.key)) > 1:
         raise InputError("hints are measured on one kind of device at a time; give one --key")
     with ExitStack() as stack:
@@ -177,16 +150,21 @@ def open_kernels(
         tracker, (key,) = stack.enter_context(open_farm(options))
         pool = stack.enter_context(closing(open_pool(tracker, key, entries, options, builder)))
         device = pool.device
-        tasks, kernels = prepare(entries, options, device, builder), []
+        tasks, kernels = prepare(entries, options, device, builder, must_run=True), []
         for _, workload, target, fixed in tasks:
             harness = Harness(pool, workload, options.threads, options.timeout)
             if fixed is None:
-                templates = list(catalog.templates(workload, target, options.threads))
+                templates = catalog.templates(workload, target, options.threads)
                 fixed = Ranking(templates, options.threads, options.seed).default
             kernels.append(
                 FixedKernel(Runner(builder, harness, workload, target, options.seed), fixed)
             )
         yield OpenKernels(device, tasks, kernels)
+
+
+def require_llvm_hints(entries: Sequence[Entry], options: Options) -> None:
+    for name in {entry.target or options.target for entry in entries}:
+        parse_cpu_target(name, "this is for LLVM's hints; CUDA's policy learns as tune runs")
 
 
 def fixed_schedule(entry: Entry, options: Options) -> Schedule | None:

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
@@ -17,36 +16,25 @@ from rlens_tvm.policy.network import initial_weights
 from rlens_tvm.policy.rewards import Reward, Score, find_reward
 from rlens_tvm.support.errors import InputError, quote
 from rlens_tvm.support.interrupts import interruptible, uninterrupted
-from rlens_tvm.tuning.options import Options, TrainingOptions, prepare_folder
+from rlens_tvm.tuning.options import DEVICE, TRAIN, Options, TrainingOptions, prepare_folder, takes
 from rlens_tvm.tuning.runner import Candidate
 from rlens_tvm.tuning.store import Store
 from rlens_tvm.tuning.suite import Source, as_sources, read_entries
-from rlens_tvm.tuning.tasks import open_kernels
+from rlens_tvm.tuning.tasks import open_kernels, require_llvm_hints
 from rlens_tvm.tuning.trial_cache import TrialCache
 from rlens_tvm.views.progress import print_iteration
 
 POLICY, CHECKPOINT, LOG = "policy.safetensors", "checkpoint.safetensors", "log.jsonl"
 
 
+@takes(Options, f"{DEVICE} db")
 def make_env(
-    workloads: Source | Sequence[Source],
-    reward: str | Score = "cycles",
-    *,
-    target: str = "llvm",
-    tracker: str | None = None,
-    key: str | None = None,
-    db: str | os.PathLike[str] | None = None,
-    threads: int = 1,
-    seed: int = 0,
-    timeout: float = 60.0,
-    wait: float = 60.0,
+    workloads: Source | Sequence[Source], reward: str | Score = "cycles", *, options: Options
 ) -> HintEnv:
     """A gymnasium environment over the workloads' hints. Close it to end its helpers.
 
     `reward` is "cycles", "spills", "ilp", or a function from a `Measurement` to a number.
     """
-    given = {k: v for k, v in locals().items() if k not in ("workloads", "reward")}
-    options = Options.checked(**given)
     return _open_env(as_sources(workloads), find_reward(reward), options, options.db)[0]
 
 
@@ -56,6 +44,7 @@ def _open_env(
     entries = read_entries(sources)
     if not entries:
         raise InputError("give at least one workload")
+    require_llvm_hints(entries, options)
     with ExitStack() as stack:
         device, _, kernels = stack.enter_context(open_kernels(entries, options))
         if reward.timed and device.emulated:
@@ -70,36 +59,18 @@ def _open_env(
         return HintEnv(kernels, reward, trial_cache.time, stack.pop_all().close), trial_cache
 
 
+@takes(TrainingOptions, TRAIN)
 def train_policy(
     config: Source | Sequence[Source],
     *,
-    n: int = 100,
-    b: int = 256,
-    e: int = 1,
-    rtg: bool = False,
-    dna: bool = False,
-    exp_name: str = "policy",
     reward: str | Score = "cycles",
-    epochs: int = 8,
-    imitate: bool = True,
-    one_target: bool = False,
-    out: str | os.PathLike[str] = "rlens-out",
-    target: str = "llvm",
-    tracker: str | None = None,
-    key: str | None = None,
-    db: str | os.PathLike[str] | None = None,
-    threads: int = 1,
-    seed: int = 0,
-    timeout: float = 60.0,
-    wait: float = 60.0,
     quiet: bool = False,
+    options: TrainingOptions,
 ) -> list[Path]:
     """The `train` command as a function. Returns the policy file of each experiment.
 
     After Ctrl-C, the same call goes on from the last finished iteration.
     """
-    given = {k: v for k, v in locals().items() if k not in ("config", "reward", "quiet")}
-    options = TrainingOptions.checked(**given)
     with interruptible():
         for figures in train_each(as_sources(config), find_reward(reward), options):
             if not quiet:
@@ -116,7 +87,7 @@ def train_each(
         from rlens_tvm.policy.training import Method, train
 
         method = Method(options.b, options.epochs, options.rtg, not options.dna, options.imitate)
-        cpus = {kernel.runner.target.mcpu for kernel in env.kernels}
+        cpus = {kernel.stock.lowered.target.mcpu for kernel in env.kernels}
         if options.one_target and len(cpus) > 1:
             raise InputError(f"--one-target needs one CPU, but the kernels are for {len(cpus)}")
         codes = "".join(kernel.stock.code_hash for kernel in env.kernels)

@@ -9,6 +9,7 @@ from rlens_tvm.ir.timing import Failure, Tie, Timing, Trial
 from rlens_tvm.tuning.fixed_kernel import FixedKernel
 from rlens_tvm.tuning.options import Options
 from rlens_tvm.tuning.publishing import run_key
+from rlens_tvm.tuning.runner import Runner
 from rlens_tvm.tuning.store import Store
 
 # Many rough rewards teach more than a few exact ones.
@@ -19,9 +20,9 @@ class TrialCache:
     def __init__(self, store: Store | None, device: Device, options: Options) -> None:
         self.policy = "environment"  # stored with each trial
         self._store, self._device, self._options = store, device, options
-        self._known: dict[FixedKernel, tuple[int, dict[str, Timing | Failure]]] = {}
+        self._known: dict[FixedKernel[Runner], tuple[int, dict[str, Timing | Failure]]] = {}
 
-    def time(self, kernel: FixedKernel, hints: Hints) -> Timing | Failure:
+    def time(self, kernel: FixedKernel[Runner], hints: Hints) -> Timing | Failure:
         began = time.monotonic()
         if isinstance(built := kernel.build(hints), Failure):
             return built
@@ -33,7 +34,7 @@ class TrialCache:
                 self._store.add_trial(run, Trial(kernel.schedule, hints, outcome, *facts))
         return outcomes[built.code_hash]
 
-    def _open(self, kernel: FixedKernel) -> tuple[int, dict[str, Timing | Failure]]:
+    def _open(self, kernel: FixedKernel[Runner]) -> tuple[int, dict[str, Timing | Failure]]:
         run, trials = 0, []
         if self._store:
             fixed = {"schedule": str(kernel.schedule)}

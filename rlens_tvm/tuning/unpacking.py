@@ -19,7 +19,8 @@ from rlens_tvm.ir.decisions import Hints
 from rlens_tvm.ir.result import Result
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ir.timing import Failure, Fault, Registers, Timing, Trial
-from rlens_tvm.ops.workload import Workload, parse_workload
+from rlens_tvm.ops.operators import parse_workload
+from rlens_tvm.ops.workload import Workload
 from rlens_tvm.support.errors import FarmError, InputError, quote
 from rlens_tvm.tuning import finals
 from rlens_tvm.tuning.options import Options, prepare_folder

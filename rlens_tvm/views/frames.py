@@ -6,9 +6,9 @@ from typing import Any
 
 import pandas as pd
 
+from rlens_tvm.ir.records import RunKey, StoredRun
 from rlens_tvm.ir.result import Result, chip, gains
 from rlens_tvm.ir.timing import Registers, Tie, Timing, Trial, over_default
-from rlens_tvm.tuning.store import RunKey, StoredRun
 
 _RUN = ["run", *("search_policy" if f.name == "policy" else f.name for f in fields(RunKey))]
 _TRIAL = [

@@ -10,9 +10,9 @@ from markupsafe import Markup
 
 from rlens_tvm.ir.loop_code import LoopCode
 from rlens_tvm.ir.measurement import Measurement
+from rlens_tvm.ir.records import StoredRun
 from rlens_tvm.ir.result import Result, chip
 from rlens_tvm.ir.timing import Trial, over_default
-from rlens_tvm.tuning.store import StoredRun
 from rlens_tvm.views import cells, plots
 
 MAX_DRAWN = 8  # runs with figures on one page, at up to a second each; tables list them all

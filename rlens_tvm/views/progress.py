@@ -8,8 +8,6 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn, track
 from rich.table import Column
 
-from rlens_tvm.tuning.loop import Search
-
 T = TypeVar("T")
 
 
@@ -50,10 +48,10 @@ class ProgressBar:
         self._progress.start()
         self._task = self._progress.add_task(title, total=1, status="")
 
-    def update(self, search: Search) -> None:
+    def update(self, trials: int, progress: float) -> None:
         assert self._task is not None
-        status = f"{len(search.trials)} trials"  # and no gain, since none is confirmed yet
-        self._progress.update(self._task, completed=search.progress, status=status, refresh=True)
+        status = f"{trials} trials"  # and no gain, since none is confirmed yet
+        self._progress.update(self._task, completed=progress, status=status, refresh=True)
         if self._cell:
             self._cell.update(self._progress)
 

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rlens_tvm.backends.cpu.llc import Defined
+from rlens_tvm.backends.llc import Defined
+from rlens_tvm.ir.dtypes import DType
 from rlens_tvm.ops.function import Argument, Function
-from rlens_tvm.ops.workload import ITEM_BYTES
 from rlens_tvm.support.errors import InputError, quote
 
-_FLOATS = {"float16": "half", "float32": "float", "float64": "double"}
-_RESULTS = {ir: dtype for dtype, ir in _FLOATS.items()} | {"void": "", "i1": "uint8"}
-_RESULTS |= {f"i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)}
+_RESULTS: dict[str, DType | None] = {d.llvm: d for d in DType if not d.startswith("uint")}
+_RESULTS |= {"void": None, "i1": DType.UINT8}
 _LISTED = 20
 
 
@@ -33,7 +32,7 @@ def find(function: Function, defined: Sequence[Defined]) -> Defined:
     return found[0]
 
 
-def result_dtype(callee: Defined) -> str:
+def result_dtype(callee: Defined) -> DType | None:
     return _RESULTS[callee.result]
 
 
@@ -54,18 +53,16 @@ def _require_match(function: Function, callee: Defined) -> None:
 
 
 def _ir_type(argument: Argument) -> str:
-    if argument.shape:
-        return "ptr"
-    return _FLOATS.get(argument.dtype, f"i{8 * ITEM_BYTES[argument.dtype]}")
+    return "ptr" if argument.shape else argument.dtype.llvm
 
 
 def _number(argument: Argument, kind: str) -> str:
-    if argument.dtype in _FLOATS:
+    if argument.dtype.is_float:
         with np.errstate(over="ignore"):
             exact = float(np.array(argument.value, argument.dtype))
         return f"{kind} 0x{struct.pack('>d', exact).hex()}"
     widened = "signext" if argument.dtype.startswith("int") and kind != "i1" else "zeroext"
-    return f"{kind} {widened if ITEM_BYTES[argument.dtype] < 4 else ''} {argument.value}"
+    return f"{kind} {widened if argument.dtype.nbytes < 4 else ''} {argument.value}"
 
 
 def entry_points(function: Function, callee: Defined, pack: str, run: str) -> str:

@@ -8,8 +8,9 @@ from typing import Any
 from tvm import tirx
 
 from rlens_tvm.backends.statements import Index, Pointer, Statements, pointer_type
+from rlens_tvm.ir.dtypes import FLOAT32, DType
 from rlens_tvm.ir.target import Target
-from rlens_tvm.ops.workload import Tensor
+from rlens_tvm.ir.tensor import Tensor
 
 __all__ = ["Arguments", "Cell", "Code", "Index", "Pointer", "Vector"]
 
@@ -52,7 +53,7 @@ def _map_parameters(arguments: Sequence[Any], change: Callable[[Any], Any]) -> l
 
 
 class Code(Statements):
-    """A module under construction. Arithmetic is float32; float16 exists only in memory."""
+    """A module under construction. Arithmetic is float32; narrower types exist only in memory."""
 
     def __init__(self, target: Target) -> None:
         super().__init__("int64")
@@ -71,14 +72,14 @@ class Code(Statements):
     # Functions
 
     @contextmanager
-    def entry(self, name: str, tensors: Sequence[Tensor], packed: str) -> Iterator[Arguments]:
+    def entry(self, name: str, tensors: Sequence[Tensor], packed: DType) -> Iterator[Arguments]:
         """Defines `pack` or `run`. `packed` is the element type of the packed weights."""
-        kinds = ["uint64", packed, "float32", None, None]
+        kinds = [DType.UINT64, packed, FLOAT32, None, None]
         with self._function(name, kinds) as (table, packed_weights, scratch, thread, threads):
             self._scratch = scratch
             pointers = []
             for number, tensor in enumerate(tensors):
-                address = tirx.reinterpret(pointer_type(tensor.dtype), table.buffer[number])
+                address = tirx.reinterpret(pointer_type(tensor.dtype.storage), table.buffer[number])
                 pointers.append(self._declare(self.let(address), tensor.dtype))
             named = {t.name: pointer for t, pointer in zip(tensors, pointers, strict=True)}
             optional = named.get("bias"), named.get("residual")
@@ -145,7 +146,7 @@ class Code(Statements):
     def first_lanes(self, value: Vector, count: int, other: Vector) -> Vector:
         return value if count >= self.lanes else tirx.Select(self._mask(count), value, other)
 
-    def constant(self, value: float, dtype: str = "float32") -> Vector:
+    def constant(self, value: float, dtype: str = FLOAT32.storage) -> Vector:
         return tirx.Broadcast(tirx.const(value, dtype), self.lanes)
 
     def fma(self, a: Vector, b: Vector, c: Vector) -> Vector:
@@ -171,7 +172,7 @@ class Code(Statements):
     # Memory
 
     def stack(self, elements: int) -> Pointer:
-        return Pointer(self._allocate(elements, "float32"), "float32")
+        return Pointer(self._allocate(elements, FLOAT32.storage), FLOAT32)
 
     def load(self, source: Pointer, count: int | None = None, skip: int = 0) -> Vector:
         """One vector. Lanes below `skip` and from `count` on are zero, and not read from memory."""
@@ -181,18 +182,18 @@ class Code(Statements):
         if count == self.lanes and skip <= 0:
             value = tirx.BufferLoad(source.buffer, [self._ramp(source)])
         else:
-            zero = self.constant(0, source.dtype)
+            zero = self.constant(0, source.dtype.storage)
             value = tirx.call_llvm_intrin(
                 zero.ty, "llvm.masked.load", self._address(source), self._mask(count, skip), zero
             )
-        return self.let(self._convert(value, source.dtype, "float32"))
+        return self.let(self._convert(value, source.dtype, FLOAT32))
 
     def broadcast(self, source: Pointer) -> Vector:
         value = tirx.BufferLoad(source.buffer, [self._index(source.offset)])
-        return self.let(self._convert(tirx.Broadcast(value, self.lanes), source.dtype, "float32"))
+        return self.let(self._convert(tirx.Broadcast(value, self.lanes), source.dtype, FLOAT32))
 
     def store(self, to: Pointer, value: Vector, count: int | None = None) -> None:
-        value = self._convert(value, "float32", to.dtype)
+        value = self._convert(value, FLOAT32, to.dtype)
         if count is None or count >= self.lanes:
             self.add(tirx.BufferStore(to.buffer, value, [self._ramp(to)]))
         else:
@@ -204,7 +205,7 @@ class Code(Statements):
         arguments = self._address(at), 0, 4 - level, 1
         self.add(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", *arguments)))
 
-    def _convert(self, value: Vector, have: str, want: str) -> Vector:
+    def _convert(self, value: Vector, have: DType, want: DType) -> Vector:
         return value if have == want else tirx.Cast(f"{want}x{self.lanes}", value)
 
     def _ramp(self, pointer: Pointer) -> Any:
@@ -215,9 +216,11 @@ class Code(Statements):
         return tirx.And(lane >= self.constant(skip, "int32"), lane < self.constant(count, "int32"))
 
     @contextmanager
-    def _function(self, name: str, kinds: Sequence[str | None]) -> Iterator[list[Any]]:
+    def _function(self, name: str, kinds: Sequence[DType | None]) -> Iterator[list[Any]]:
         """Defines a function. Each kind is a pointer's element type, or None for an index."""
-        variables = [tirx.Var("a", pointer_type(kind) if kind else "int64") for kind in kinds]
+        variables = [
+            tirx.Var("a", pointer_type(kind.storage) if kind else "int64") for kind in kinds
+        ]
         self._blocks.append([])
         yield [
             self._declare(variable, kind) if kind else variable

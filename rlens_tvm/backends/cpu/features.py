@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from rlens_tvm.backends.cpu.llc import Llc
+from rlens_tvm.backends.llc import Llc
 from rlens_tvm.ir.decisions import Hints
 from rlens_tvm.ir.target import Target
 from rlens_tvm.support.process import WorkerError

@@ -6,9 +6,10 @@ from collections import Counter
 from typing import Any
 
 from rlens_tvm.backends.built import Lowered
-from rlens_tvm.backends.cpu.llc import Llc
+from rlens_tvm.backends.llc import Llc
 from rlens_tvm.ir.decisions import STOCK, Hints
 from rlens_tvm.ir.loop_code import Line, LoopCode, is_slot
+from rlens_tvm.ir.report import Listing, Pressure
 from rlens_tvm.support.process import WorkerError
 
 MAX_LINES = 3000
@@ -17,10 +18,8 @@ MAX_LINES = 3000
 def hot_loops(llc: Llc, lowered: Lowered, hints: Hints) -> dict[str, Any]:
     """The `stock` loop as JSON, and the `hinted` one if there are hints.
 
-    There is none for a GPU, or for a loop too long to read. A kernel is not lost for want of them.
+    There is none for a loop too long to read. A kernel is not lost for want of them.
     """
-    if lowered.target.gpu:
-        return {}
     variants = {"stock": STOCK, "hinted": hints} if hints else {"stock": STOCK}
     try:
         emitted = [
@@ -31,39 +30,39 @@ def hot_loops(llc: Llc, lowered: Lowered, hints: Hints) -> dict[str, Any]:
         logging.getLogger(__name__).warning("cannot list the hot loop: %s", error)
         return {}
     reports = [each.functions[lowered.hot_function] for each in emitted]
-    if not all(0 < len(report["listing"]["lines"]) <= MAX_LINES for report in reports):
+    if not all(0 < len(report.listing.lines) <= MAX_LINES for report in reports):
         return {}
-    bank = _strained_bank(reports[0]["listing"])
-    limit = reports[0]["pressure"].get(bank, {}).get("limit", 0)
+    bank = _strained_bank(reports[0].listing)
+    limit = reports[0].pressure.get(bank, Pressure(0, 0, 0)).limit
     return {
-        name: _read(report["listing"], each.code.decode(errors="replace"), bank, limit).to_json()
+        name: _read(report.listing, each.code.decode(errors="replace"), bank, limit).to_json()
         for name, report, each in zip(variants, reports, emitted, strict=True)
     }
 
 
-def _strained_bank(listing: dict[str, Any]) -> str:
+def _strained_bank(listing: Listing) -> str:
     """The register file that goes to the stack most, or else the vectors if there are any."""
-    used = [place for line in listing["lines"] for place in line["reads"] + line["writes"]]
-    spilled = Counter(listing["banks"][place] for place in used if is_slot(place))
-    banks = {listing["banks"][place] for place in used} or {"general"}
+    used = [place for line in listing.lines for place in line.reads + line.writes]
+    spilled = Counter(listing.banks[place] for place in used if is_slot(place))
+    banks = {listing.banks[place] for place in used} or {"general"}
     return str(max(banks, key=lambda bank: (spilled[bank], bank == "vector")))
 
 
-def _read(listing: dict[str, Any], assembly: str, bank: str, limit: int) -> LoopCode:
+def _read(listing: Listing, assembly: str, bank: str, limit: int) -> LoopCode:
     def own(places: list[str]) -> list[str]:
-        return [place for place in places if listing["banks"][place] == bank]
+        return [place for place in places if listing.banks[place] == bank]
 
     texts = _texts(assembly)
     lines = [
         Line(
-            texts.get(line["label"], ""),
-            [kind for kind in ("spill", "reload", "copy") if line[kind]],
-            own(line["reads"]),
-            own(line["writes"]),
+            texts.get(line.label, ""),
+            [kind for kind in ("spill", "reload", "copy") if getattr(line, kind)],
+            own(line.reads),
+            own(line.writes),
         )
-        for line in listing["lines"]
+        for line in listing.lines
     ]
-    return LoopCode(bank, limit, own(listing["live_in"]), lines)
+    return LoopCode(bank, limit, own(listing.live_in), lines)
 
 
 def _texts(assembly: str) -> dict[str, str]:

@@ -12,8 +12,8 @@ import tvm_ffi
 from tvm import s_tir, tirx
 
 from rlens_tvm.backends.cpu.code import Arguments, Code
-from rlens_tvm.ops.reference import Array
-from rlens_tvm.ops.workload import KERNEL_DTYPES, MAX_RANK, MAX_TENSORS, Tensor
+from rlens_tvm.ir.dtypes import KERNEL_DTYPES, Array, DType
+from rlens_tvm.ir.tensor import MAX_RANK, MAX_TENSORS, Tensor
 
 _STACK_BYTES = 16 << 10  # larger buffers move to scratch memory
 _RUNTIME_PASSES = ("MakePackedAPI", "FP8StorageLegalize", "BF16StorageLegalize")
@@ -41,11 +41,13 @@ def tensors_of(function: Any) -> list[Tensor]:
     tensors = []
     for buffer in function.params:
         if not tirx.is_buffer_var(buffer) or str(buffer.ty.dtype) not in KERNEL_DTYPES:
-            raise ValueError(f"its argument {buffer.name} is not a float32 or float16 buffer")
+            raise ValueError(
+                f"its argument {buffer.name} is not a {' or '.join(KERNEL_DTYPES)} buffer"
+            )
         shape = buffer.ty.shape
         if not 1 <= len(shape) <= MAX_RANK or not all(isinstance(n, tirx.IntImm) for n in shape):
             raise ValueError(f"{buffer.name} must have from 1 to {MAX_RANK} fixed dimensions")
-        tensors.append(Tensor(buffer.name, tuple(int(n) for n in shape), str(buffer.ty.dtype)))
+        tensors.append(Tensor(buffer.name, tuple(map(int, shape)), DType(str(buffer.ty.dtype))))
     return tensors
 
 
@@ -56,7 +58,7 @@ def count_flops(function: Any) -> int:
 def stock_output(function: Any, inputs: Sequence[Array], output: Tensor) -> Array:
     """What TVM's own build of the function computes on this machine."""
     here = tvm.target.Target({"kind": "llvm", "mcpu": tvm.target.codegen.llvm_get_system_cpu()})
-    blank = np.full(output.shape, np.nan, output.dtype)
+    blank = np.full(output.shape, np.nan, output.dtype.storage)
     arrays = [tvm.runtime.tensor(array) for array in (*inputs, blank)]
     tirx.build(function, here)["main"](*arrays)
     return np.asarray(arrays[-1].numpy())

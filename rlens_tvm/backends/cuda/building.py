@@ -6,11 +6,12 @@ from functools import cached_property
 
 from rlens_tvm.backends.built import Built, Lowered
 from rlens_tvm.backends.cuda.launcher import host_object
-from rlens_tvm.backends.cuda.nvrtc import Compiled, Nvrtc
+from rlens_tvm.backends.cuda.nvrtc import Compiled, compile_cuda
 from rlens_tvm.backends.linking import link
+from rlens_tvm.backends.tools import Tools
 from rlens_tvm.ir.binary import Binary
 from rlens_tvm.ir.decisions import Hints
-from rlens_tvm.ir.gpu import MAX_REGISTERS, MIN_BLOCKS, REGISTER_CAP, Gpu, Launch
+from rlens_tvm.ir.gpu import MAX_REGISTERS, MIN_BLOCKS, REGISTER_CAP, Gpu
 from rlens_tvm.ir.spec import whole_number
 from rlens_tvm.ir.timing import Registers
 from rlens_tvm.support.process import WorkerError
@@ -20,19 +21,8 @@ _FEWEST_REGISTERS = 16
 
 
 @dataclass(frozen=True)
-class Source(Lowered):
-    launches: tuple[Launch, ...]  # of `pack` and of `run`
-    tensors: int
-
-    @property
-    def gpu(self) -> Gpu:
-        assert self.target.gpu is not None
-        return self.target.gpu
-
-
-@dataclass(frozen=True)
 class BuiltForGpu(Built):
-    lowered: Source
+    gpu: Gpu
     text: str
     compiled: Compiled
 
@@ -43,6 +33,10 @@ class BuiltForGpu(Built):
         code = host_object(self.compiled, *shape, source.target.arch)
         readable = (".cu", self.text.encode()), (".cubin", self.compiled.cubin)
         return Binary(code, link([code]), source.layout, readable)
+
+    @property
+    def counts(self) -> dict[str, float]:
+        return self.compiled.usage[self.lowered.layout.run]._asdict()
 
     @property
     def registers(self) -> Registers:
@@ -57,23 +51,24 @@ class BuiltForGpu(Built):
             hot_pressure=used.registers + used.stack_words,
             per_thread=used.registers,
             shared_bytes=used.shared_bytes or launch.shared_bytes,
-            occupancy=source.gpu.occupancy(launch, used.registers),
+            occupancy=self.gpu.occupancy(launch, used.registers),
         )
 
 
-def emit(nvrtc: Nvrtc, source: Source, hints: Hints) -> BuiltForGpu:
+def emit(tools: Tools, source: Lowered, hints: Hints) -> BuiltForGpu:
     """Raises WorkerError for a kernel that the GPU would not launch."""
-    text = _hinted(source, hints)
-    compiled = nvrtc.compile(text, source.target)
+    text, gpu = _hinted(source, hints), source.target.gpu
+    assert gpu is not None
+    compiled = compile_cuda(tools, text, source.target)
     used = compiled.usage[source.layout.run]
-    if refusal := source.gpu.refusal(source.launches[1], used.registers):
+    if refusal := gpu.refusal(source.launches[1], used.registers):
         raise WorkerError(refusal)
     # A driver that compiles for itself may make different code of hints that were a tie here.
     code = compiled.ptx.encode() if source.target.compiles_on_device else compiled.machine_code
-    return BuiltForGpu(source, code, {HINTED: {"weighted": used._asdict()}}, text, compiled)
+    return BuiltForGpu(source, code, gpu, text, compiled)
 
 
-def _hinted(source: Source, hints: Hints) -> str:
+def _hinted(source: Lowered, hints: Hints) -> str:
     """-maxrregcount has no say over a kernel with launch bounds, so the bounds are replaced."""
     if not hints:
         return source.ir

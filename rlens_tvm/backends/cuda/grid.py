@@ -7,30 +7,34 @@ import tvm
 from tvm import tirx
 
 from rlens_tvm.backends.statements import Index, Pointer, Statements, pointer_type
+from rlens_tvm.ir.dtypes import FLOAT32, DType
 from rlens_tvm.ir.gpu import STATIC_SHARED_BYTES, Launch
-from rlens_tvm.ops.workload import ITEM_BYTES
 
 Value = Any  # a float32 expression
-_STORED = {"float16": "uint16"}
+
+
+def _stored(dtype: DType) -> DType:
+    """A narrow float is held as its bits, which need no header of CUDA's."""
+    return DType(f"uint{dtype.bits}") if dtype.is_narrow else dtype
 
 
 class Grid(Statements):
-    """Arithmetic is float32; float16 exists only in memory. prelude.cuh has what `call` calls."""
+    """Arithmetic is float32; narrower types exist only in memory. `call` calls prelude.cuh."""
 
-    def __init__(self, launch: Launch, dtypes: Sequence[str], index_type: str) -> None:
+    def __init__(self, launch: Launch, dtypes: Sequence[DType], index_type: str) -> None:
         super().__init__(index_type)
         self.launch = launch
         self._blocks.append([])
-        self._parameters = [tirx.Var("a", pointer_type(_STORED.get(d, d))) for d in dtypes]
+        self._parameters = [tirx.Var("a", pointer_type(_stored(d))) for d in dtypes]
         self.tensors = [
-            Pointer(self._declare(variable, _STORED.get(dtype, dtype)).buffer, dtype)
+            Pointer(self._declare(variable, _stored(dtype)).buffer, dtype)
             for variable, dtype in zip(self._parameters, dtypes, strict=True)
         ]
         self._axes = [tirx.Var(name, "int32") for name in ("blockIdx.x", "threadIdx.x")]
         self.block, self.thread = (self.let(axis.astype(index_type)) for axis in self._axes)
         if launch.shared_bytes:
             scope = "shared" if launch.shared_bytes <= STATIC_SHARED_BYTES else "shared.dyn"
-            self._shared = self._allocate(launch.shared_bytes // 4, "float32", scope)
+            self._shared = self._allocate(launch.shared_bytes // 4, FLOAT32, scope)
 
     def finish(self, name: str) -> Any:
         body = self._close_block()
@@ -40,46 +44,46 @@ class Grid(Statements):
         attributes = {"global_symbol": name, "tirx.noalias": True, "calling_conv": 2}
         return tirx.PrimFunc(self._parameters, body).with_attr(attributes)
 
-    def shared(self, dtype: str) -> Pointer:
+    def shared(self, dtype: DType) -> Pointer:
         """The start of the block's shared memory. Every call gives the same bytes."""
-        return self.pin(Pointer(self._shared, "float32"), dtype)
+        return self.pin(Pointer(self._shared, FLOAT32), dtype)
 
-    def pin(self, at: Pointer, dtype: str = "") -> Pointer:
+    def pin(self, at: Pointer, dtype: DType | None = None) -> Pointer:
         """Works out an address here and once, so that constant offsets from it cost nothing."""
-        stored = _STORED.get(dtype := dtype or at.dtype, dtype)
+        stored = _stored(dtype := dtype or at.dtype)
         address = self.let(tirx.reinterpret(pointer_type(stored), self._address(at)))
         return Pointer(self._declare(address, stored).buffer, dtype)
 
-    def registers(self, count: int, dtype: str = "float32", fill: float | None = None) -> Pointer:
+    def registers(self, count: int, dtype: DType = FLOAT32, fill: float | None = None) -> Pointer:
         """An array that stays in registers as long as only unrolled loops index it."""
-        array = Pointer(self._allocate(count, _STORED.get(dtype, dtype)), dtype)
+        array = Pointer(self._allocate(count, _stored(dtype)), dtype)
         if fill is not None:
             with self.loop(count, unroll=True) as i:
                 self.write(array + i, self.constant(fill))
         return array
 
     def constant(self, value: float) -> Value:
-        return tirx.const(value, "float32")
+        return tirx.const(value, FLOAT32)
 
     def read(self, at: Pointer) -> Value:
         value = tirx.BufferLoad(at.buffer, [self._index(at.offset)])
-        return self.apply("widen", value) if at.dtype == "float16" else value
+        return self.apply("widen", value) if at.dtype.is_narrow else value
 
     def write(self, at: Pointer, value: Value) -> None:
-        if at.dtype == "float16":
-            value = tirx.call_extern("uint16", "narrow", value)
+        if at.dtype.is_narrow:
+            value = tirx.call_extern(_stored(at.dtype), "narrow", value)
         self.add(tirx.BufferStore(at.buffer, value, [self._index(at.offset)]))
 
     def move(self, to: Pointer, source: Pointer, count: int, valid: Any = True) -> None:
         """Copies that many elements as one vector, or zeros where the source is not valid."""
-        self.call(f"move<{count * ITEM_BYTES[to.dtype]}>", to, source, valid)
+        self.call(f"move<{count * to.dtype.nbytes}>", to, source, valid)
 
     def start_copy(self, to: Pointer, source: Pointer, count: int, valid: Any) -> None:
         """Like `move`, into shared memory and in the background."""
         if valid is not True:  # the address is translated even if no byte is read
             offset = tirx.Select(valid, self._index(source.offset), self._index(0))
             source = Pointer(source.buffer, source.dtype, offset)
-        self.call(f"start_copy<{count * ITEM_BYTES[to.dtype]}>", to, source, valid)
+        self.call(f"start_copy<{count * to.dtype.nbytes}>", to, source, valid)
 
     def barrier(self) -> None:
         self.call("__syncthreads")
@@ -89,4 +93,4 @@ class Grid(Statements):
         self.add(tirx.Evaluate(tirx.call_extern("void", name, *values)))
 
     def apply(self, name: str, *arguments: Value | Index) -> Value:
-        return tirx.call_extern("float32", name, *arguments)
+        return tirx.call_extern(FLOAT32, name, *arguments)

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rlens_tvm.backends.linking import EXECUTABLE, sections
+from rlens_tvm.backends.tools import Tools
 from rlens_tvm.ir.gpu import FAST_MATH, generation
 from rlens_tvm.ir.target import Target
 from rlens_tvm.support.errors import InputError
-from rlens_tvm.support.process import Message, Worker, serve
+from rlens_tvm.support.process import Message, serve
 
 _PACKAGE = "nvidia-cuda-nvrtc-cu12"  # CUDA 13 has dropped all Jetsons before Orin
 # A driver refuses PTX of a version newer than itself, whatever is in it. Ours uses nothing newer
@@ -49,23 +50,15 @@ def nvrtc_version() -> str:
         raise InputError("--target cuda needs NVRTC: pip install 'rlens_tvm[cuda]'") from None
 
 
-class Nvrtc:
+def compile_cuda(tools: Tools, source: str, target: Target) -> Compiled:
     """Raises WorkerError for source that does not compile, or not in time."""
-
-    def __init__(self, timeout: float = 60.0) -> None:
-        self._worker, self._timeout = Worker.for_module("NVRTC", __name__), timeout
-
-    def compile(self, source: str, target: Target) -> Compiled:
-        # A compile that NVRTC answers from its cache has no report from ptxas.
-        options = [f"--gpu-architecture={target.mcpu}", "--ptxas-options=-v", "--no-cache"]
-        options += ["--use_fast_math"] * (FAST_MATH in target.mattr)
-        reply = self._worker.call({"source": source, "options": options}, self._timeout)
-        oldest = next(v for arch, v in _PTX_VERSIONS.items() if arch <= generation(target.mcpu))
-        ptx = re.sub(r"(?m)^\.version \S+", f".version {oldest}", reply["ptx"], count=1)
-        return Compiled(base64.b64decode(reply["cubin"]), ptx, _read_usage(reply["log"]))
-
-    def close(self) -> None:
-        self._worker.close()
+    # A compile that NVRTC answers from its cache has no report from ptxas.
+    options = [f"--gpu-architecture={target.mcpu}", "--ptxas-options=-v", "--no-cache"]
+    options += ["--use_fast_math"] * (FAST_MATH in target.mattr)
+    reply = tools.ask({"source": source, "options": options}, ("NVRTC", __name__))
+    oldest = next(v for arch, v in _PTX_VERSIONS.items() if arch <= generation(target.mcpu))
+    ptx = re.sub(r"(?m)^\.version \S+", f".version {oldest}", reply["ptx"], count=1)
+    return Compiled(base64.b64decode(reply["cubin"]), ptx, _read_usage(reply["log"]))
 
 
 def _read_usage(log: str) -> dict[str, Usage]:

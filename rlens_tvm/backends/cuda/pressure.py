@@ -10,18 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from rlens_tvm.backends.catalog import FAMILIES
-from rlens_tvm.backends.cpu.pressure import (
-    SHIPPED,
-    Prediction,
-    RegisterModel,
-    load_trees,
-    save_trees,
-)
 from rlens_tvm.backends.cuda.template import GpuTemplate
+from rlens_tvm.backends.cuda.templates import FAMILIES
+from rlens_tvm.backends.pressure import SHIPPED, Prediction, RegisterModel, load_trees, save_trees
+from rlens_tvm.ir.dtypes import Array
 from rlens_tvm.ir.gpu import generation
-from rlens_tvm.ops.reference import Array
-from rlens_tvm.ops.workload import Conv2d
 
 GpuTemplates = Sequence[GpuTemplate[Any]]
 _FEATURES = (
@@ -29,30 +22,28 @@ _FEATURES = (
     *("generation", "family", "conv", "half"),
 )
 _FILES = dict.fromkeys(("cuda-excess.json", "cuda-spilling.json"), _FEATURES)
-_SPILL_COST = 0.01  # in log speed, for each register over the limit
+_FIRST_FAMILY = 9  # its number when the shipped trees were fitted
 
 
 def loop_features(templates: GpuTemplates) -> Array:
-    rows, families = [], list(FAMILIES)
+    rows = []
     for t in templates:
         loop, limit, w = t.hot_loop, t.register_limit, t.workload
         counts = loop.chain, loop.accumulators, loop.held, loop.streamed, limit, *t.launch[1:]
-        kind = families.index(t.family), isinstance(w, Conv2d), w.dtype == "float16"
+        kind = (
+            _FIRST_FAMILY + FAMILIES.index(type(t)),
+            w.kind == "conv2d",
+            w.tensors[0].dtype.is_narrow,
+        )
         rows.append([loop.registers - limit, *counts, generation(t.target.mcpu), *kind])
     return np.array(rows, np.float32)
-
-
-def log_speed(template: GpuTemplate[Any], pressure: float) -> float:
-    """Modelled, for a thread that wants that many registers. It only ranks."""
-    spilled = max(0, pressure - template.register_limit)
-    return float(-np.log(template.cycles(pressure)) - _SPILL_COST * spilled)
 
 
 def predict(templates: GpuTemplates) -> Prediction:
     loops = loop_features(templates)
     excess, spilling = _shipped_model().predict(loops)
     pairs = zip(templates, excess, strict=True)
-    speed = np.array([log_speed(t, t.register_limit + over) for t, over in pairs])
+    speed = np.array([t.log_speed(t.register_limit + over) for t, over in pairs])
     speed -= speed.max()
     return Prediction(excess, spilling, speed, np.column_stack([speed, excess, spilling, loops]))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -17,13 +18,12 @@ VECTOR_BYTES = 16
 ADDRESSING = 24  # about the registers that pointers, indices and predicates take
 _MEMORY_LATENCY = 500
 _PACK_THREADS = 256
+_SPILL_COST = 0.01  # in log speed, for each register over the limit
 
 
 @dataclass(frozen=True)
 class GpuTemplate(Template[W]):
     """Its kernels take the workload's tensors. `run` gets packed weights in the weights' place."""
-
-    on_gpu = True
 
     @property
     def gpu(self) -> Gpu:
@@ -54,6 +54,11 @@ class GpuTemplate(Template[W]):
 
     def estimate(self, threads: int) -> float:
         return self.cycles(self.hot_loop.registers)
+
+    def log_speed(self, pressure: float) -> float:
+        return -math.log(self.cycles(pressure)) - _SPILL_COST * max(
+            0, pressure - self.register_limit
+        )
 
     def cycles(self, registers: float) -> float:
         """Registers decide how many blocks run together, and so hide each other's waits."""

@@ -7,7 +7,7 @@
 #include <unistd.h>
 
 #define GUARD_BYTES 4096
-#define GUARD 0xfe /* as a float16 a NaN, as a float32 about -1.7e38: reading it shows too */
+#define GUARD 0xfe /* as any float, a NaN or a huge number: reading it shows too */
 
 /* A GPU has no unreadable page for us to put behind an array, so it gets guard bytes there too. */
 static size_t guard_after(const request *r, size_t bytes) {
@@ -121,7 +121,7 @@ void rlens_check(const request *r, kernel k, FILE *reply) {
       inputs &= before[i] == digest(&r->tensors[i], tensors[i]);
   }
   const tensor_spec *result = &r->tensors[output];
-  uint32_t exponent = result->element_bytes == 2 ? 0x7c00 : 0x7f800000;
+  uint64_t exponent = (1ull << (8 * result->element_bytes - 1)) - (1ull << result->mantissa_bits);
   long long not_finite = 0;
   for (int64_t i = 0; r->sample_count && i < result->elements; i++)
     not_finite += (element(result, tensors[output], i) & exponent) == exponent;

@@ -32,20 +32,21 @@ void rlens_fill_input(const request *r, int index, void *data) {
     return;
   }
   uint32_t stream = ((uint32_t)r->seed * MAX_TENSORS + index) * 0x9e3779b9u;
+  int width = 8 * t->element_bytes, mantissa = t->mantissa_bits;
+  uint64_t sixteenth = mantissa ? ((1ull << (width - mantissa - 2)) - 5) << mantissa : 0;
   for (int64_t i = 0; i < t->elements; i++) {
     uint32_t h = scramble((uint32_t)i + stream);
-    if (t->is_float && t->element_bytes == 2) {
-      ((uint16_t *)data)[i] = (h >> 16 & 0x8000) | ((11 << 10) + (h & 0xfff));
-    } else if (t->is_float && t->element_bytes == 4) {
-      ((uint32_t *)data)[i] = (h & 0x80000000u) | ((123u << 23) + (h & 0x1ffffff));
-    } else {
-      uint64_t bits = (uint64_t)scramble(h) << 32 | h;
-      if (t->is_float)
-        bits = (bits & 1ull << 63) | ((1019ull << 52) + (bits & ((1ull << 54) - 1)));
-      else if (t->below)
-        bits %= t->below;
+    uint64_t bits = (uint64_t)(width > 32 ? scramble(h) : h) << 32 | h;
+    if (mantissa)
+      bits = bits >> 63 << (width - 1) | (sixteenth + (bits & ((4ull << mantissa) - 1)));
+    else if (t->below)
+      bits %= t->below;
+    if (width == 32) /* a copy of a size that is not known here is a slow call */
+      memcpy((char *)data + 4 * i, &bits, 4);
+    else if (width == 16)
+      memcpy((char *)data + 2 * i, &bits, 2);
+    else
       memcpy((char *)data + i * t->element_bytes, &bits, t->element_bytes);
-    }
   }
 }
 

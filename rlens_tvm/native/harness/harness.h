@@ -14,7 +14,7 @@
 enum { PROBE, CHECK, TIME };
 
 typedef struct {
-  int64_t elements, element_bytes, is_float, is_read, is_written;
+  int64_t elements, element_bytes, mantissa_bits, is_read, is_written; /* an integer has none */
   int64_t below; /* a bound on an integer input's values, or 0 */
   int64_t given; /* where in the request its values lie, or 0 to generate them */
 } tensor_spec;

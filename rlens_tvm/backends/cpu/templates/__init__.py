@@ -1,1 +1,27 @@
 """Schedule templates for CPUs."""
+
+from typing import Any
+
+from rlens_tvm.backends.cpu.templates.depthwise import Depthwise
+from rlens_tvm.backends.cpu.templates.direct import Direct
+from rlens_tvm.backends.cpu.templates.dot import Dot
+from rlens_tvm.backends.cpu.templates.gemm import Gemm
+from rlens_tvm.backends.cpu.templates.own import Own
+from rlens_tvm.backends.cpu.templates.planar import Planar
+from rlens_tvm.backends.cpu.templates.sampled import Sampled
+from rlens_tvm.backends.cpu.templates.softmax import Rows
+from rlens_tvm.backends.cpu.templates.winograd import Winograd
+from rlens_tvm.backends.template import CpuTemplate
+
+# The pressure model knows a family by its position, so new ones go last.
+FAMILIES: tuple[type[CpuTemplate[Any]], ...] = (
+    Gemm,
+    Direct,
+    Depthwise,
+    Dot,
+    Planar,
+    Winograd,
+    Own,
+    Rows,
+    Sampled,
+)

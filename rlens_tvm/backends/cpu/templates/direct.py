@@ -29,7 +29,8 @@ from rlens_tvm.backends.template import (
     knob,
 )
 from rlens_tvm.ir.target import Target
-from rlens_tvm.ops.workload import Conv2d, Workload
+from rlens_tvm.ops.conv2d import Conv2d
+from rlens_tvm.ops.workload import Workload
 
 if TYPE_CHECKING:
     from rlens_tvm.backends.cpu.code import Arguments, Code, Index, Pointer
@@ -72,7 +73,7 @@ class Direct(CpuTemplate[Conv2d]):
     @property
     def staged(self) -> bool:
         w = self.workload
-        return bool(self.stage) or w.padded != (w.H, w.W) or w.dtype != "float32"
+        return bool(self.stage) or w.padded != (w.H, w.W) or w.dtype.is_narrow
 
     @property
     def panels(self) -> int:

@@ -26,7 +26,8 @@ from rlens_tvm.backends.template import (
     round_up,
 )
 from rlens_tvm.ir.target import Target
-from rlens_tvm.ops.workload import ITEM_BYTES, Workload
+from rlens_tvm.ops.weighted_sum import WeightedSum
+from rlens_tvm.ops.workload import Workload
 
 if TYPE_CHECKING:
     from rlens_tvm.backends.cpu.code import Arguments, Code, Vector
@@ -39,7 +40,7 @@ def _streams_a(p: Product) -> bool:
 
 
 @dataclass(frozen=True)
-class Dot(CpuTemplate[Workload]):
+class Dot(CpuTemplate[WeightedSum]):
     family = "dot"
 
     mr: int = knob(8, high=32)  # rows of the large operand in a tile
@@ -50,12 +51,12 @@ class Dot(CpuTemplate[Workload]):
     @classmethod
     def applies(cls, workload: Workload) -> bool:
         p = as_product(workload)
-        if p is None or p.bias_per_row or workload.residual:
+        if p is None or p.bias_per_row or "residual" in (t.name for t in workload.tensors):
             return False
         return _streams_a(p) or (p.m <= _FEW and p.b.row == 1)
 
     @classmethod
-    def space(cls, workload: Workload, target: Target, threads: int) -> Iterator[Self]:
+    def space(cls, workload: WeightedSum, target: Target, threads: int) -> Iterator[Self]:
         choices, (many, _) = cls.choices(target), cls(workload, target).sides
         for mr in dict.fromkeys(min(rows, many) for rows in choices["mr"]):
             mc = even_block(many, ceil_div(many, threads), mr)
@@ -84,7 +85,7 @@ class Dot(CpuTemplate[Workload]):
         p, (many, few), lanes = self.product, self.sides, self.target.lanes
         step = max(self.mr * few / 2, self.mr + few / 2, 4)
         cycles = ceil_div(many, self.mr) * (ceil_div(p.k, lanes) * step + 2 * self.mr * few + 15)
-        streamed = many * p.k * ITEM_BYTES[self.workload.dtype]
+        streamed = many * p.k * self.workload.dtype.nbytes
         cycles += 0.015 * streamed * (streamed * p.batch > self.target.l2_bytes / 2)
         return p.batch * cycles * imbalance(p.batch * ceil_div(many, self.mc), threads)
 
@@ -116,7 +117,7 @@ class Dot(CpuTemplate[Workload]):
     ) -> None:
         p, few, lanes, act = self.product, self.sides[1], code.lanes, self.workload.act
         sums = [[code.cell(code.constant(0)) for _ in range(few)] for _ in range(rows)]
-        line = LINE_BYTES // ITEM_BYTES[large.start.dtype]
+        line = LINE_BYTES // large.start.dtype.nbytes
         for start, length in code.tiles(p.k, lanes * self.unroll):
             for k in range(0, length, lanes):
                 held = [code.load(small.at(j, start + k), length - k) for j in range(few)]

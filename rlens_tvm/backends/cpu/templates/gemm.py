@@ -31,8 +31,10 @@ from rlens_tvm.backends.template import (
     knob,
     round_up,
 )
+from rlens_tvm.ir.dtypes import FLOAT32
 from rlens_tvm.ir.target import Target
-from rlens_tvm.ops.workload import ITEM_BYTES, Workload
+from rlens_tvm.ops.weighted_sum import WeightedSum
+from rlens_tvm.ops.workload import Workload
 
 if TYPE_CHECKING:
     from rlens_tvm.backends.cpu.code import Arguments, Code, Index
@@ -48,7 +50,7 @@ class PackB(IntEnum):
 
 
 @dataclass(frozen=True)
-class Gemm(CpuTemplate[Workload]):
+class Gemm(CpuTemplate[WeightedSum]):
     family = "gemm"
 
     mr: int = knob(6, high=32)
@@ -66,9 +68,9 @@ class Gemm(CpuTemplate[Workload]):
         return as_product(workload) is not None
 
     @classmethod
-    def space(cls, workload: Workload, target: Target, threads: int) -> Iterator[Self]:
+    def space(cls, workload: WeightedSum, target: Target, threads: int) -> Iterator[Self]:
         p, choices = cls(workload, target).product, cls.choices(target)
-        half = workload.dtype == "float16"
+        half = workload.dtype.is_narrow
         if p.b_fixed:
             packing = [PackB.PANEL, PackB.FUSED] if half else [PackB.PANEL]
         else:
@@ -81,7 +83,7 @@ class Gemm(CpuTemplate[Workload]):
             for kc in dict.fromkeys(even_block(p.k, most, min(most, 16)) for most in depths):
                 rows = [int(target.l2_bytes * part) // (4 * kc) for part in choices["a_in_l2"]]
                 rows += [min(rows[-1], ceil_div(p.m, threads))]
-                widest = choices["nc_partial"] if kc < p.k and workload.out == "float16" else p.n
+                widest = choices["nc_partial"] if kc < p.k and workload.out.is_narrow else p.n
                 columns = [widest, min(widest, ceil_div(p.n, threads))]
                 for knobs in combinations(
                     mc=[even_block(p.m, most, mr) for most in rows],
@@ -129,7 +131,7 @@ class Gemm(CpuTemplate[Workload]):
         p = self.product
         if not p.b_fixed:
             return Packed()
-        dtype = self.workload.dtype if self.pack_b == PackB.FUSED else "float32"
+        dtype = self.workload.dtype if self.pack_b == PackB.FUSED else FLOAT32
         return Packed(p.batch * round_up(p.n, self.nr) * p.k, dtype)
 
     @property
@@ -149,7 +151,7 @@ class Gemm(CpuTemplate[Workload]):
         if 4 * kc * (mc + 2 * self.nr) > self.target.l2_bytes * 0.7:
             cycles *= 1.05
         stored = self.packed.dtype if p.b_fixed else self.workload.dtype
-        b_bytes = p.k * p.n * ITEM_BYTES[stored]
+        b_bytes = p.k * p.n * stored.nbytes
         far = self.workload.cold or b_bytes * p.batch > self.target.l2_bytes / 2
         hidden = self.prefetch and p.m >= 4  # fewer rows leave no work to hide a fetch behind
         cycles += row_blocks * b_bytes * far * (0.015 if hidden else 0.04)
@@ -202,7 +204,7 @@ class _Nest:
         self.a_copy = code.scratch(self.mc * self.pitch * gemm.copy_a)
         self.panel = Block(code.scratch(self.kc * gemm.nr * (gemm.mode != PackB.NEVER)), gemm.nr)
         # Sums in progress are float32, so a float16 output cannot hold them between slices.
-        apart = self.sliced and gemm.workload.out != "float32"
+        apart = self.sliced and gemm.workload.out.is_narrow
         self.partial = Block(code.scratch(self.mc * self.nc), gemm.nr) if apart else None
 
     def write(self) -> None:
@@ -282,7 +284,7 @@ class _Nest:
     def _fetch_next_slice(self, i: Index, height: int, panel: Index) -> None:
         """Copying a slice of A from main memory is all waiting, so each tile asks for one row."""
         code, p, gemm = self.code, self.p, self.gemm
-        item_bytes = ITEM_BYTES[gemm.workload.dtype]
+        item_bytes = gemm.workload.dtype.nbytes
         far = p.m * p.k * item_bytes > _FAR * gemm.target.l2_bytes
         if far and gemm.prefetch and gemm.copy_a and self.sliced and p.a.column == 1:
             line = tile.LINE_BYTES // item_bytes

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, NamedTuple
 
 from rlens_tvm.backends.cpu.templates.moves import Block, clear, copy
-from rlens_tvm.ops.workload import Conv2d
+from rlens_tvm.ops.conv2d import Conv2d
 
 if TYPE_CHECKING:
     from rlens_tvm.backends.cpu.code import Arguments, Code, Index, Pointer

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Self
 from rlens_tvm.backends.template import CpuTemplate, HotLoop, W
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ops.function import Function
-from rlens_tvm.ops.workload import UserSchedule, Workload
+from rlens_tvm.ops.user_schedule import UserSchedule
+from rlens_tvm.ops.workload import Workload
 
 if TYPE_CHECKING:
     from rlens_tvm.backends.cpu.code import Arguments, Code
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Foreign(CpuTemplate[W]):
     """A schedule that we did not write. Its loops are unknown, and LLVM's optimiser finishes it."""
+
+    is_foreign = True
 
     def estimate(self, threads: int) -> float:
         return max(1, self.workload.flops) / self.target.lanes
@@ -33,7 +36,7 @@ class Own(Foreign[UserSchedule | Function]):
 
     @classmethod
     def applies(cls, workload: Workload) -> bool:
-        return isinstance(workload, UserSchedule | Function)
+        return workload.language != "template"
 
     @classmethod
     def space(

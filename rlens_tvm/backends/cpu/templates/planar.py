@@ -25,7 +25,8 @@ from rlens_tvm.backends.template import (
     knob,
 )
 from rlens_tvm.ir.target import Target
-from rlens_tvm.ops.workload import Conv2d, Workload
+from rlens_tvm.ops.conv2d import Conv2d
+from rlens_tvm.ops.workload import Workload
 
 if TYPE_CHECKING:
     from rlens_tvm.backends.cpu.code import Arguments, Code, Pointer, Vector

@@ -11,8 +11,12 @@ from typing import TYPE_CHECKING, Any, Self
 
 from rlens_tvm.backends.cpu.templates.own import Foreign
 from rlens_tvm.backends.template import knob
+from rlens_tvm.ir.dtypes import FLOAT32
 from rlens_tvm.ir.target import Target
-from rlens_tvm.ops.workload import Conv2d, Matmul, Workload
+from rlens_tvm.ops.conv2d import Conv2d
+from rlens_tvm.ops.matmul import Matmul
+from rlens_tvm.ops.weighted_sum import WeightedSum
+from rlens_tvm.ops.workload import Workload
 
 if TYPE_CHECKING:
     from rlens_tvm.backends.cpu.code import Arguments, Code
@@ -20,16 +24,17 @@ if TYPE_CHECKING:
 
 def is_plain(w: Workload) -> bool:
     """Whether TVM's own operators compute it."""
-    extras = w.has_float16 or w.const or w.bias or w.act != "none" or not w.is_standard
-    one = getattr(w, "batch", 1) == getattr(w, "groups", 1) == 1
-    return isinstance(w, Matmul | Conv2d) and one and not extras
+    if not (isinstance(w, WeightedSum) and w.is_standard):
+        return False
+    extras = w.is_narrow or w.const or w.bias or w.act != "none"
+    return not extras and getattr(w, "batch", 1) == getattr(w, "groups", 1) == 1
 
 
 def computation(w: Workload, shapes: list[tuple[int, ...]]) -> Any:
     """TVM's own operator, unscheduled. For NHWC it takes its weights as [R, S, C, K]."""
     from tvm import te, topi
 
-    x, weights = (te.placeholder(shape, "float32") for shape in shapes)
+    x, weights = (te.placeholder(shape, FLOAT32) for shape in shapes)
     if isinstance(w, Conv2d):
         convolve = topi.nn.conv2d_nhwc if w.layout == "nhwc" else topi.nn.conv2d_nchw
         out = convolve(x, weights, w.stride, w.pad, w.dilation)

@@ -23,7 +23,8 @@ from rlens_tvm.backends.template import (
     knob,
 )
 from rlens_tvm.ir.target import Target
-from rlens_tvm.ops.workload import Softmax, Workload
+from rlens_tvm.ops.softmax import Softmax
+from rlens_tvm.ops.workload import Workload
 
 if TYPE_CHECKING:
     from rlens_tvm.backends.cpu.code import Arguments, Code, Index, Vector

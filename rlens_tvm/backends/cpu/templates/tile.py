@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from rlens_tvm.backends.cpu.templates.moves import Block
 from rlens_tvm.backends.template import HotLoop, ceil_div
 from rlens_tvm.ir.target import Target
-from rlens_tvm.ops.workload import ITEM_BYTES
 
 if TYPE_CHECKING:
     from rlens_tvm.backends.cpu.code import Code, Index, Pointer, Vector
@@ -27,7 +26,7 @@ class Ahead(NamedTuple):
 
 def share_ahead(code: Code, panel: Block, width: int, tiles: int, tile: Index) -> Ahead:
     """The columns of the next panel that fall to one of the `tiles` that use this panel."""
-    line = LINE_BYTES // ITEM_BYTES[panel.start.dtype]
+    line = LINE_BYTES // panel.start.dtype.nbytes
     lines = ceil_div(width, line)
     each = ceil_div(lines, tiles)
     first = code.minimum(tile * each, lines - each)

@@ -37,7 +37,8 @@ from rlens_tvm.backends.template import (
     round_up,
 )
 from rlens_tvm.ir.target import Target
-from rlens_tvm.ops.workload import Conv2d, Workload
+from rlens_tvm.ops.conv2d import Conv2d
+from rlens_tvm.ops.workload import Workload
 
 if TYPE_CHECKING:
     from rlens_tvm.backends.cpu.code import Arguments, Code, Index, Pointer, Vector
@@ -116,7 +117,7 @@ def _each_vector(code: Code, channels: int) -> Iterator[Index]:
 
 @dataclass(frozen=True)
 class Winograd(CpuTemplate[Conv2d]):
-    family = "winograd"
+    family, rounds_more = "winograd", True
 
     m: int = knob(4, low=2, high=4)  # 3 counts as 2
     mr: int = knob(7, high=32)

@@ -1,1 +1,11 @@
 """Schedule templates for GPUs."""
+
+from typing import Any
+
+from rlens_tvm.backends.cuda.template import GpuTemplate
+from rlens_tvm.backends.cuda.templates.softmax import Lanes
+from rlens_tvm.backends.cuda.templates.tensor import TensorCores
+from rlens_tvm.backends.cuda.templates.tiled import Tiled
+
+# The pressure model knows a family by its position, so new ones go last.
+FAMILIES: tuple[type[GpuTemplate[Any]], ...] = (Tiled, TensorCores, Lanes)

@@ -25,8 +25,11 @@ from rlens_tvm.backends.cuda.templates.product import (
     vector_width,
 )
 from rlens_tvm.backends.template import Packed, ceil_div
+from rlens_tvm.ir.dtypes import DType
 from rlens_tvm.ir.gpu import generation
-from rlens_tvm.ops.workload import ITEM_BYTES, Conv2d, Matmul, Workload
+from rlens_tvm.ops.conv2d import Conv2d
+from rlens_tvm.ops.matmul import Matmul
+from rlens_tvm.ops.workload import Workload
 
 if TYPE_CHECKING:
     from rlens_tvm.backends.cuda.grid import Grid
@@ -41,13 +44,13 @@ class Panel(NamedTuple):
 
     rows: int
     depth: int
-    dtype: str
+    dtype: DType
     by_rows: bool
 
     @property
     def pitch(self) -> int:
         """One vector of padding spreads the lines over the banks."""
-        vector = VECTOR_BYTES // ITEM_BYTES[self.dtype]
+        vector = VECTOR_BYTES // self.dtype.nbytes
         return (ceil_div(self.depth if self.by_rows else self.rows, vector) + 1) * vector
 
     @property
@@ -105,10 +108,10 @@ class Blocked(GpuTemplate[Matmul | Conv2d]):
         feeds, dtype = [], self.workload.dtype
         for matrix, panel in zip((self.product.a, self.product.b), self.panels, strict=True):
             extent = panel.depth if matrix.by_rows else panel.rows
-            width = vector_width(matrix, extent, VECTOR_BYTES // ITEM_BYTES[dtype])
+            width = vector_width(matrix, extent, VECTOR_BYTES // dtype.nbytes)
             turns = ceil_div(panel.rows * panel.depth // width, self.threads)
             as_is = (panel.dtype, panel.by_rows) == (dtype, matrix.by_rows)
-            able = generation(self.target.mcpu) >= 80 and width * ITEM_BYTES[dtype] >= 4
+            able = generation(self.target.mcpu) >= 80 and width * dtype.nbytes >= 4
             feeds.append(Feed(matrix, panel, width, turns, as_is, as_is and able))
         return feeds
 
@@ -118,12 +121,12 @@ class Blocked(GpuTemplate[Matmul | Conv2d]):
 
     @property
     def stage_bytes(self) -> int:
-        return sum(panel.size * ITEM_BYTES[panel.dtype] for panel in self.panels)
+        return sum(panel.size * panel.dtype.nbytes for panel in self.panels)
 
     @property
     def staging_registers(self) -> int:
         """What is on its way to shared memory, and the addresses that it comes from."""
-        item = ITEM_BYTES[self.workload.dtype]
+        item = self.workload.dtype.nbytes
         return sum(
             f.turns * ((0 if f.background else ceil_div(f.width * item, 4)) + 1 + f.matrix.gathered)
             for f in self.feeds
@@ -138,7 +141,7 @@ class Blocked(GpuTemplate[Matmul | Conv2d]):
             * (3 + 10 * f.matrix.gathered + (not f.background) + 2 * f.width * (not f.as_is))
             for f in self.feeds
         )
-        fetching = (a.rows + b.rows) * a.depth * ITEM_BYTES[self.workload.dtype] / _L2_BYTES_A_CYCLE
+        fetching = (a.rows + b.rows) * a.depth * self.workload.dtype.nbytes / _L2_BYTES_A_CYCLE
         each = max(multiply_cycles + (moves + 12) * warps / 4, fetching) + 0.2 * fetching
         ahead = stages - 1 if all(feed.background for feed in self.feeds) else 1
         return slices * each + a.rows * b.rows / 8, 2 + slices / ahead
@@ -202,7 +205,7 @@ class Blocked(GpuTemplate[Matmul | Conv2d]):
     ) -> None:
         """Finishes `count` neighbouring outputs. `column` in the tile is a multiple of that."""
         w, p, (a, b) = self.workload, self.product, self.panels
-        width = vector_width(p.out, count, VECTOR_BYTES // ITEM_BYTES[w.out])
+        width = vector_width(p.out, count, VECTOR_BYTES // w.out.nbytes)
         m = grid.let(place.row + row)
         with grid.loop(count // width, unroll=True) as piece:
             n = grid.let(place.column + column + piece * width)

@@ -10,7 +10,8 @@ from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from rlens_tvm.ops.workload import Conv2d, Matmul
+from rlens_tvm.ops.conv2d import Conv2d
+from rlens_tvm.ops.matmul import Matmul
 
 if TYPE_CHECKING:
     from rlens_tvm.backends.cuda.grid import Grid

@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING, Self
 
 from rlens_tvm.backends.cuda.template import GpuTemplate
 from rlens_tvm.backends.template import HotLoop, ceil_div, combinations, knob, round_up
+from rlens_tvm.ir.dtypes import FLOAT32
 from rlens_tvm.ir.gpu import WARP, Launch
 from rlens_tvm.ir.target import Target
-from rlens_tvm.ops.workload import Softmax, Workload
+from rlens_tvm.ops.softmax import Softmax
+from rlens_tvm.ops.workload import Workload
 
 if TYPE_CHECKING:
     from rlens_tvm.backends.cuda.grid import Grid, Value
@@ -140,7 +142,7 @@ class _Row:
         if lanes <= WARP:
             return value
         warps = lanes // WARP
-        parts = grid.shared("float32") + (number * grid.launch.warps + self._y * warps)
+        parts = grid.shared(FLOAT32) + (number * grid.launch.warps + self._y * warps)
         warp, lane = grid.divide(self._x, WARP)
         with grid.when(lane == 0):
             grid.write(parts + warp, value)

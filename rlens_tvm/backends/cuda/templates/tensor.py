@@ -11,9 +11,12 @@ from rlens_tvm.backends.cuda.template import ADDRESSING
 from rlens_tvm.backends.cuda.templates.blocked import Blocked, Panel, Place
 from rlens_tvm.backends.cuda.templates.product import as_product
 from rlens_tvm.backends.template import HotLoop, combinations, knob
+from rlens_tvm.ir.dtypes import FLOAT16, FLOAT32, DType
 from rlens_tvm.ir.gpu import WARP, Launch, generation
 from rlens_tvm.ir.target import Target
-from rlens_tvm.ops.workload import Conv2d, Matmul, Workload
+from rlens_tvm.ops.conv2d import Conv2d
+from rlens_tvm.ops.matmul import Matmul
+from rlens_tvm.ops.workload import Workload
 
 if TYPE_CHECKING:
     from rlens_tvm.backends.cuda.grid import Grid
@@ -21,7 +24,7 @@ if TYPE_CHECKING:
 
 _SIDE = 16
 _WORDS = 8  # of a fragment, in each lane
-_FINISHED = Panel(_SIDE, _SIDE, "float32", True)  # where a warp lays out one fragment of sums
+_FINISHED = Panel(_SIDE, _SIDE, FLOAT32, True)  # where a warp lays out one fragment of sums
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class TensorCores(Blocked):
 
     @classmethod
     def applies(cls, workload: Workload) -> bool:
-        return super().applies(workload) and workload.dtype == "float16"
+        return super().applies(workload) and workload.tensors[0].dtype == FLOAT16
 
     @classmethod
     def space(cls, workload: Matmul | Conv2d, target: Target, threads: int) -> Iterator[Self]:
@@ -68,8 +71,8 @@ class TensorCores(Blocked):
     def panels(self) -> tuple[Panel, Panel]:
         p, depth = self.product, _SIDE * self.wk
         return (
-            Panel(_SIDE * self.wm * self.wy, depth, "float16", p.a.by_rows),
-            Panel(_SIDE * self.wn * self.wx, depth, "float16", p.b.by_rows),
+            Panel(_SIDE * self.wm * self.wy, depth, FLOAT16, p.a.by_rows),
+            Panel(_SIDE * self.wn * self.wx, depth, FLOAT16, p.b.by_rows),
         )
 
     @property
@@ -104,7 +107,7 @@ class TensorCores(Blocked):
         a_order, b_order = "row" if a.by_rows else "col", "col" if b.by_rows else "row"
 
         def operand(load: str, start: Pointer, panel: Panel, count: int) -> Pointer:
-            words = grid.registers(_WORDS * count, "int32")
+            words = grid.registers(_WORDS * count, DType.INT32)
             with grid.loop(count, unroll=True) as i:
                 grid.call(load, words + i * _WORDS, start + panel.offset(i * _SIDE, 0), panel.pitch)
             return words
@@ -131,7 +134,7 @@ class TensorCores(Blocked):
         grid.barrier()
         warp, lane = grid.divide(grid.thread, WARP)
         row, half = grid.divide(lane, _SIDE // _WORDS)
-        own, values = grid.shared("float32") + warp * _FINISHED.size, grid.registers(_WORDS)
+        own, values = grid.shared(FLOAT32) + warp * _FINISHED.size, grid.registers(_WORDS)
         with grid.loop(self.wm, unroll=True) as i, grid.loop(self.wn, unroll=True) as j:
             grid.call("store_fragment", own, sums + (i * self.wn + j) * _WORDS, _FINISHED.pitch)
             grid.call("sync_warp")

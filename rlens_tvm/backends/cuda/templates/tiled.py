@@ -12,9 +12,11 @@ from rlens_tvm.backends.cuda.template import ADDRESSING
 from rlens_tvm.backends.cuda.templates.blocked import Blocked, Panel
 from rlens_tvm.backends.cuda.templates.product import as_product
 from rlens_tvm.backends.template import HotLoop, combinations, knob
+from rlens_tvm.ir.dtypes import FLOAT32
 from rlens_tvm.ir.gpu import WARP, Launch
 from rlens_tvm.ir.target import Target
-from rlens_tvm.ops.workload import Conv2d, Matmul
+from rlens_tvm.ops.conv2d import Conv2d
+from rlens_tvm.ops.matmul import Matmul
 
 if TYPE_CHECKING:
     from rlens_tvm.backends.cuda.grid import Grid
@@ -48,7 +50,7 @@ class Tiled(Blocked):
     @cached_property
     def panels(self) -> tuple[Panel, Panel]:
         rows = self.tm * self.ty, self.tn * self.tx
-        return Panel(rows[0], self.bk, "float32", False), Panel(rows[1], self.bk, "float32", False)
+        return Panel(rows[0], self.bk, FLOAT32, False), Panel(rows[1], self.bk, FLOAT32, False)
 
     @property
     def threads(self) -> int:

@@ -4,30 +4,21 @@ import base64
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlens_tvm import _native
 from rlens_tvm.ir.decisions import STOCK, Advice, Hints
+from rlens_tvm.ir.report import Report
 from rlens_tvm.ir.target import Target
 from rlens_tvm.support.errors import FarmError
 from rlens_tvm.support.process import Message, Worker
 
 PROTOCOL = 1
 EXECUTABLE = Path(_native.__file__).with_name("rlens-llc")
-Report = dict[str, Any]  # the protocol's, on one function
 # Shows the function in question under some advice, or None if LLVM fails on that.
 Look = Callable[[Advice], Report | None]
 # Settles on advice for a function, given its name, its size in IR instructions and a way to look.
 Advisor = Callable[[str, int, Look], Advice]
-
-
-def hot_spills(report: Report) -> int:
-    return int(report["hot_loop"]["spills"] + report["hot_loop"]["reloads"])
-
-
-def spill_cost(report: Report) -> float:
-    """The spills and reloads of one call, by LLVM's estimate of how often each block runs."""
-    return float(report["weighted"]["spills"] + report["weighted"]["reloads"])
 
 
 @dataclass(frozen=True)
@@ -48,8 +39,18 @@ class Defined:
     calls: list[str]
 
 
+class Description(NamedTuple):
+    """What LLVM knows of a CPU, and of its architecture."""
+
+    valid: bool
+    features: list[str]
+    cpus: list[str]
+    known_features: list[str]
+
+
 def _emitted(reply: Message) -> Emitted:
-    return Emitted(base64.b64decode(reply["code"]), reply["functions"])
+    reports = {name: Report.from_json(report) for name, report in reply["functions"].items()}
+    return Emitted(base64.b64decode(reply["code"]), reports)
 
 
 class Llc:
@@ -69,9 +70,9 @@ class Llc:
             )
         return str(greeting["llvm"])
 
-    def describe(self, target: Target) -> Message:
+    def describe(self, target: Target) -> Description:
         # Asking about a CPU compiles nothing, so the limit on compiling does not apply.
-        return self._call("describe", target, timeout=30.0)
+        return Description(**self._call("describe", target, timeout=30.0))
 
     def optimize(self, ir: str, target: Target, exports: Sequence[str]) -> str:
         return str(self._call("optimize", target, ir=ir, exports=list(exports))["ir"])
@@ -92,8 +93,8 @@ class Llc:
 
         def look(advice: Advice) -> Report | None:
             answer = {"try": advice.to_json(), "ask": [] if advice.regalloc else ["regalloc"]}
-            report: Report | None = self._worker.call(answer, self._timeout)["report"]
-            return report
+            report = self._worker.call(answer, self._timeout)["report"]
+            return Report.from_json(report) if report else None
 
         settled = []
         reply = self._call("compile", target, ir=ir, dialogue=True, **fields)

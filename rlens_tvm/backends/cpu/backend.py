@@ -1,0 +1,124 @@
+"""CPUs: TVM makes LLVM IR, and rlens-llc makes code of it under the hints."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from rlens_tvm.backends.base import Backend, Processor, TargetRequest
+from rlens_tvm.backends.built import Built, Generated, Lowered
+from rlens_tvm.backends.cpu import listing, targets
+from rlens_tvm.backends.cpu.features import Unit, used_features
+from rlens_tvm.backends.cpu.templates import FAMILIES
+from rlens_tvm.backends.linking import link
+from rlens_tvm.backends.tools import Tools
+from rlens_tvm.ir.binary import Binary
+from rlens_tvm.ir.decisions import Hints
+from rlens_tvm.ir.dtypes import Array
+from rlens_tvm.ir.report import Pressure, Report
+from rlens_tvm.ir.target import Device, Target
+from rlens_tvm.ir.timing import Registers
+from rlens_tvm.ops.workload import Workload
+from rlens_tvm.support.errors import InputError
+
+if TYPE_CHECKING:
+    from rlens_tvm.backends.pressure import Prediction
+
+
+@dataclass(frozen=True)
+class BuiltForCpu(Built):
+    functions: dict[str, Report]
+
+    @cached_property
+    def binary(self) -> Binary:
+        return Binary(self.code, link([self.code]), self.lowered.layout)
+
+    @property
+    def hot(self) -> Report:
+        return self.functions[self.lowered.hot_function]
+
+    @property
+    def counts(self) -> dict[str, float]:
+        return self.hot.weighted._asdict()
+
+    @property
+    def registers(self) -> Registers:
+        return Registers(
+            spills=int(sum(report.code.spills for report in self.functions.values())),
+            reloads=int(sum(report.code.reloads for report in self.functions.values())),
+            hot_spills=self.hot.hot_spills,
+            hot_copies=int(self.hot.hot_loop.copies),
+            hot_pressure=self.hot.pressure.get("vector", Pressure(0, 0, 0)).hot_peak,
+        )
+
+
+class CpuBackend(Backend):
+    kind, chip, chip_field, on_gpu = "llvm", "CPU", "mcpu", False
+    target_options = "mcpu", "mtriple", "mattr"
+    families, suites = FAMILIES, ("matmul.txt", "conv2d.txt")
+
+    def read_request(self, arch: str | None, options: Mapping[str, object]) -> TargetRequest:
+        listed, mcpu = options.get("mattr", []), str(options.get("mcpu", "native"))
+        mattr = map(str, listed) if isinstance(listed, list) else str(listed).split(",")
+        return TargetRequest(arch, None if mcpu == "native" else mcpu, tuple(mattr))
+
+    def with_flags(self, request: TargetRequest, flags: Mapping[str, Any]) -> TargetRequest:
+        for name in filter(flags.get, flags):
+            raise InputError(f"--{name.replace('_', '-')} needs --target cuda")
+        return request
+
+    def require_sense(self, workload: Workload, threads: int) -> None:
+        pass
+
+    def processor(self, device: Device) -> Processor:
+        return Processor(device.cpu, device.memory_bytes)
+
+    def target_for(self, request: TargetRequest, device: Device, tools: Tools) -> Target:
+        return targets.target_for(request, device, tools.llc)
+
+    def offline_target(self, request: TargetRequest, tools: Tools) -> Target:
+        return targets.offline_target(request, tools.llc)
+
+    def version(self, tools: Tools) -> str:
+        return tools.llc.llvm_version
+
+    def generate(self, template: Any, packer_on: Target | None) -> Generated:
+        from rlens_tvm.backends.cpu.lowering import generate
+
+        return generate(template, packer_on)
+
+    def optimize(self, generated: Generated, target: Target, tools: Tools) -> str:
+        return tools.llc.optimize(_without_addresses(generated.ir), target, generated.exports)
+
+    def emit(self, lowered: Lowered, hints: Hints, tools: Tools, **fields: Any) -> Built:
+        emitted = tools.llc.emit(lowered.ir, lowered.target, hints, **fields)
+        for name in emitted.functions.keys() - {lowered.hot_function}:
+            emitted.functions[name].ranges.clear()  # many, and never hinted from here
+        return BuiltForCpu(lowered, emitted.code, emitted.functions)
+
+    def predict(self, templates: Sequence[Any], modelled: Array) -> Prediction:
+        from rlens_tvm.backends.cpu.pressure import shipped_model
+
+        return shipped_model().predict(templates, modelled)
+
+    def hot_loops(self, lowered: Lowered, hints: Hints, tools: Tools) -> dict[str, Any]:
+        return listing.hot_loops(tools.llc, lowered, hints)
+
+    def needs(self, built: Built, hints: Hints, tools: Tools) -> tuple[str, ...]:
+        unit = Unit(built.lowered.ir, hints, built.code)
+        return used_features(tools.llc, built.lowered.target, [unit])
+
+    def caveats(self, workload: Workload, target: Target) -> list[str]:
+        slow = f"{target.mcpu} has no F16C, so float16 is converted in software, value by value"
+        return [slow] * targets.converted_in_software(workload, target)
+
+
+def _without_addresses(ir: str) -> str:
+    """TVM names alias classes after its own pointers, which differ from run to run."""
+    numbers: dict[str, int] = {}
+    return re.sub(
+        r'!"0x[0-9a-f]+', lambda found: f'!"buffer{numbers.setdefault(found[0], len(numbers))}', ir
+    )

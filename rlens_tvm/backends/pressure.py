@@ -1,0 +1,91 @@
+"""What the pressure models share. They predict registers and speed without compiling.
+
+Their trees ship in model/, and `python -m rlens_tvm.fit` rebuilds them.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from rlens_tvm.backends.template import Template
+from rlens_tvm.ir.dtypes import Array
+from rlens_tvm.support.interrupts import uninterrupted
+
+with uninterrupted():
+    import xgboost
+
+SHIPPED = Path(__file__).with_name("model")
+Templates = Sequence[Template[Any]]
+Files = Mapping[str, Sequence[str]]  # the features of the model in each
+
+_TREES = {"max_depth": 4, "eta": 0.1, "min_child_weight": 3, "subsample": 0.9, "nthread": 1}
+# More excess or a longer chain never helps. Few features at each split make the trees lean on no
+# single one, which is what carries over to another family.
+_LOOP_TREES = {"max_depth": 6, "colsample_bynode": 0.3, "min_child_weight": 0.3}
+
+
+def modelled_speed(templates: Templates, threads: int) -> Array:
+    """Log speed by the templates' own cycle counts, 0 for the fastest."""
+    cost = np.log([template.estimate(threads) for template in templates])
+    return np.asarray(cost.min() - cost)
+
+
+class Prediction(NamedTuple):
+    excess: Array  # peak live vectors in the hot loop, less the registers
+    spilling: Array  # the log-odds that the hot loop spills
+    speed: Array  # log speed; only differences within one workload mean anything
+    features: Array
+
+
+def boost(
+    features: Array, label: Array, margin: Any, rounds: int, **options: Any
+) -> xgboost.Booster:
+    """Fits trees to what `margin` leaves unexplained. Pass the same margin when predicting."""
+    start = np.broadcast_to(margin, len(label))
+    data = xgboost.DMatrix(features, label, base_margin=start, nthread=1)
+    return xgboost.train({**_TREES, **options}, data, rounds)
+
+
+def apply(model: xgboost.Booster, features: Array, margin: Array) -> Array:
+    return np.asarray(model.inplace_predict(features, base_margin=margin, predict_type="margin"))
+
+
+@dataclass(frozen=True)
+class RegisterModel:
+    """Corrects the register-counting formula by what rlens-llc reported."""
+
+    excess: xgboost.Booster
+    spilling: xgboost.Booster
+
+    @classmethod
+    def fit(cls, loops: Array, excess: Array, spills: Array) -> Self:
+        balance = (~spills).sum() / max(1, spills.sum())
+        trees = {**_LOOP_TREES, "monotone_constraints": (1, 1) + (0,) * (loops.shape[1] - 2)}
+        classify = {"objective": "binary:logistic", "scale_pos_weight": balance, **trees}
+        regress = {**trees, "max_depth": 4, "objective": "reg:absoluteerror", "eta": 0.3}
+        return cls(
+            boost(loops, excess, loops[:, 0], 60, **regress),
+            boost(loops, spills, loops[:, 0] - 0.5, 150, **classify),
+        )
+
+    def predict(self, loops: Array) -> tuple[Array, Array]:
+        return apply(self.excess, loops, loops[:, 0]), apply(
+            self.spilling, loops, loops[:, 0] - 0.5
+        )
+
+
+def save_trees(models: Sequence[xgboost.Booster], files: Files, folder: Path) -> None:
+    for (name, features), model in zip(files.items(), models, strict=True):
+        model.set_attr(features=" ".join(features))
+        model.save_model(folder / name)
+
+
+def load_trees(files: Files, folder: Path) -> list[xgboost.Booster]:
+    models = [xgboost.Booster({"nthread": 1}, model_file=folder / name) for name in files]
+    for model, features in zip(models, files.values(), strict=True):
+        if model.attr("features") != " ".join(features):
+            raise RuntimeError("the pressure model has other features; run python -m rlens_tvm.fit")
+    return models

@@ -1,0 +1,68 @@
+"""The number types. All that the rest of the package knows of one is in its row."""
+
+from enum import StrEnum
+from typing import Any, Self
+
+import numpy as np
+
+Array = np.typing.NDArray[Any]
+
+
+class DType(StrEnum):
+    """It is also its own name, as NumPy, torch, TVM and our files spell it.
+
+    A row gives the name, the bits in all and in the mantissa, LLVM's name for a float, the type in
+    an exported class if kernels can take it, and other spellings.
+    """
+
+    FLOAT32 = "float32", 32, 23, "float", "float", ("fp32", "f32")
+    FLOAT16 = "float16", 16, 10, "half", "std::uint16_t", ("fp16", "f16", "half")
+    FLOAT64 = "float64", 64, 52, "double"
+    INT8 = "int8", 8
+    INT16 = "int16", 16
+    INT32 = "int32", 32
+    INT64 = "int64", 64
+    UINT8 = "uint8", 8
+    UINT16 = "uint16", 16
+    UINT32 = "uint32", 32
+    UINT64 = "uint64", 64
+
+    def __new__(cls, name: str, *_: Any) -> Self:
+        member = str.__new__(cls, name)
+        member._value_ = name
+        return member
+
+    def __init__(
+        self,
+        name: str,
+        bits: int = 0,
+        mantissa: int = 0,
+        llvm: str = "",
+        cpp: str = "",
+        aliases: tuple[str, ...] = (),
+    ) -> None:
+        self.bits, self.nbytes, self.mantissa = bits, bits // 8, mantissa
+        self.llvm, self.cpp, self.spellings = llvm or f"i{bits}", cpp, (name, *aliases)
+        self.is_float, self.epsilon = mantissa > 0, 2.0**-mantissa
+        self.bias = 2 ** (bits - mantissa - 2) - 1  # of a float's exponent
+        self.is_narrow = self.is_float and bits < 32  # a kernel widens it, and sums in float32
+        # What holds it in NumPy and in TVM's buffers: itself, or else its bits.
+        self.storage = name if name in np.sctypeDict else f"uint{bits}"
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+    def decode(self, bits: Array) -> Array:
+        """A finite float's values, in float64, from its bits."""
+        wide = bits.astype(np.uint64)
+        sign, size = wide >> self.bits - 1 << 63, wide & 2 ** (self.bits - 1) - 1
+        # A float64 has more of both fields, and would give a subnormal number a leading one.
+        size = (size << 52 - self.mantissa) + (1023 - self.bias << 52)
+        values = (sign | size).view(np.float64)
+        tiny = np.abs(values) < (smallest := 2.0 ** (1 - self.bias))
+        return np.asarray(np.where(tiny, 2 * values - np.copysign(smallest, values), values))
+
+
+FLOAT32, FLOAT16 = DType.FLOAT32, DType.FLOAT16
+SPELLINGS = {spelling: dtype for dtype in DType for spelling in dtype.spellings}
+KERNEL_DTYPES = tuple(dtype for dtype in DType if dtype.cpp)  # a C function may take any

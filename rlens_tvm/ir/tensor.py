@@ -1,0 +1,24 @@
+"""The arrays that a kernel takes."""
+
+import math
+from typing import Literal, NamedTuple
+
+from rlens_tvm.ir.dtypes import DType
+
+Role = Literal["in", "out", "inout"]
+MAX_TENSORS = MAX_RANK = 8  # as in native/
+FUNCTION_ALIGNMENT = 64  # of the arrays that a C function is given
+
+
+class Tensor(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    dtype: DType
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.nbytes

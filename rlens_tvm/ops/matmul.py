@@ -1,0 +1,44 @@
+"""C[M,N] = A[M,K] @ B[K,N], perhaps in a batch."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rlens_tvm.ir.dtypes import Array
+from rlens_tvm.ir.spec import flag
+from rlens_tvm.ir.tensor import Tensor
+from rlens_tvm.ops.weighted_sum import WeightedSum
+from rlens_tvm.ops.workload import Reader, key
+
+
+@dataclass(frozen=True)
+class Matmul(WeightedSum):
+    kind = "matmul"
+
+    M: int
+    N: int
+    K: int
+    batch: int = 1
+    ta: bool = key(flag, False)
+    tb: bool = key(flag, False)
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        lead = (self.batch,) if self.batch > 1 else ()
+        a = (self.K, self.M) if self.ta else (self.M, self.K)
+        b = (self.N, self.K) if self.tb else (self.K, self.N)
+        return self._arguments(
+            Tensor("A", lead + a, self.dtype),
+            Tensor("B", lead + b, self.dtype),
+            Tensor("out", (*lead, self.M, self.N), self.out),
+        )
+
+    @property
+    def reduction(self) -> int:
+        return self.K
+
+    def products(self, read: Reader, at: list[Array], terms: Array) -> Array:
+        batch, row, column = at[0], at[-2], at[-1]
+        a = read(0, batch, *((terms, row) if self.ta else (row, terms)))
+        b = read(1, batch, *((column, terms) if self.tb else (terms, column)))
+        return np.asarray(a * b)

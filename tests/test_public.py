@@ -1,0 +1,54 @@
+"""Whatever a released main offered is still there. formats/public-1.json is what `surface` gave."""
+
+import inspect
+import json
+
+import typer
+from support import ROOT
+
+import rlens_tvm
+from rlens_tvm.cli.main import COMMANDS
+from rlens_tvm.cli.running import _group
+
+
+def surface(command):
+    """A line for each public name, attribute, parameter and flag, with its place and default."""
+    lines = list(rlens_tvm.__all__)
+    for name in rlens_tvm.__all__:
+        value = getattr(rlens_tvm, name)
+        members = {name: value}
+        if inspect.isclass(value):
+            own = (n for n in dir(value) if n[0] != "_" and not hasattr(list, n))
+            members |= {f"{name}.{n}": getattr(value, n) for n in own if not hasattr(Exception, n)}
+            lines += members
+        for path, member in members.items():
+            is_plain = inspect.isclass(member) and not issubclass(member, Exception | list)
+            if inspect.isfunction(member) or (is_plain and name != "Kernel"):
+                lines += parameters(path, member)
+    return {*lines, *flags("rlens-tvm", command)}
+
+
+def parameters(path, function):
+    for place, each in enumerate(inspect.signature(function).parameters.values()):
+        where = "keyword" if each.kind == each.KEYWORD_ONLY else place
+        default = "required" if each.default is each.empty else repr(each.default)
+        if each.name[0] != "_":
+            yield f"{path}({each.name}) {where} {default}"
+
+
+def flags(path, command):
+    yield path
+    for each in command.params:
+        kind = "flag" if getattr(each, "is_flag", False) else "many" if each.multiple else "one"
+        default = "required" if each.required else each.default
+        yield from (f"{path} {name} {kind} {default}" for name in each.opts + each.secondary_opts)
+    for name, inner in getattr(command, "commands", {}).items():
+        yield from flags(f"{path} {name}", inner)
+
+
+def test_the_released_names_parameters_and_flags_hold():
+    released = json.loads((ROOT / "tests/formats/public-1.json").read_text())
+    today = surface(typer.main.get_command(_group(COMMANDS)))
+    assert set(released) - today == set()
+    # A new parameter that is required would break a released call too.
+    assert [line for line in today - set(released) if line.endswith("required")] == []
