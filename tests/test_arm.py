@@ -50,6 +50,7 @@ def arm(shop, bundle, tmp_path_factory):
         farm.reset()
 
 
+@pytest.mark.long
 def test_one_run_tunes_for_x86_and_emulated_arm(arm, farm, bundle, tmp_path):
     farm.serve("x86")
     emulate(farm, "arm", bundle)

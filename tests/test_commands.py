@@ -27,6 +27,7 @@ from rlens_tvm.ops.operators import parse_workload
 SPEC = "matmul:M=48,N=96,K=64"
 
 
+@pytest.mark.long
 def test_a_suite_is_tuned_end_to_end(shop, tmp_path):
     specs = [f"{SPEC},dtype=float16", "conv2d:N=1,C=8,H=9,W=9,K=20,R=3,S=3,pad=1,const=1"]
     (tmp_path / "suite.txt").write_text("\n".join(specs))
@@ -86,6 +87,7 @@ def test_bench_races_every_library(tmp_path):
     assert "geometric mean" in table
 
 
+@pytest.mark.long
 def test_metaschedule_can_be_raced(shop, tmp_path, monkeypatch):
     from rlens_tvm.bench import meta_schedule
 

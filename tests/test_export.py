@@ -279,6 +279,7 @@ def test_names_from_a_model_stay_text(tmp_path):
     assert subprocess.check_output([build_app(tmp_path, source, "Net")]).decode() == HOSTILE
 
 
+@pytest.mark.long
 def test_tuned_records_serve_an_export_with_no_device(dense, tmp_path):
     flags = "m.onnx", "--cpp-class", "a::b::Net", "--out", "Net"
     done = run_command("export", tmp_path, *flags, "--budget", 0)

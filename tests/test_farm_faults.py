@@ -61,6 +61,7 @@ def test_an_environment_left_open_frees_the_device_and_takes_it_back(farm):
 
 
 @pytest.mark.parametrize("stock", [False, True])
+@pytest.mark.long
 def test_the_device_serves_on_after_a_segfault_and_an_endless_kernel(farm, tmp_path, stock):
     (farm.serve_stock if stock else farm.serve)("k")
     harness = farm.harness("k")
@@ -88,6 +89,7 @@ def test_a_trial_moves_on_from_a_server_that_is_killed_or_frozen(farm, tmp_path,
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.long
 def test_with_no_device_left_the_run_stops_with_its_results(farm, tmp_path, impatient, how):
     server, db = farm.serve("k"), tmp_path / "trials.db"
     options = farm.options("k", tmp_path) | {"wait": 2}
@@ -231,6 +233,7 @@ def test_a_client_that_falls_silent_loses_the_device_after_the_idle_time(farm):
 
 
 @pytest.mark.parametrize("stock", [False, True])
+@pytest.mark.long
 def test_a_client_that_is_killed_mid_kernel_frees_the_device_at_once(farm, tmp_path, stock):
     (farm.serve_stock if stock else farm.serve)("k")
     body = once(tmp_path / "running", "usleep(200000000)")

@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from contextlib import closing
 
+import pytest
 from farms import kernel
 from support import spilling_tile, stored, wait_until
 
@@ -17,6 +18,8 @@ from rlens_tvm.farm.lease import Lease
 from rlens_tvm.farm.request import Effort
 from rlens_tvm.tuning import loop
 from rlens_tvm.tuning.loop import Search
+
+pytestmark = pytest.mark.long
 
 DEADLINE = 3.0
 

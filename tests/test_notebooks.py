@@ -9,6 +9,8 @@ from support import ROOT
 
 import rlens_tvm
 
+pytestmark = pytest.mark.long
+
 SMALL = {
     "1-tune-a-matmul": "BUDGET = 2",
     "2-register-cliff": "TRIALS, STEPS = 2, [0, 2]",

@@ -63,6 +63,7 @@ def test_an_interrupt_keeps_the_best_so_far_and_leaves_nothing(tmp_path, how):
     assert_computes(SPEC, rlens_tvm.load(row["artifact"]))
 
 
+@pytest.mark.long
 def test_after_kill_9_the_helpers_exit_and_the_run_resumes(tmp_path):
     arguments = [SPEC, "--policy", "random", "--json", "--trials"]
     tuner = Watched(tmp_path, [*TUNE, *arguments, "100000"])
@@ -76,6 +77,7 @@ def test_after_kill_9_the_helpers_exit_and_the_run_resumes(tmp_path):
     assert after[: len(before)] == before
 
 
+@pytest.mark.long
 def test_a_compile_that_times_out_leaves_nothing_and_is_tried_again(tmp_path):
     arguments = [SPEC, "--trials", "2", "--policy", "stock", "--json"]
     tuner = Watched(tmp_path, [*TUNE, *arguments, "--timeout", "0.0001"])

@@ -84,6 +84,7 @@ def test_a_crash_ends_the_episode_and_a_lost_device_is_no_reward(shop):
 
 
 @pytest.mark.parametrize(("planted", "epochs"), [("switch", 1), ("switch", 8), ("range", 8)])
+@pytest.mark.long
 def test_training_finds_a_planted_action(shop, planted, epochs):
     subject = shop.tile(shop.isa("avx2"))
 
@@ -103,6 +104,7 @@ def test_training_finds_a_planted_action(shop, planted, epochs):
     assert returns[-1] > 0.75
 
 
+@pytest.mark.long
 def test_a_resumed_run_equals_one_that_never_stopped(config, tmp_path):
     run = {**STATIC, "out": tmp_path}
     (whole,) = rlens_tvm.train_policy(config, n=3, exp_name="whole", **run)

@@ -181,6 +181,7 @@ def test_a_report_is_one_file_in_which_names_stay_text(hostile_report):
     assert "</td><script>" in page.figures[0]
 
 
+@pytest.mark.long
 def test_a_browser_draws_the_report_and_runs_nothing(hostile_report, request, tmp_path):
     if not (browser := shutil.which("chromium") or shutil.which("chromium-browser")):
         (pytest.fail if request.config.getoption("require_tools") else pytest.skip)("no chromium")

@@ -70,7 +70,7 @@ class Listing(NamedTuple):
 
 @dataclass(frozen=True)
 class Report:
-    """Only the greedy allocator gives pressure. What comes after it is empty unless asked for."""
+    """`arch` and pressure are empty unless greedy had work. The last four must be asked for."""
 
     arch: str
     code: Counts
@@ -93,7 +93,7 @@ class Report:
             for kind in ("pressure", "class_pressure")
         )
         return cls(
-            *(data["arch"], code, hot_loop, weighted, files, classes),
+            *(data.get("arch", ""), code, hot_loop, weighted, files, classes),
             ranges=[Range(**live) for live in regalloc["ranges"]],
             registers=regalloc["registers"],
             loops=data.get("unroll", {}).get("loops", []),
