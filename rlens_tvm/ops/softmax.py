@@ -44,9 +44,7 @@ class Softmax(Operator):
                 first * read(1, rows[:, None], columns) if self.backward else np.exp(first)
             )
 
-        rows, spread = np.unique(
-            at[0].ravel(), return_inverse=True
-        )  # a row's outputs share its sum
+        rows, spread = np.unique(at[0].ravel(), return_inverse=True)  # one sum for each row
         sums = total(terms, self.N, len(rows))[spread]
         if self.backward:
             return read(0, *at) * (read(1, *at) - sums), 2 * FLOAT32.epsilon * (self.N + 8)

@@ -18,9 +18,7 @@ class Workload(ABC):
     """`str()` gives the one spelling under which it is stored and reported."""
 
     kind: ClassVar[str]
-    language: ClassVar[str] = (
-        "template"  # where its code comes from; backends/ has a reader of each
-    )
+    language: ClassVar[str] = "template"  # of its code; see backends/sources.py
     alignment: ClassVar[int] = 1  # of its arrays, beyond that of their elements
     const: bool = False  # its second input stays the same from call to call
     cold: bool = False  # that input comes from main memory in every call, as in a large model

@@ -26,7 +26,7 @@ _KEY = "rlens_tvm"
 class Checkpoint:
     weights: Mapping[str, Array]
     about: Mapping[str, Any] = field(default_factory=dict)  # how it was trained
-    state: Mapping[str, Array] = field(default_factory=dict)  # the optimiser's and the judge's data
+    state: Mapping[str, Array] = field(default_factory=dict)  # what training resumes from
 
     @property
     def fingerprint(self) -> str:

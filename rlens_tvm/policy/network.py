@@ -1,4 +1,4 @@
-"""The policy, its baseline and its judge, as functions of a dictionary of weights.
+"""The policy, its baseline and its reward model ("judge" in files), as functions of weights.
 
 They use only what NumPy arrays and torch tensors have in common. Training passes tensors, and a
 compile passes arrays, so that it need not wait for torch to load.

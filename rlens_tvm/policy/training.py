@@ -19,7 +19,7 @@ from rlens_tvm.policy.observation import CODE_FEATURES
 
 LEARNING_RATE = 1.5e-3
 SMALL_GAIN, LOSS_SHARE = 0.1, 0.1
-JUDGE_MEMORY = 50_000
+OUTCOMES_KEPT = 50_000
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def train(
             for e in episodes
             for features, score in zip(e.outcomes, np.cumsum(e.rewards), strict=False)
         ]
-        outcomes = np.vstack([outcomes, *fresh], dtype=np.float32)[-JUDGE_MEMORY:]
+        outcomes = np.vstack([outcomes, *fresh], dtype=np.float32)[-OUTCOMES_KEPT:]
         judge_error = None
         if len(outcomes):
             judge_error = learner.fit_reward_model(outcomes[:, :-1], outcomes[:, -1], epochs=30)

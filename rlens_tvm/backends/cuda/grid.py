@@ -7,10 +7,11 @@ import tvm
 from tvm import tirx
 
 from rlens_tvm.backends.statements import Index, Pointer, Statements, pointer_type
-from rlens_tvm.ir.dtypes import FLOAT32, DType
+from rlens_tvm.ir.dtypes import FLOAT16, FLOAT32, DType
 from rlens_tvm.ir.gpu import STATIC_SHARED_BYTES, Launch
 
 Value = Any  # a float32 expression
+_CONVERSIONS = {FLOAT16: ("widen", "narrow")}  # functions in prelude.cuh
 
 
 def _stored(dtype: DType) -> DType:
@@ -67,11 +68,11 @@ class Grid(Statements):
 
     def read(self, at: Pointer) -> Value:
         value = tirx.BufferLoad(at.buffer, [self._index(at.offset)])
-        return self.apply("widen", value) if at.dtype.is_narrow else value
+        return self.apply(_CONVERSIONS[at.dtype][0], value) if at.dtype.is_narrow else value
 
     def write(self, at: Pointer, value: Value) -> None:
         if at.dtype.is_narrow:
-            value = tirx.call_extern(_stored(at.dtype), "narrow", value)
+            value = tirx.call_extern(_stored(at.dtype), _CONVERSIONS[at.dtype][1], value)
         self.add(tirx.BufferStore(at.buffer, value, [self._index(at.offset)]))
 
     def move(self, to: Pointer, source: Pointer, count: int, valid: Any = True) -> None:
