@@ -120,7 +120,7 @@ def test_a_function_that_misbehaves_fails_with_its_reason(shop, write, body, cau
     ("changes", "cause"),
     [
         (("function", "fnction"), "unknown key 'fnction'.*function"),
-        (("uint32", "uint33"), "args 1: unknown dtype"),
+        (("uint32", "uint33"), "args 1 dtype: unknown dtype"),
         (("value = 3", "value = -3"), "-3 is not a value of uint32"),
         (("[500]", "[0]"), "shape 1"),
         (("bump.c", "absent.c"), "no source file"),

@@ -223,7 +223,7 @@ def test_a_keras_model_needs_no_copy(shop, tmp_path):
         read(path, shape="image:0=2x8x9x6")
     graph, x = read(path, shape=" image:0 = 2X8x8,6"), torch.randn(2, 8, 8, 6)
     steps = plan(graph).steps
-    assert [(step.workload.kind, step.workload.act) for step in steps] == [
+    assert [(step.workload.kind, getattr(step.workload, "act", "none")) for step in steps] == [
         ("conv2d", "relu6"),
         ("matmul", "gelu"),
         ("softmax", "none"),

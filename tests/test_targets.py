@@ -13,7 +13,7 @@ from rlens_tvm.backends.targets import choose_target, parse_target
 @pytest.fixture
 def choose(shop):
     """Chooses for a mock Zen 4, or for one whose hypervisor hides some features."""
-    full = shop.builder.llc.describe(replace(shop.isa("avx2"), mcpu="znver4"))["features"]
+    full = shop.builder.llc.describe(replace(shop.isa("avx2"), mcpu="znver4")).features
 
     def choose(text, hidden=None):
         features = frozenset(name for name in full if not (hidden and name.startswith(hidden)))
@@ -87,7 +87,7 @@ def test_an_arm_core_is_used_without_the_features_that_its_system_hides(shop):
     llc = shop.builder.llc
     features = frozenset(offline_target(parse_target("graviton3"), llc).features) - {"sve"}
     device = replace(shop.device, arch="aarch64", features=features, llvm_names=("neoverse-v1",))
-    target = choose_target(parse_target("llvm"), device, llc)
+    target = choose_target(parse_target("llvm"), device, shop.builder)
     assert (target.mcpu, target.mattr, set(target.features)) == ("neoverse-v1", ("-sve",), features)
     with pytest.raises(InputError, match="neoverse-v1 needs sve"):
-        choose_target(parse_target("graviton3"), device, llc)
+        choose_target(parse_target("graviton3"), device, shop.builder)

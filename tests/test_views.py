@@ -99,7 +99,7 @@ def test_a_listing_agrees_with_the_assembly_and_the_counts(builder, cpu, schedul
     target = offline_target(parse_target(cpu), builder.llc)
     lowered = builder.lower(parse_workload(SPEC), target, parse_schedule(schedule))
     loop = LoopCode.from_json(hot_loops(builder.llc, lowered, STOCK)["stock"])
-    counts = builder.emit(lowered).hot["hot_loop"]
+    counts = builder.emit(lowered).hot.hot_loop
     assert len(loop.lines) == counts.instructions
     assert (loop.count("spill"), loop.count("reload")) == (counts.spills, counts.reloads)
     held, spilled = loop.pressure()

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import tomllib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from functools import cache
 from importlib import resources
@@ -137,26 +136,3 @@ def _knob_ranges(template: type) -> Mapping[str, tuple[int, int]]:
 def _read_space(family: str) -> Mapping[str, Any]:
     path = resources.files("rlens_tvm.schedules") / f"{family}.toml"
     return tomllib.loads(path.read_text(encoding="utf-8"))
-
-
-def combinations(**options: Sequence[int]) -> Iterator[dict[str, int]]:
-    for values in itertools.product(*(dict.fromkeys(values) for values in options.values())):
-        yield dict(zip(options, values, strict=True))
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def round_up(a: int, multiple: int) -> int:
-    return ceil_div(a, multiple) * multiple
-
-
-def even_block(total: int, most: int, multiple: int = 1) -> int:
-    """The block size that cuts `total` into the fewest near-equal blocks of about `most`."""
-    return round_up(ceil_div(total, ceil_div(total, max(1, most))), multiple)
-
-
-def imbalance(tasks: int, threads: int) -> float:
-    """The busiest thread's fraction of the tasks."""
-    return ceil_div(tasks, threads) / tasks

@@ -55,12 +55,11 @@ class DType(StrEnum):
     def decode(self, bits: Array) -> Array:
         """A finite float's values, in float64, from its bits."""
         wide = bits.astype(np.uint64)
-        sign, size = wide >> self.bits - 1 << 63, wide & 2 ** (self.bits - 1) - 1
-        # A float64 has more of both fields, and would give a subnormal number a leading one.
-        size = (size << 52 - self.mantissa) + (1023 - self.bias << 52)
-        values = (sign | size).view(np.float64)
-        tiny = np.abs(values) < (smallest := 2.0 ** (1 - self.bias))
-        return np.asarray(np.where(tiny, 2 * values - np.copysign(smallest, values), values))
+        one = 2**self.mantissa
+        exponent = ((wide & 2 ** (self.bits - 1) - 1) // one).astype(np.int32)
+        digits = (wide % one + (exponent > 0) * np.uint64(one)).astype(np.float64)
+        size = np.ldexp(digits, np.maximum(exponent, 1) - self.bias - self.mantissa)
+        return np.asarray(np.where(wide >> self.bits - 1, -size, size))
 
 
 FLOAT32, FLOAT16 = DType.FLOAT32, DType.FLOAT16

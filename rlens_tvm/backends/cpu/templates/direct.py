@@ -13,21 +13,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Self
 
+from rlens_tvm.backends.blocking import ceil_div, combinations, even_block, imbalance
 from rlens_tvm.backends.cpu.templates import image, tile
 from rlens_tvm.backends.cpu.templates.epilogue import residual_for, store_tile
 from rlens_tvm.backends.cpu.templates.image import Image
 from rlens_tvm.backends.cpu.templates.moves import Block, copy, pack_panel
 from rlens_tvm.backends.cpu.templates.tile import Ahead, Tile
-from rlens_tvm.backends.template import (
-    CpuTemplate,
-    HotLoop,
-    Packed,
-    ceil_div,
-    combinations,
-    even_block,
-    imbalance,
-    knob,
-)
+from rlens_tvm.backends.template import CpuTemplate, HotLoop, Packed, knob
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ops.conv2d import Conv2d
 from rlens_tvm.ops.workload import Workload

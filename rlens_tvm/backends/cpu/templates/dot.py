@@ -11,20 +11,12 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Self
 
+from rlens_tvm.backends.blocking import ceil_div, combinations, even_block, imbalance, round_up
 from rlens_tvm.backends.cpu.templates.epilogue import store_tile
 from rlens_tvm.backends.cpu.templates.moves import Block, copy, exchange
 from rlens_tvm.backends.cpu.templates.product import Product, as_product
 from rlens_tvm.backends.cpu.templates.tile import LINE_BYTES
-from rlens_tvm.backends.template import (
-    CpuTemplate,
-    HotLoop,
-    ceil_div,
-    combinations,
-    even_block,
-    imbalance,
-    knob,
-    round_up,
-)
+from rlens_tvm.backends.template import CpuTemplate, HotLoop, knob
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ops.weighted_sum import WeightedSum
 from rlens_tvm.ops.workload import Workload

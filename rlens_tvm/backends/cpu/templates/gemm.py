@@ -15,22 +15,13 @@ from enum import IntEnum
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, Self
 
+from rlens_tvm.backends.blocking import ceil_div, combinations, even_block, imbalance, round_up
 from rlens_tvm.backends.cpu.templates import tile
 from rlens_tvm.backends.cpu.templates.epilogue import residual_for, store_tile
 from rlens_tvm.backends.cpu.templates.moves import Block, copy, pack_panel
 from rlens_tvm.backends.cpu.templates.product import Product, as_product
 from rlens_tvm.backends.cpu.templates.tile import Ahead, Tile
-from rlens_tvm.backends.template import (
-    CpuTemplate,
-    HotLoop,
-    Packed,
-    ceil_div,
-    combinations,
-    even_block,
-    imbalance,
-    knob,
-    round_up,
-)
+from rlens_tvm.backends.template import CpuTemplate, HotLoop, Packed, knob
 from rlens_tvm.ir.dtypes import FLOAT32
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ops.weighted_sum import WeightedSum

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
-from rlens_tvm.backends.template import ceil_div
+from rlens_tvm.backends.blocking import ceil_div
 
 if TYPE_CHECKING:
     from rlens_tvm.backends.cpu.code import Code, Index, Pointer, Vector

@@ -12,16 +12,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Self
 
+from rlens_tvm.backends.blocking import ceil_div, combinations, imbalance
 from rlens_tvm.backends.cpu.templates.epilogue import exp2
 from rlens_tvm.backends.cpu.templates.moves import Block
-from rlens_tvm.backends.template import (
-    CpuTemplate,
-    HotLoop,
-    ceil_div,
-    combinations,
-    imbalance,
-    knob,
-)
+from rlens_tvm.backends.template import CpuTemplate, HotLoop, knob
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ops.softmax import Softmax
 from rlens_tvm.ops.workload import Workload

@@ -20,22 +20,13 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
+from rlens_tvm.backends.blocking import ceil_div, combinations, even_block, imbalance, round_up
 from rlens_tvm.backends.cpu.templates import image, tile
 from rlens_tvm.backends.cpu.templates.epilogue import store_tile
 from rlens_tvm.backends.cpu.templates.image import Image
 from rlens_tvm.backends.cpu.templates.moves import Block, copy, pack_panel
 from rlens_tvm.backends.cpu.templates.tile import Ahead, Tile
-from rlens_tvm.backends.template import (
-    CpuTemplate,
-    HotLoop,
-    Packed,
-    ceil_div,
-    combinations,
-    even_block,
-    imbalance,
-    knob,
-    round_up,
-)
+from rlens_tvm.backends.template import CpuTemplate, HotLoop, Packed, knob
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ops.conv2d import Conv2d
 from rlens_tvm.ops.workload import Workload

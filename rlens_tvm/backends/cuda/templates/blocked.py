@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from rlens_tvm.backends.blocking import ceil_div
 from rlens_tvm.backends.cuda.template import VECTOR_BYTES, GpuTemplate
 from rlens_tvm.backends.cuda.templates.product import (
     Matrix,
@@ -24,7 +25,7 @@ from rlens_tvm.backends.cuda.templates.product import (
     reorders_weights,
     vector_width,
 )
-from rlens_tvm.backends.template import Packed, ceil_div
+from rlens_tvm.backends.template import Packed
 from rlens_tvm.ir.dtypes import DType
 from rlens_tvm.ir.gpu import generation
 from rlens_tvm.ops.conv2d import Conv2d

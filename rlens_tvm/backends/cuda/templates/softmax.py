@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Self
 
+from rlens_tvm.backends.blocking import ceil_div, combinations, round_up
 from rlens_tvm.backends.cuda.template import GpuTemplate
-from rlens_tvm.backends.template import HotLoop, ceil_div, combinations, knob, round_up
+from rlens_tvm.backends.template import HotLoop, knob
 from rlens_tvm.ir.dtypes import FLOAT32
 from rlens_tvm.ir.gpu import WARP, Launch
 from rlens_tvm.ir.target import Target

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
+from rlens_tvm.backends.blocking import combinations
 from rlens_tvm.backends.cuda.template import ADDRESSING
 from rlens_tvm.backends.cuda.templates.blocked import Blocked, Panel
 from rlens_tvm.backends.cuda.templates.product import as_product
-from rlens_tvm.backends.template import HotLoop, combinations, knob
+from rlens_tvm.backends.template import HotLoop, knob
 from rlens_tvm.ir.dtypes import FLOAT32
 from rlens_tvm.ir.gpu import WARP, Launch
 from rlens_tvm.ir.target import Target

@@ -1,0 +1,27 @@
+"""Arithmetic for cutting work into blocks, and for listing the ways to do it."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+
+def combinations(**options: Sequence[int]) -> Iterator[dict[str, int]]:
+    for values in itertools.product(*(dict.fromkeys(values) for values in options.values())):
+        yield dict(zip(options, values, strict=True))
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple
+
+
+def even_block(total: int, most: int, multiple: int = 1) -> int:
+    """The block size that cuts `total` into the fewest near-equal blocks of about `most`."""
+    return round_up(ceil_div(total, ceil_div(total, max(1, most))), multiple)
+
+
+def imbalance(tasks: int, threads: int) -> float:
+    """The busiest thread's fraction of the tasks."""
+    return ceil_div(tasks, threads) / tasks
