@@ -95,6 +95,7 @@ def test_two_kinds_under_one_key_get_neither_each_others_code_nor_times(
     mock = {"LD_PRELOAD": build(tmp_path / "cache.so", OTHER_CACHE)}
     odd = None if late else farm.serve("k", environment=mock)
     real, over = Harness.time, threading.Event()
+    monkeypatch.setattr("rlens_tvm.farm.lease.HOLD_SECONDS", 1.0)  # so it keeps asking the tracker
 
     def time(harness, *given):  # after two trials, it goes on timing until the odd one is met
         while len(stored(db)) > 1 and not over.is_set():
