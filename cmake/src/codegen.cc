@@ -4,16 +4,19 @@
 #include "census.h"
 #include "evict.h"
 #include "listing.h"
+#include "program.h"
 #include "switches.h"
 #include "unroll.h"
 
 #include "llvm/Analysis/RuntimeLibcallInfo.h"
 #include "llvm/Analysis/TargetLibraryInfo.h"
+#include "llvm/Bitcode/BitcodeWriter.h"
 #include "llvm/CodeGen/MachineModuleInfo.h"
 #include "llvm/CodeGen/Passes.h"
 #include "llvm/CodeGen/RegAllocRegistry.h"
 #include "llvm/CodeGen/StackProtector.h"
 #include "llvm/CodeGen/TargetPassConfig.h"
+#include "llvm/IR/DiagnosticInfo.h"
 #include "llvm/IR/LegacyPassManager.h"
 #include "llvm/IR/Verifier.h"
 #include "llvm/IRReader/IRReader.h"
@@ -37,6 +40,22 @@ const Target &findTarget(const Request &R) {
          "; see RLENS_BACKENDS in cmake/config.cmake");
   return *Found;
 }
+
+/// Notes that LLVM has something to say of the source, which only clang can put in its own words.
+struct WarningWatch final : DiagnosticHandler {
+  WarningWatch(const Request &R, json::Object &Reply) : R(R), Reply(Reply) {}
+
+  bool handleDiagnostics(const DiagnosticInfo &Said) override {
+    bool AdviceNotTaken = Said.getKind() == DK_OptimizationFailure &&
+                          any_of(R.Sources, [](auto &Given) { return !Given.Loops.empty(); });
+    if (Said.getSeverity() == DS_Warning && !AdviceNotTaken)
+      Reply["warned"] = true;
+    return Said.getSeverity() != DS_Error;
+  }
+
+  const Request &R;
+  json::Object &Reply;
+};
 
 /// TargetMachine::addPassesToEmitFile, with our passes among its own.
 bool addAdvisedPasses(legacy::PassManager &Passes, TargetMachine &Machine, LLVMContext &Context,
@@ -88,10 +107,13 @@ std::unique_ptr<TargetMachine> createMachine(const Request &R) {
   // As llc and clang set them on Linux.
   Options.UseInitArray = true;
   Options.MCOptions.MCUseDwarfDirectory = MCTargetOptions::EnableDwarfDirectory;
-  Options.FunctionSections = Options.DataSections = R.Sections;
-  return std::unique_ptr<TargetMachine>(
-      findTarget(R).createTargetMachine(Triple(R.Triple), R.CPU, R.Features, Options, Reloc::PIC_,
-                                        std::nullopt, CodeGenOptLevel::Aggressive));
+  Options.FunctionSections = R.Sections || R.Flags.FunctionSections;
+  Options.DataSections = R.Sections || R.Flags.DataSections;
+  Options.EmitAddrsig = R.Flags.Addrsig;
+  Options.EmitCallSiteInfo = R.Flags.CallSites;
+  return std::unique_ptr<TargetMachine>(findTarget(R).createTargetMachine(
+      Triple(R.Triple), R.CPU, R.Features, Options, R.Flags.PIC ? Reloc::PIC_ : Reloc::Static,
+      std::nullopt, CodeGenOptLevel(R.Quick ? 0 : R.Flags.Level)));
 }
 
 std::unique_ptr<Module> parseModule(const Request &R, const TargetMachine &Machine,
@@ -144,10 +166,26 @@ json::Object compile(Request R) {
     setOption("verify-machineinstrs", "true");
     setOption("verify-regalloc", "true");
   }
+  if (R.AlignBranches && Triple(R.Triple).isX86())
+    setOption("x86-branches-within-32B-boundaries", "true");
 
+  json::Object Reply;
   LLVMContext Context;
+  Context.setDiagnosticHandler(std::make_unique<WarningWatch>(R, Reply));
   std::unique_ptr<TargetMachine> Machine = createMachine(R);
   std::unique_ptr<Module> Source = parseModule(R, *Machine, Context);
+  if (R.Optimize)
+    optimizeProgram(*Source, *Machine, R, Reply);
+  keepOnly(*Source, R);
+  if (R.Verify && verifyModule(*Source, &errs()))
+    fail("the optimised IR is not valid");
+  if (R.asks(BitcodeName)) {
+    std::string Bytes;
+    raw_string_ostream Stream(Bytes);
+    // The order of a value's uses decides ties in the back end, and so the ranges' numbers.
+    WriteBitcodeToFile(*Source, Stream, /*ShouldPreserveUseListOrder=*/true);
+    Reply[BitcodeName] = encodeBase64(Bytes);
+  }
   if (!R.Advisor && (R.Dialogue || !R.Functions.empty()))
     fail("advice needs the advisor");
   for (const auto &[Name, Given] : R.Functions)
@@ -162,7 +200,7 @@ json::Object compile(Request R) {
   Passes.add(new TargetLibraryInfoWrapperPass(Machine->getTargetTriple()));
   Passes.add(new RuntimeLibraryInfoWrapper(Machine->getTargetTriple()));
   auto Kind = R.Assembly ? CodeGenFileType::AssemblyFile : CodeGenFileType::ObjectFile;
-  if (R.Advisor ? addAdvisedPasses(Passes, *Machine, Context, R, Out, Stream, Kind)
+  if (R.Advisor && !R.Quick ? addAdvisedPasses(Passes, *Machine, Context, R, Out, Stream, Kind)
                 : Machine->addPassesToEmitFile(Passes, Stream, nullptr, Kind))
     fail("LLVM cannot emit code for " + R.Triple);
   Passes.run(*Source);
@@ -172,7 +210,9 @@ json::Object compile(Request R) {
   json::Object Functions;
   for (auto &[Name, Report] : Out)
     Functions[Name] = std::move(Report);
-  return json::Object{{"code", encodeBase64(Code)}, {"functions", std::move(Functions)}};
+  Reply["code"] = encodeBase64(Code);
+  Reply["functions"] = std::move(Functions);
+  return Reply;
 }
 
 } // namespace rlens

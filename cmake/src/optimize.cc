@@ -3,32 +3,21 @@
 #include "codegen.h"
 
 #include "llvm/IR/DebugInfo.h"
-#include "llvm/Passes/PassBuilder.h"
 #include "llvm/Transforms/Scalar/LoopUnrollPass.h"
 
 using namespace llvm;
 
 namespace rlens {
 
-namespace {
-
-struct Pipeline {
-  explicit Pipeline(TargetMachine &Machine) : Builder(&Machine) {
-    Builder.registerLoopAnalyses(LoopAnalyses);
-    Builder.registerFunctionAnalyses(FunctionAnalyses);
-    Builder.registerCGSCCAnalyses(CallGraphAnalyses);
-    Builder.registerModuleAnalyses(ModuleAnalyses);
-    Builder.crossRegisterProxies(LoopAnalyses, FunctionAnalyses, CallGraphAnalyses, ModuleAnalyses);
-  }
-
-  PassBuilder Builder;
-  LoopAnalysisManager LoopAnalyses;
-  FunctionAnalysisManager FunctionAnalyses;
-  CGSCCAnalysisManager CallGraphAnalyses;
-  ModuleAnalysisManager ModuleAnalyses;
-};
-
-} // namespace
+Pipeline::Pipeline(TargetMachine &Machine, PipelineTuningOptions Tuning,
+                   PassInstrumentationCallbacks *Hooks)
+    : Builder(&Machine, Tuning, std::nullopt, Hooks) {
+  Builder.registerLoopAnalyses(LoopAnalyses);
+  Builder.registerFunctionAnalyses(FunctionAnalyses);
+  Builder.registerCGSCCAnalyses(CallGraphAnalyses);
+  Builder.registerModuleAnalyses(ModuleAnalyses);
+  Builder.crossRegisterProxies(LoopAnalyses, FunctionAnalyses, CallGraphAnalyses, ModuleAnalyses);
+}
 
 void unrollMarkedLoops(Function &F, TargetMachine &Machine) {
   Pipeline Tools(Machine);

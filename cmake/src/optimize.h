@@ -3,9 +3,22 @@
 
 #include "protocol.h"
 
+#include "llvm/Passes/PassBuilder.h"
 #include "llvm/Target/TargetMachine.h"
 
 namespace rlens {
+
+/// What LLVM's passes need in order to be built and run.
+struct Pipeline {
+  explicit Pipeline(llvm::TargetMachine &Machine, llvm::PipelineTuningOptions Tuning = {},
+                    llvm::PassInstrumentationCallbacks *Hooks = nullptr);
+
+  llvm::PassBuilder Builder;
+  llvm::LoopAnalysisManager LoopAnalyses;
+  llvm::FunctionAnalysisManager FunctionAnalyses;
+  llvm::CGSCCAnalysisManager CallGraphAnalyses;
+  llvm::ModuleAnalysisManager ModuleAnalyses;
+};
 
 llvm::json::Object optimize(const Request &R);
 

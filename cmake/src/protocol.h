@@ -16,6 +16,14 @@ constexpr size_t MaxRequestBytes = 64 << 20;
 constexpr llvm::StringLiteral RegAllocPass = "regalloc", UnrollPass = "unroll";
 /// A pass that only reports.
 constexpr llvm::StringLiteral ListingPassName = "listing";
+/// What may be asked of the optimiser.
+constexpr llvm::StringLiteral SourcesName = "sources", BitcodeName = "bitcode";
+
+/// The optimiser's passes that a function may do without, each with a part of its name in LLVM.
+inline const std::map<std::string, llvm::StringRef> SkippablePasses = {
+    {"slp", "SLPVectorizer"}, {"vectorize", "LoopVectorize"},  {"unroll", "Unroll"},
+    {"hoist", "LICM"},        {"unswitch", "LoopUnswitch"},    {"gvn", "GVN"},
+    {"thread", "Threading"},  {"reassociate", "Reassociate"}};
 
 struct RangeHint {
   int Range = 0;
@@ -36,6 +44,36 @@ struct Advice {
   std::vector<UnrollHint> Unroll;
 };
 
+struct CallHint {
+  std::string Callee;
+  int Site = 0;
+  bool Inline = false;
+};
+
+/// A 0 leaves the choice to LLVM.
+struct LoopHint {
+  int Loop = 0, Unroll = 0, Width = 0, Interleave = 0;
+};
+
+/// What a request says about one function of a program, from before the optimiser on.
+struct SourceAdvice {
+  std::string Name, Hash;
+  std::vector<uint64_t> Counts;
+  std::vector<CallHint> Calls;
+  std::vector<LoopHint> Loops;
+  std::vector<std::string> Skip;
+  int VectorBits = 0, AlignLoops = 0;
+  Advice BackEnd;
+  std::string Optimized; // the hash of the code that the range hints are for
+};
+
+/// Those of clang's flags that leave no mark in the IR.
+struct ClangFlags {
+  int Level = 3;
+  bool Unroll = true, Vectorize = true, SLP = true, PIC = true;
+  bool FunctionSections = false, DataSections = false, Addrsig = false, CallSites = false;
+};
+
 struct Request {
   std::string Op;
   std::string Triple, CPU, Features;
@@ -49,6 +87,12 @@ struct Request {
   bool Verify = false;
   bool Assembly = false;
   bool Sections = false;
+  ClangFlags Flags;
+  bool Optimize = false, Quick = false, AlignBranches = false;
+  std::vector<SourceAdvice> Sources;
+  uint64_t HotCount = 0;
+  std::optional<uint64_t> CountFrom;
+  std::optional<std::vector<std::string>> Only;
 
   const Advice &adviceFor(llvm::StringRef Function) const;
   bool asks(llvm::StringRef Pass) const { return llvm::is_contained(Ask, Pass); }
@@ -70,6 +114,8 @@ void send(llvm::json::Object Message);
 
 /// The next line of input, or nothing if it is over the limit.
 std::optional<llvm::StringRef> receiveLine();
+
+std::string decoded(llvm::StringRef Base64);
 
 Request parseRequest(llvm::StringRef Line);
 Answer receiveAnswer();

@@ -5,7 +5,6 @@
 #include "llvm/ADT/SetVector.h"
 #include "llvm/Demangle/Demangle.h"
 #include "llvm/IR/InstIterator.h"
-#include "llvm/Support/Base64.h"
 
 using namespace llvm;
 
@@ -37,11 +36,8 @@ static json::Object describeFunction(const Function &F) {
 }
 
 json::Object readModule(const Request &R) {
-  std::vector<char> Bytes;
-  if (Error Problem = decodeBase64(R.IR, Bytes))
-    fail("ir is not base64: " + toString(std::move(Problem)));
   Request Decoded = R;
-  Decoded.IR.assign(Bytes.begin(), Bytes.end());
+  Decoded.IR = decoded(R.IR);
   LLVMContext Context;
   std::unique_ptr<Module> Source = parseModule(Decoded, *createMachine(R), Context);
   json::Array Functions;

@@ -24,7 +24,10 @@ constexpr StringLiteral AllowedSwitches[] = {"pre-RA-sched",
                                              NoHoisting,
                                              "sink-insts-to-avoid-spills",
                                              "greedy-reverse-local-assignment",
-                                             "split-spill-mode"};
+                                             "split-spill-mode",
+                                             "tail-dup-placement",
+                                             "enable-ext-tsp-block-placement",
+                                             "x86-cmov-converter"};
 
 struct SwitchPass final : FunctionPass, OptPassGate {
   static inline char ID = 0;
@@ -37,7 +40,8 @@ struct SwitchPass final : FunctionPass, OptPassGate {
     if (R.Dialogue && !F.hasAvailableExternallyLinkage())
       consult(F, R);
     for (StringRef Name : AllowedSwitches)
-      cl::getRegisteredOptions().lookup(Name)->reset();
+      if (cl::Option *Option = cl::getRegisteredOptions().lookup(Name))
+        Option->reset();
     Hoists = true;
     for (const auto &[Name, Value] : R.adviceFor(F.getName()).Switches) {
       if (!is_contained(AllowedSwitches, Name))
@@ -64,7 +68,8 @@ struct SwitchPass final : FunctionPass, OptPassGate {
 } // namespace
 
 void setOption(StringRef Name, StringRef Value) {
-  if (cl::getRegisteredOptions().lookup(Name)->addOccurrence(0, Name, Value))
+  cl::Option *Option = cl::getRegisteredOptions().lookup(Name); // x86's may not be linked
+  if (!Option || Option->addOccurrence(0, Name, Value))
     fail("the switch " + Name + " does not take the value " + Value);
 }
 

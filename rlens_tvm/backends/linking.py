@@ -12,15 +12,14 @@ from pathlib import Path
 from rlens_tvm.ir.binary import Binary, Layout
 from rlens_tvm.support.errors import FarmError, InputError, quote
 from rlens_tvm.support.files import write_file
+from rlens_tvm.support.toolchain import OLDEST_GLIBC, ZIG
 
-OLDEST_GLIBC = "2.27"  # that of TVM's own wheels
-ZIG = Path(str(resources.files("ziglang") / "zig"))
 _SYMBOL_TABLE = 2  # ELF's SHT_SYMTAB
 LOADED, EXECUTABLE = 2, 4  # its flags for sections
 
 
 def _zig(folder: Path, *arguments: str) -> None:
-    command = [str(ZIG), *arguments]
+    command = [ZIG, *arguments]
     caches = dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), str(folder))
     done = subprocess.run(
         command, cwd=folder, env=os.environ | caches, capture_output=True, text=True, check=False

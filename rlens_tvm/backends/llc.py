@@ -6,15 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rlens_tvm import _native
 from rlens_tvm.ir.decisions import STOCK, Advice, Hints
 from rlens_tvm.ir.report import Report
 from rlens_tvm.ir.target import Target
 from rlens_tvm.support.errors import FarmError
 from rlens_tvm.support.process import Message, Worker
+from rlens_tvm.support.toolchain import LLC, PROTOCOL
 
-PROTOCOL = 1
-EXECUTABLE = Path(_native.__file__).with_name("rlens-llc")
+EXECUTABLE = Path(LLC)
 # Shows the function in question under some advice, or None if LLVM fails on that.
 Look = Callable[[Advice], Report | None]
 # Settles on advice for a function, given its name, its size in IR instructions and a way to look.

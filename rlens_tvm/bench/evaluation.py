@@ -43,7 +43,7 @@ def evaluate_each(
                 "schedule": str(kernel.schedule),
                 "mcpu": task.target.mcpu,
                 "family": task.entry.family,
-                "origin": "C" if task.workload.language == "C" else "TVM",
+                "origin": "C" if task.workload.language in ("C", "program") else "TVM",
                 "tile": task.entry.tile,
                 "hot_spills": kernel.stock.registers.hot_spills,
             }

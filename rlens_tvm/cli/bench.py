@@ -1,10 +1,11 @@
 """python -m rlens_tvm.bench"""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from rlens_tvm.cli.running import Json, print_json, with_flags
+from rlens_tvm.support.errors import InputError
 from rlens_tvm.tuning.options import SEARCH, ModelOptions, Options
 
 
@@ -12,7 +13,7 @@ from rlens_tvm.tuning.options import SEARCH, ModelOptions, Options
 def bench(
     suites: Annotated[
         list[str] | None,
-        Argument(help="Suites, specs or .onnx models; the shipped suites by default."),
+        Argument(help="Suites, specs, programs or .onnx models; the shipped suites by default."),
     ] = None,
     *,
     metaschedule: Annotated[
@@ -27,6 +28,7 @@ def bench(
     from rlens_tvm.backends.targets import parse_target
     from rlens_tvm.bench.kernels import bench_each
     from rlens_tvm.bench.summary import summarise
+    from rlens_tvm.ops.program import Program
     from rlens_tvm.tuning.suite import models_among
     from rlens_tvm.views.tables import print_bench, print_model_bench
 
@@ -38,6 +40,10 @@ def bench(
         return 0
     options, rows = Options.checked(**options.model_dump()), []  # only a model takes --budget 0
     entries = read_workloads(suites or [], options, backend_of(parse_target(options.target)).suites)
+    if any(isinstance(entry.workload, Program) for entry in entries):
+        if metaschedule:
+            raise InputError("--metaschedule is for kernels")
+        return _bench_programs(entries, options, as_json)
     try:
         for row in bench_each(entries, options, metaschedule=metaschedule):
             rows.append(row)
@@ -46,4 +52,22 @@ def bench(
     finally:
         if rows and not as_json:
             print_bench(rows, summarise(rows))
+    return 0
+
+
+def _bench_programs(entries: list[Any], options: Options, as_json: bool) -> int:
+    from rlens_tvm.bench.programs import bench_programs, means
+    from rlens_tvm.views.tables import print_program_bench
+
+    rows = []
+    try:
+        for row in bench_programs(entries, options):
+            rows.append(row)
+            if as_json:
+                print_json(row)
+    finally:
+        if rows and as_json:
+            print_json(means(rows))
+        elif rows:
+            print_program_bench([*rows, means(rows)])
     return 0

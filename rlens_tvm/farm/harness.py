@@ -45,6 +45,21 @@ def read_failure(status: int, timeout: float) -> Failure:
     return Failure(*_FAULTS[Status(status)])
 
 
+def run_request(pool: Pool, request: Request, timeout: float, *, timed: bool) -> Answer | Failure:
+    for retakes_left in range(RETAKES, -1, -1):
+        try:
+            answer = pool.run(request)
+        except KernelKills as verdict:
+            return Failure(Fault.CRASH, str(verdict))
+        matters = answer.status == Status.TIMED_OUT or (timed and not answer.status)
+        if not (answer.disturbance and matters):
+            break
+        sequel = "were taken again" if retakes_left else f"were kept after {RETAKES} retakes"
+        where = f"{quote(pool.key)} at {answer.address}"
+        pool.note(f"{where} {answer.disturbance}; its samples {sequel}")
+    return read_failure(answer.status, timeout) if answer.status else answer
+
+
 class Harness:
     """Runs the kernels of one workload, from any thread.
 
@@ -63,7 +78,9 @@ class Harness:
         request = self._request(
             Mode.CHECK, self._workload, [binary], seed=seed, effort=Effort(0, 0), samples=positions
         )
-        if isinstance(answer := self._run(request, timed=False), Failure):
+        if isinstance(
+            answer := run_request(self.pool, request, self._timeout, timed=False), Failure
+        ):
             return answer
         reply = answer.reply
         if not reply["guards_intact"]:
@@ -83,24 +100,10 @@ class Harness:
     def time(self, binary: Binary, baseline: Binary, effort: Effort, seed: int) -> Timing | Failure:
         pair = [binary, baseline]
         request = self._request(Mode.TIME, self._workload, pair, seed=seed, effort=effort)
-        answer = self._run(request, timed=True)
+        answer = run_request(self.pool, request, self._timeout, timed=True)
         if isinstance(answer, Failure):
             return answer
         if answer.reply["counter_failed"]:
             where = f"{quote(self.pool.key)} at {answer.address}"
             self.pool.note(f"the cycle counter of {where} stopped, so the clock was used")
         return read_timing(answer.reply, answer.address)
-
-    def _run(self, request: Request, *, timed: bool) -> Answer | Failure:
-        for retakes_left in range(RETAKES, -1, -1):
-            try:
-                answer = self.pool.run(request)
-            except KernelKills as verdict:
-                return Failure(Fault.CRASH, str(verdict))
-            matters = answer.status == Status.TIMED_OUT or (timed and not answer.status)
-            if not (answer.disturbance and matters):
-                break
-            sequel = "were taken again" if retakes_left else f"were kept after {RETAKES} retakes"
-            where = f"{quote(self.pool.key)} at {answer.address}"
-            self.pool.note(f"{where} {answer.disturbance}; its samples {sequel}")
-        return read_failure(answer.status, self._timeout) if answer.status else answer

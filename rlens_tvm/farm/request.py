@@ -22,6 +22,7 @@ class Mode(IntEnum):
     PROBE = 0
     CHECK = 1
     TIME = 2
+    PROGRAM = 3
 
 
 class Status(IntEnum):
@@ -51,12 +52,27 @@ class Request(NamedTuple):
     seconds: float
 
 
+_NO_KERNELS = bytes(MAX_TENSORS * _TENSOR.size + 2 * _KERNEL.size)
 PROBE = Request(
-    _HEADER.pack(Mode.PROBE, int(_PROBE_SECONDS * 1000), *[0] * 10)
-    + bytes(MAX_TENSORS * _TENSOR.size + 2 * _KERNEL.size),
+    _HEADER.pack(Mode.PROBE, int(_PROBE_SECONDS * 1000), *[0] * 10) + _NO_KERNELS,
     {},
     _PROBE_SECONDS,
 )
+
+
+def program_request(
+    command: str,
+    set_up: Sequence[str],
+    files: dict[str, bytes],
+    rounds: int,
+    threads: int,
+    limit: float,
+    counters: int,
+) -> Request:
+    """`set_up` has a command for each of one or two sides, which is run before each of its runs."""
+    fields = Mode.PROGRAM, max(1, int(limit * 1e3)), threads, 0, 0, rounds, 0, counters, 0, 0, 0, 0
+    commands = "\0".join([command, *set_up, "", ""]).encode()
+    return Request(_HEADER.pack(*fields) + _NO_KERNELS + commands, files, limit)
 
 
 def kernel_request(

@@ -34,6 +34,8 @@ class Result:
     )
     schedule: str | None = None
     hints: dict[str, Any] | None = None
+    hints_file: str | None = None
+    functions: list[dict[str, Any]] | None = None
     library: dict[str, Any] | None = None
     candidates: list[dict[str, Any]] | None = None
     notes: list[str] = field(default_factory=list)
@@ -49,10 +51,17 @@ def chip(result: Result) -> str:
     return str(result.target.get("mcpu") or result.target.get("arch") or "no device")
 
 
+def is_tensor_code(result: Result) -> bool:
+    """Whether it can have a schedule and a rate. C functions and programs have neither."""
+    return not (result.hints_file or (result.schedule == "own:" and not result.gflops))
+
+
 def gains(result: Result) -> dict[str, tuple[float | None, Sequence[float] | None]]:
     """Each speed-up and its interval."""
     speedup, library = result.speedup, result.library or {}
     own = {name: (speedup[name], speedup[f"{name}_interval"]) for name in ("schedule", "hints")}
+    if not is_tensor_code(result):
+        own["schedule"] = None, None
     return {**own, "library": (library.get("ratio"), library.get("interval"))}
 
 

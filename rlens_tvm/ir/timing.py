@@ -14,6 +14,7 @@ class Clock(StrEnum):
     PMU_CYCLES = "pmu_cycles"
     ESTIMATED_CYCLES = "estimated_cycles"
     CUDA_EVENTS = "cuda_events"
+    ELAPSED = "elapsed"
 
 
 class Round(NamedTuple):

@@ -61,7 +61,7 @@ class Worker:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
-                env={**os.environ, "TMPDIR": str(self._folder), "PYTHONPATH": _python_path()},
+                env={**os.environ, "TMPDIR": str(self._folder), "PYTHONPATH": python_path()},
                 # Ctrl-C reaches only us, and one signal ends the helper with all its children.
                 start_new_session=True,
             )
@@ -127,7 +127,7 @@ class Worker:
         return WorkerError(f"{self._name} died" + (f": {said[-1]}" if said else ""))
 
 
-def _python_path() -> str:
+def python_path() -> str:
     """Lets a helper import the copy of this package that we run, installed or not."""
     home = Path(__file__).parents[2]
     installed = home == Path(sysconfig.get_path("platlib"))

@@ -1,4 +1,4 @@
-"""Config files: TOML that lists functions in C, C++ or LLVM IR, and specs with their schedules."""
+"""Config files: TOML that lists programs, functions in C, C++ or LLVM IR, and specs."""
 
 import os
 import tomllib
@@ -13,6 +13,7 @@ from rlens_tvm.ir.spec import MAX_NUMBER, Word
 from rlens_tvm.ir.tensor import MAX_RANK, MAX_TENSORS, Role
 from rlens_tvm.ops.function import Argument, Function
 from rlens_tvm.ops.operators import parse_workload
+from rlens_tvm.ops.program import Program
 from rlens_tvm.ops.workload import Workload
 from rlens_tvm.support.errors import InputError, quote, suggest
 
@@ -101,15 +102,31 @@ class _Kernel(_Table):
     variants: list[dict[str, Any]] = []
 
 
+class _Program(_Table):
+    name: _Text
+    dir: _Text
+    build: _Text
+    run: _Text
+    files: tuple[_Text, ...] = ()
+    other_run: _Text | None = None
+    debian: Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9.+-]+$"), Word] | None = None
+    target: str | None = None
+
+
 class _Config(_Table):
     kernel: list[dict[str, Any]] = []
+    program: list[dict[str, Any]] = Field([], max_length=MAX_KERNELS)
 
 
 def parse_config(text: str, path: Path) -> list[Entry]:
     entries: list[Entry] = []
     where = quote(path)
     try:
-        for number, table in enumerate(_Config.model_validate(tomllib.loads(text)).kernel, 1):
+        config = _Config.model_validate(tomllib.loads(text))
+        for number, table in enumerate(config.program, 1):
+            where = f"{quote(path)}, program {number}"
+            entries.append(_program(_Program.model_validate(table), path.parent))
+        for number, table in enumerate(config.kernel, 1):
             where = f"{quote(path)}, kernel {number}"
             for variant in _Kernel.model_validate(table).variants or [{}]:
                 fields = _lower_keys(table) | {"variants": []} | _lower_keys(variant)
@@ -124,8 +141,15 @@ def parse_config(text: str, path: Path) -> list[Entry]:
     except (ValueError, RecursionError) as error:
         raise InputError(f"{where}: {error}") from None
     if not entries:
-        raise InputError(f"{where} holds no [[kernel]]")
+        raise InputError(f"{where} holds no [[kernel]] or [[program]]")
     return entries
+
+
+def _program(given: _Program, folder: Path) -> Entry:
+    if not os.path.isdir(own := (folder / given.dir).absolute()):
+        raise InputError(f"there is no folder {quote(folder / given.dir)}")
+    commands = given.build, given.run, given.files, given.other_run or ""
+    return Entry(Program(given.name, str(own), *commands, given.debian or ""), target=given.target)
 
 
 def _entry(kernel: _Kernel, folder: Path) -> Entry:

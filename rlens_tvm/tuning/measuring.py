@@ -12,7 +12,7 @@ from rlens_tvm.tuning import finals
 from rlens_tvm.tuning.options import DEVICE, Options, takes
 from rlens_tvm.tuning.runner import Candidate
 from rlens_tvm.tuning.suite import Source, read_entries
-from rlens_tvm.tuning.tasks import open_kernels
+from rlens_tvm.tuning.tasks import open_kernels, require_kernels
 from rlens_tvm.views.notebook import Replay
 
 
@@ -25,6 +25,7 @@ def measure(
     `schedule` and `hints` are as a `Result` gives them; left out, they are the default and none.
     """
     entries = read_entries([workload])
+    require_kernels(entries)
     if len(entries) > 1:
         raise InputError(f"measure takes one workload, but {quote(workload)} has {len(entries)}")
     try:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from rlens_tvm.backends.builder import Builder
 from rlens_tvm.backends.catalog import backend_of
 from rlens_tvm.farm.pool import Pool
+from rlens_tvm.ops.program import Program
 from rlens_tvm.policy.policies import POLICIES
 from rlens_tvm.support.errors import FarmError, InputError, quote
 from rlens_tvm.tuning import budgets
@@ -17,6 +18,7 @@ from rlens_tvm.tuning.comparison import LibraryComparison
 from rlens_tvm.tuning.config import Entry
 from rlens_tvm.tuning.job import Job, TuningContext
 from rlens_tvm.tuning.options import Options, prepare_folder
+from rlens_tvm.tuning.program_job import ProgramJob
 from rlens_tvm.tuning.publishing import Publisher
 from rlens_tvm.tuning.runner import CandidateBuilder
 from rlens_tvm.tuning.shortlist import survey
@@ -25,6 +27,7 @@ from rlens_tvm.tuning.tasks import (
     Task,
     open_farm,
     open_pool,
+    open_program,
     prepare,
     require_sense,
     target_request,
@@ -39,6 +42,10 @@ def tune_each(
     """Yields a result for each key and workload, unless it is interrupted."""
     backend = require_sense(entries, options)
     policies = POLICIES[backend.kind](options.policy)
+    if policies.name in ("basic", "pbqp") and any(isinstance(e.workload, Program) for e in entries):
+        raise InputError(
+            f"--policy {policies.name} replaces the allocator, which a hints file cannot"
+        )
     must_run = for_bench or options.require_gpu or bool(options.tracker)
     with ExitStack() as stack:
         builder = stack.enter_context(closing(Builder(options.timeout)))
@@ -118,6 +125,12 @@ def _for_layer(context: TuningContext, task: Task, seconds: dict[Entry, float]) 
 
 
 def _tune_one(context: TuningContext, task: Task, bar: ProgressBar) -> Result:
+    if isinstance(task.workload, Program):
+        bar.begin(str(task.workload))
+        with open_program(task, context.options, context.pool) as runner:
+            result = ProgramJob(context, task, runner).run(bar.update)
+        bar.end()
+        return Result._of(result)
     if not backend_of(task.target).processor(context.device):
         bench = CandidateBuilder(context.builder, task.workload, task.target)
         publisher = Publisher(bench, context.device, context.options, task.fixed)

@@ -1,14 +1,18 @@
 """Sets up the devices and the compilers for the workloads of one command."""
 
 import sys
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 from rlens_tvm.backends import catalog
 from rlens_tvm.backends.base import Backend, TargetRequest, UnfitDevice
 from rlens_tvm.backends.builder import Builder
 from rlens_tvm.backends.catalog import backend_of
+from rlens_tvm.backends.cpu.clang import cpu_flags
 from rlens_tvm.backends.targets import choose_target, parse_cpu_target, parse_target
 from rlens_tvm.farm import loopback
 from rlens_tvm.farm.harness import Harness
@@ -16,12 +20,17 @@ from rlens_tvm.farm.pool import Pool
 from rlens_tvm.farm.wire import Address, parse_address
 from rlens_tvm.ir.decisions import Schedule
 from rlens_tvm.ir.target import Device, Target
+from rlens_tvm.ops.program import Program
 from rlens_tvm.ops.reference import MAX_REDUCTION
 from rlens_tvm.ops.workload import Workload
+from rlens_tvm.programs.project import Project
+from rlens_tvm.programs.runner import ProgramRunner
 from rlens_tvm.support.errors import FarmError, InputError, quote
+from rlens_tvm.support.toolchain import HOST
 from rlens_tvm.tuning.config import Entry
 from rlens_tvm.tuning.fixed_kernel import FixedKernel
 from rlens_tvm.tuning.options import Options
+from rlens_tvm.tuning.program_functions import hot_functions
 from rlens_tvm.tuning.ranking import Ranking
 from rlens_tvm.tuning.runner import Runner
 
@@ -54,6 +63,8 @@ def require_sense(entries: Sequence[Entry], options: Options) -> Backend:
         if workload.language == "template" and workload.reduction > MAX_REDUCTION:
             raise InputError(f"{workload} is over the limit of {MAX_REDUCTION:,} terms a sum")
         fixed = fixed_schedule(entry, options)
+        if fixed and isinstance(workload, Program):
+            raise InputError(f"--schedule is for kernels, and {quote(workload)} is a program")
         if fixed and catalog.FAMILIES[fixed.family].rounds_more and not options.winograd:
             raise InputError(f"--schedule names {fixed.family}, which --no-winograd turns off")
         if fixed:
@@ -107,7 +118,7 @@ def prepare(
                 raise
             print(f"leaving out {left_out} of the kernels: {error}", file=sys.stderr)
     tasks = [
-        Task(entry, builder.inspect(entry.workload, target), target, fixed_schedule(entry, options))
+        Task(entry, _inspected(entry, target, builder), target, fixed_schedule(entry, options))
         for entry in entries
         if (target := targets.get(entry.target or options.target))
     ]
@@ -122,6 +133,39 @@ def prepare(
                 f"but {quote(device.key)} has {have / 2**30:,.1f} GiB"
             )
     return tasks
+
+
+def _inspected(entry: Entry, target: Target, builder: Builder) -> Workload:
+    is_built_later = isinstance(entry.workload, Program)
+    return entry.workload if is_built_later else builder.inspect(entry.workload, target)
+
+
+def require_kernels(entries: Sequence[Entry]) -> None:
+    for program in (entry.workload for entry in entries if isinstance(entry.workload, Program)):
+        raise InputError(
+            f"{quote(program)} is a program, which only tune, train, evaluate and bench take"
+        )
+
+
+def program_flags(task: Task, options: Options, device: Device) -> tuple[list[str], list[str]]:
+    """The flags that go before those of a program's build, and those that replace -march=native."""
+    target, request = task.target, target_request(task.entry, options)
+    first = [f"--target={target.triple}"] * (target.arch != HOST)
+    first += cpu_flags(target) * bool(request.mcpu or request.mattr)
+    return first, [] if device.is_this_machine and not first else cpu_flags(target)
+
+
+@contextmanager
+def open_program(task: Task, options: Options, pool: Pool) -> Iterator[ProgramRunner]:
+    """Runs the program's own build, in a folder that goes when the block ends."""
+    program = task.workload
+    assert isinstance(program, Program)
+    with tempfile.TemporaryDirectory(prefix="rlens-") as folder:
+        project = Project(
+            program, Path(folder).resolve(), *program_flags(task, options, pool.device)
+        )
+        program = replace(program, fingerprint=project.fingerprint)
+        yield ProgramRunner(program, project, pool, options.threads, options.timeout)
 
 
 def _target(request: TargetRequest, must_run: bool, device: Device, builder: Builder) -> Target:
@@ -140,7 +184,10 @@ class OpenKernels(NamedTuple):
 
 @contextmanager
 def open_kernels(entries: Sequence[Entry], options: Options) -> Iterator[OpenKernels]:
-    """Each entry with its schedule fixed, or else with its default one, on one kind of device."""
+    """Each entry with its schedule fixed, or else with its default one, on one kind of device.
+
+    A program stands for its hottest functions.
+    """
     require_sense(entries, options)
     if len(set(options.key)) > 1:
         raise InputError("hints are measured on one kind of device at a time; give one --key")
@@ -150,8 +197,15 @@ def open_kernels(entries: Sequence[Entry], options: Options) -> Iterator[OpenKer
         tracker, (key,) = stack.enter_context(open_farm(options))
         pool = stack.enter_context(closing(open_pool(tracker, key, entries, options, builder)))
         device = pool.device
-        tasks, kernels = prepare(entries, options, device, builder, must_run=True), []
-        for _, workload, target, fixed in tasks:
+        tasks, kernels = list[Task](), list[FixedKernel[Runner]]()
+        for task in prepare(entries, options, device, builder, must_run=True):
+            _, workload, target, fixed = task
+            if isinstance(workload, Program):
+                program = stack.enter_context(open_program(task, options, pool))
+                kernels += (own := hot_functions(program, builder, target))
+                tasks += (task._replace(workload=each.runner.workload) for each in own)
+                continue
+            tasks.append(task)
             harness = Harness(pool, workload, options.threads, options.timeout)
             if fixed is None:
                 templates = catalog.templates(workload, target, options.threads)

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
-from rlens_tvm.ir.result import Result, gains
+from rlens_tvm.ir.result import Result, gains, is_tensor_code
 
 HEADINGS = (
     *("time", "GFLOP/s", "cycles", "spills (hot)"),
     *("schedule gain", "hint gain", "vs fastest library"),
 )
+DECISIONS = "function", "work", "trials", "kept, with its gain in the search"
 ESTIMATED = "~ estimated from the clock: this device gives no cycle counter"
 
 
@@ -26,8 +27,29 @@ def gain(value: float | None, interval: Sequence[float] | None) -> str:
     return "no gain" if value == 1 else ratio(value, interval)
 
 
-def figures(result: Result) -> list[str]:
-    """One for each of HEADINGS."""
+def table(results: Sequence[Result]) -> list[list[str]]:
+    """The headings and each result's figures, less the columns that apply to none of them."""
+    rows = [list(HEADINGS), *map(_figures, results)]
+    if any(map(is_tensor_code, results)):
+        return rows
+    kept = [n for n in range(len(HEADINGS)) if any(row[n] != "-" for row in rows[1:])]
+    return [[row[n] for n in kept] for row in rows]
+
+
+def decisions(result: Result) -> list[list[str]]:
+    """A row for each of a program's hot functions, under DECISIONS."""
+    return [
+        [
+            row["name"] + f" ({row['file']})" * bool(row["file"]),
+            f"{row['share']:.0%}" if row["share"] else "",
+            str(row["trials"]),
+            ", ".join(f"{d['text']} {d['gain']:.3f}×" for d in row["decisions"]) or "as stock",
+        ]
+        for row in result.functions or ()
+    ]
+
+
+def _figures(result: Result) -> list[str]:
     timing = ["-"] * 3
     if result.seconds is not None:
         estimated = "~" if result.clock == "estimated_cycles" else ""

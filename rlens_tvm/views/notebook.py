@@ -88,7 +88,7 @@ class Result(plain.Result):
 
     def _repr_pretty_(self, printer: Any, _: bool) -> None:
         """For IPython in a terminal."""
-        pairs = zip(cells.HEADINGS, cells.figures(self), strict=True)
+        pairs = zip(*cells.table([self]), strict=True)
         printer.text("\n  ".join([f"{self.workload}: {self.status}", *map(": ".join, pairs)]))
 
 

@@ -11,7 +11,7 @@ from markupsafe import Markup
 from rlens_tvm.ir.loop_code import LoopCode
 from rlens_tvm.ir.measurement import Measurement
 from rlens_tvm.ir.records import StoredRun
-from rlens_tvm.ir.result import Result, chip
+from rlens_tvm.ir.result import Result, chip, is_tensor_code
 from rlens_tvm.ir.timing import Trial, over_default
 from rlens_tvm.views import cells, plots
 
@@ -66,6 +66,7 @@ def _environment() -> jinja2.Environment:
     )
     environment.globals |= {"cells": cells, "plots": plots, "chip": chip, "MAX_DRAWN": MAX_DRAWN}
     environment.globals["MAX_GAINS"] = MAX_GAINS
+    environment.tests["tensor_code"] = is_tensor_code
     environment.globals |= {"read_loops": read_loops, "search_figure": search_figure}
     environment.filters |= {"address": _address, "breakable": _breakable}
     return environment

@@ -7,7 +7,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from rlens_tvm.ir.result import Export, Result, chip
+from rlens_tvm.ir.result import Export, Result, chip, is_tensor_code
 from rlens_tvm.support.errors import quote
 from rlens_tvm.views import cells
 
@@ -52,7 +52,9 @@ def print_results(results: Sequence[Result]) -> None:
     for number, result in enumerate(results, start=1):
         status = "" if result.status == "ok" else f", {result.status.replace('_', ' ')}"
         tried = f"{result.trials} trials on {result.device['key']} ({chip(result)}){status}"
-        lines = [None if result.candidates else tried, result.schedule, result.artifact]
+        lines = [None if result.candidates else tried]
+        lines += [result.schedule if is_tensor_code(result) else None]
+        lines += [result.artifact or result.hints_file]
         if result.measured and "per_thread" in result.registers:
             lines += [
                 "{0} registers, {3} bytes shared, {4} occupancy".format(*_gpu_use(result.registers))
@@ -60,6 +62,8 @@ def print_results(results: Sequence[Result]) -> None:
         console.print(f"{number}  {result.workload}", soft_wrap=True)
         for line in filter(None, (*lines, *result.notes)):
             console.print(f"   {line}", soft_wrap=True)
+        if result.functions:
+            console.print("", plain_table(cells.DECISIONS, cells.decisions(result)), "")
         if result.candidates:
             headings = [
                 "schedule",
@@ -75,9 +79,10 @@ def print_results(results: Sequence[Result]) -> None:
             console.print("", plain_table(headings, rows), "")
     if unrun:
         return
-    rows = ([str(number), *cells.figures(result)] for number, result in enumerate(results, 1))
+    headings, *figures = cells.table(results)
+    rows = ([str(number), *row] for number, row in enumerate(figures, 1))
     console.print()
-    console.print(plain_table(["", *cells.HEADINGS], rows))
+    console.print(plain_table(["", *headings], rows))
     if any(result.clock == "estimated_cycles" for result in results):
         console.print(cells.ESTIMATED)
 
@@ -172,3 +177,15 @@ def print_bench(rows: Sequence[dict[str, Any]], groups: Sequence[dict[str, Any]]
         else f"NumPy's BLAS: {rows[0]['blas']}"
     )
     console.print(f"Ratios are our speed over the other's. {peers}.")
+
+
+def print_program_bench(rows: Sequence[dict[str, Any]]) -> None:
+    console = console_for_results()
+    for field, title in (("builds", "`run`"), ("other_builds", "`other_run`")):
+        if own := [row for row in rows if field in row]:
+            lines = (
+                [row["workload"], *(f"{each['ratio']:.3f}×" for each in row[field].values())]
+                for row in own
+            )
+            console.print(f"Speed of {title} over rlens-cc's stock build")
+            console.print(plain_table(["program", *own[0][field]], lines), "")

@@ -1,34 +1,29 @@
 """C and C++ to LLVM IR, with the clang in Zig's package."""
 
-import platform
 import signal
 import subprocess
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from rlens_tvm.backends.linking import OLDEST_GLIBC, ZIG
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ops.function import IR_SUFFIXES
 from rlens_tvm.support.errors import InputError, quote
+from rlens_tvm.support.toolchain import HOST, clang, foreign_headers
 
 MAX_IR_BYTES = 40 << 20  # in base64 it has to fit one request to rlens-llc
 
 
+def cpu_flags(target: Target) -> list[str]:
+    features = (("-Xclang", "-target-feature", "-Xclang", feature) for feature in target.mattr)
+    name = f"-m{'arch' if target.arch == 'x86_64' else 'cpu'}={target.mcpu}"
+    return [name, *(word for words in features for word in words)]
+
+
 def clang_command(target: Target) -> list[str]:
     """clang, set for the target. Flags that are added later override these."""
-    library = ZIG.with_name("lib")
-    command = [str(ZIG), "clang", f"--target={target.triple}", f"-resource-dir={library}"]
-    command += ["-O3", f"-m{'arch' if target.arch == 'x86_64' else 'cpu'}={target.mcpu}"]
-    for feature in target.mattr:
-        command += ["-Xclang", "-target-feature", "-Xclang", feature]
-    if target.arch != platform.machine():
-        # This machine's own headers serve it, as they would any clang. Zig has glibc's for others.
-        family = "x86" if target.arch == "x86_64" else target.arch
-        kinds = f"{family}-linux-gnu", "generic-glibc", f"{family}-linux-any", "any-linux-any"
-        command += ["-nostdlibinc", f"-D__GLIBC_MINOR__={OLDEST_GLIBC.partition('.')[2]}"]
-        command += [f"-idirafter{library / 'libc' / 'include' / kind}" for kind in kinds]
-    return command
+    headers = foreign_headers(target.arch) if target.arch != HOST else []
+    return [*clang(target.arch), "-O3", *cpu_flags(target), *headers]
 
 
 def read_source(path: Path, cflags: Sequence[str], target: Target, timeout: float) -> bytes:

@@ -95,6 +95,8 @@ void rlens_answer(const request *r, int descriptor) {
     rlens_gpu_open();
   if (r->mode == PROBE)
     rlens_probe(reply);
+  else if (r->mode == PROGRAM)
+    rlens_run_program(r, reply);
   else if (r->mode == CHECK)
     rlens_check(r, load_kernel(&r->kernels[0]), reply);
   else

@@ -11,7 +11,7 @@
 #define SYSFS "/sys"
 #endif
 
-enum { PROBE, CHECK, TIME };
+enum { PROBE, CHECK, TIME, PROGRAM };
 
 typedef struct {
   int64_t elements, element_bytes, mantissa_bits, is_read, is_written; /* an integer has none */
@@ -29,11 +29,11 @@ typedef struct {
 typedef struct {
   int64_t mode, limit_ms, threads, seed, fixed_weights;
   int64_t min_rounds, budget_us; /* TIME */
-  int64_t sample_count;          /* CHECK */
+  int64_t sample_count;          /* CHECK; for a PROGRAM, its counters */
   int64_t tensor_count, alignment, on_gpu, cold_weights;
   tensor_spec tensors[MAX_TENSORS]; /* samples come from the last one */
   kernel_spec kernels[2];           /* candidate and baseline; CHECK uses the first */
-  int64_t samples[];                /* the output elements to send back */
+  int64_t samples[];                /* the output elements to send back, or a PROGRAM's commands */
 } request;
 
 typedef struct {
@@ -47,6 +47,7 @@ __attribute__((visibility("default"))) _Noreturn void rlens_answer(const request
 void rlens_probe(FILE *reply);
 void rlens_check(const request *r, kernel k, FILE *reply);
 void rlens_time(const request *r, const kernel k[2], FILE *reply);
+void rlens_run_program(const request *r, FILE *reply);
 
 /* Ends the child with an exit status that the host turns into a message. */
 enum { NO_MEMORY = 10, NOT_LOADED, EXITED, BAD_REQUEST, TIMED_OUT };

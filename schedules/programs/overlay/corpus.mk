@@ -39,20 +39,7 @@ lua.flags := -Isrc '-Dluai_makeseed(L)=1' '-Dl_randomizePivot()=0' '-DDEB_HOST_M
 lua.headers := touch src/lua5.4-deb-multiarch.h
 lua.input := text 150
 
-pcre2 := src/pcre2_*.c
-pcre2.except := $(addprefix src/pcre2_,jit_match.c jit_misc.c jit_test.c dftables.c fuzzsupport.c \
-	printint.c ucptables.c)
-pcre2.flags := -Isrc -DHAVE_CONFIG_H -DPCRE2_CODE_UNIT_WIDTH=8 -DHAVE_MEMMOVE
-pcre2.headers := cp src/config.h.generic src/config.h; cp src/pcre2.h.generic src/pcre2.h
-pcre2.flags += -x c
-pcre2 += src/pcre2_chartables.c.dist
-pcre2.input := text 300
-
-re2 := re2/*.cc util/rune.cc util/strutil.cc
-re2.flags := -DNDEBUG -pthread
-re2.input := text 600
-
-expat := $(addprefix expat/lib/,xmlparse.c xmlrole.c xmltok.c)
+pcexpat := $(addprefix expat/lib/,xmlparse.c xmlrole.c xmltok.c)
 expat.flags := -Iexpat/lib -DXML_DTD -DXML_NS -DXML_CONTEXT_BYTES=1024 -DBYTEORDER=1234 -DHAVE_GETRANDOM
 expat.headers := touch expat/lib/expat_config.h
 expat.input := xml 1200
@@ -61,9 +48,9 @@ cjson := cJSON.c
 cjson.input := json 500
 
 yajl := src/*.c
-yajl.flags := -Isrc
+yajl.flags := -Isrc -Iinclude
 yajl.except := src/yajl_version.c
-yajl.headers := ln -s api src/yajl
+yajl.headers := mkdir include; ln -s ../src/api include/yajl
 yajl.input := json 1000
 
 libyaml := src/*.c
@@ -72,7 +59,7 @@ libyaml.flags := -Iinclude -DYAML_VERSION_MAJOR=0 -DYAML_VERSION_MINOR=2 -DYAML_
 libyaml.input := json 500
 
 giflib := dgif_lib.c egif_lib.c gif_hash.c gifalloc.c openbsd-reallocarray.c
-giflib.input := picture 1200
+giflib.input := picture 600
 
 libwebp := src/dec/*.c src/dsp/*.c src/enc/*.c src/utils/*.c sharpyuv/*.c
 libwebp.input := picture 400
@@ -114,7 +101,7 @@ kissfft := kiss_fft.c
 kissfft.input := sound 400
 
 libtommath := bn_*.c
-libtommath.input := noise 20
+libtommath.input := noise 10
 
 mbedtls := $(addprefix library/,aes.c aesni.c arc4.c aria.c blowfish.c camellia.c ccm.c chacha20.c \
 	chachapoly.c cipher.c cipher_wrap.c constant_time.c des.c gcm.c platform.c platform_util.c \
@@ -130,7 +117,7 @@ libtomcrypt.flags := -Isrc/headers -DLTC_NO_TEST
 libtomcrypt.input := noise 1000
 
 xxhash := xxhash.c
-xxhash.input := noise 600
+xxhash.input := noise 200
 
 DRIVER := $(wildcard drivers/$(NAME).c*)
 SOURCES := $(DRIVER) $(filter-out $($(NAME).except),$(sort $(wildcard $($(NAME)))))

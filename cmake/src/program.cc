@@ -1,0 +1,221 @@
+#include "program.h"
+
+#include "counts.h"
+#include "fingerprint.h"
+#include "optimize.h"
+#include "rounding.h"
+#include "sites.h"
+#include "switches.h"
+
+#include "llvm/ADT/SetVector.h"
+#include "llvm/Analysis/LazyCallGraph.h"
+#include "llvm/Analysis/LoopInfo.h"
+#include "llvm/IR/IRBuilder.h"
+#include "llvm/IR/InstIterator.h"
+
+#include <set>
+
+using namespace llvm;
+
+namespace rlens {
+namespace {
+
+/// The optimiser names its copies of a function after it, with a suffix.
+StringRef sourceName(const Function &F) { return F.getName().split('.').first; }
+
+/// The linker may choose this file's copy of a shared definition, whichever one ran.
+bool isLeftOut(const Function &F, const Request &R) {
+  return R.Only && !F.isDeclarationForLinker() && !F.hasFnAttribute(Attribute::Naked) &&
+         !(R.Optimize && F.isWeakForLinker()) && !is_contained(*R.Only, F.getName()) &&
+         !is_contained(*R.Only, sourceName(F));
+}
+
+class Optimizer {
+public:
+  Optimizer(TargetMachine &Machine, Request &R, json::Object &Reply)
+      : Machine(Machine), R(R), Reply(Reply) {}
+
+  /// After the first clean-up and before any inlining, a function is as its source alone makes it.
+  void meet(Module &Source) {
+    bool Exact = isExact(Source);
+    if (Exact)
+      pinRounding(Source, Machine);
+    SmallVector<Function *> Counted;
+    json::Array Sources, Stale;
+    for (Function &F : Source) {
+      if (F.isDeclaration() || F.hasFnAttribute(Attribute::Naked) || !json::isUTF8(F.getName()))
+        continue;
+      Counted.push_back(&F);
+      std::string Hash = fingerprint(F);
+      size_t Counters = countersIn(F);
+      json::Object Report{{"name", F.getName().str()}, {"hash", Hash}, {"counters", Counters}};
+      auto Named = [&](const SourceAdvice &A) { return A.Name == F.getName(); };
+      auto Found = find_if(R.Sources, [&](const SourceAdvice &A) {
+        return Named(A) && A.Hash == Hash && (A.Counts.empty() || A.Counts.size() == Counters);
+      });
+      if (Found != R.Sources.end() && Exact)
+        Advised[F.getName()] = &*Found;
+      else if (any_of(R.Sources, Named))
+        Stale.push_back(F.getName().str());
+      if (const SourceAdvice *Given = Advised.lookup(F.getName()); Given && !Given->Counts.empty())
+        setWeights(F, Given->Counts);
+      if (R.asks(SourcesName) && F.getEntryCount()) {
+        Report["heat"] = heatOf(F);
+        describeSites(F, Report);
+      }
+      Sources.push_back(std::move(Report));
+    }
+    Reply["sources"] = std::move(Sources);
+    Reply["stale"] = std::move(Stale);
+    Reply["exact"] = Exact;
+    for (Function *F : Counted)
+      if (const SourceAdvice *Given = Advised.lookup(F->getName()))
+        advise(*F, *Given);
+    if (R.CountFrom)
+      instrument(Source, Counted, *R.CountFrom);
+    findIdle(Source);
+    Stopped = R.Quick;
+  }
+
+  bool shouldRun(StringRef Pass, Any Unit) {
+    if (const auto *const *Cycle = any_cast<const LazyCallGraph::SCC *>(&Unit))
+      return !Stopped && any_of(**Cycle, [&](LazyCallGraph::Node &Member) {
+        return !Idle.contains(Member.getFunction().getName());
+      });
+    const Function *F = Current = nullptr;
+    if (const auto *const *Whole = any_cast<const Function *>(&Unit))
+      F = Current = *Whole;
+    else if (const auto *const *L = any_cast<const Loop *>(&Unit))
+      F = Current = (*L)->getHeader()->getParent();
+    if (Stopped || !F)
+      return !Stopped;
+    const SourceAdvice *Given = Advised.lookup(F->getName());
+    return !Idle.contains(F->getName()) && (!Given || none_of(Given->Skip, [&](StringRef Name) {
+                                              return Pass.contains(SkippablePasses.at(Name.str()));
+                                            }));
+  }
+
+  /// Notes which of the passes that may be skipped did anything, so that no trial skips the others.
+  void ran(StringRef Pass, const PreservedAnalyses &Preserved) {
+    if (Current && !Preserved.areAllPreserved())
+      for (const auto &[Name, Part] : SkippablePasses)
+        if (Pass.contains(Part) && Advised.contains(Current->getName()))
+          Changed[Current->getName().str()].insert(Name);
+    Current = nullptr;
+  }
+
+  /// Hands the back end its share of the advice for each function that was not inlined away.
+  void finish(Module &Source) {
+    json::Array Emitted;
+    for (Function &F : Source) {
+      const SourceAdvice *Given = Advised.lookup(F.getName());
+      if (!Given || F.isDeclarationForLinker())
+        continue;
+      std::string Hash = fingerprint(F) + "-" + Machine.getTargetCPU().str();
+      Emitted.push_back(json::Object{{"name", Given->Name}, {"hash", Hash}, {"heat", heatOf(F)}});
+      // On a line of its own, its speed does not depend on the size of what is linked before it.
+      if (!F.hasSection())
+        F.setAlignment(std::max(Align(64), F.getAlign().valueOrOne()));
+      if (Given->AlignLoops)
+        alignLoops(F, Given->AlignLoops);
+      Advice Own = Given->BackEnd;
+      if (!Own.RegAlloc.empty() && Given->Optimized != Hash) {
+        Own.RegAlloc.clear();
+        Reply.getArray("stale")->push_back(Given->Name);
+      }
+      if (!Own.RegAlloc.empty() || !Own.Switches.empty())
+        R.Functions[Given->Name] = std::move(Own);
+    }
+    Reply["emitted"] = std::move(Emitted);
+    json::Object ByFunction;
+    for (const auto &[Name, Passes] : Changed)
+      ByFunction[Name] = json::Array(Passes);
+    Reply["changed_by"] = std::move(ByFunction);
+  }
+
+private:
+  void advise(Function &F, const SourceAdvice &Given) {
+    adviseSites(F, Given);
+    if (Given.VectorBits && !F.hasFnAttribute("prefer-vector-width"))
+      F.addFnAttr("prefer-vector-width", utostr(Given.VectorBits));
+    if (!Given.Loops.empty() && !std::exchange(LoopsAdvised, true))
+      setOption("hints-allow-reordering", "false");
+  }
+
+  /// What will be a trap needs no optimising, unless a function that is kept may inline it.
+  void findIdle(Module &Source) {
+    SetVector<const Function *> Needed;
+    for (const Function &F : Source)
+      if (!isLeftOut(F, R))
+        Needed.insert(&F);
+    for (size_t Next = 0; R.Only && Next < Needed.size(); ++Next)
+      for (const Instruction &I : instructions(*Needed[Next]))
+        if (const auto *Call = dyn_cast<CallBase>(&I); Call && Call->getCalledFunction())
+          Needed.insert(Call->getCalledFunction());
+    for (const Function &F : Source)
+      if (!Needed.contains(&F))
+        Idle.insert(F.getName());
+  }
+
+  TargetMachine &Machine;
+  Request &R;
+  json::Object &Reply;
+  StringMap<const SourceAdvice *> Advised;
+  StringSet<> Idle;
+  const Function *Current = nullptr;
+  std::map<std::string, std::set<std::string>> Changed;
+  bool Stopped = false, LoopsAdvised = false;
+};
+
+struct MeetPass : RequiredPassInfoMixin<MeetPass> {
+  explicit MeetPass(Optimizer &Owner) : Owner(Owner) {}
+
+  PreservedAnalyses run(Module &Source, ModuleAnalysisManager &) {
+    Owner.meet(Source);
+    return PreservedAnalyses::none();
+  }
+
+  Optimizer &Owner;
+};
+
+} // namespace
+
+void optimizeProgram(Module &Source, TargetMachine &Machine, Request &R, json::Object &Reply) {
+  Optimizer Advisor(Machine, R, Reply);
+  PipelineTuningOptions Tuning;
+  Tuning.LoopUnrolling = Tuning.LoopInterleaving = R.Flags.Unroll;
+  Tuning.LoopVectorization = R.Flags.Vectorize;
+  Tuning.SLPVectorization = R.Flags.SLP;
+  PassInstrumentationCallbacks Hooks;
+  Pipeline Tools(Machine, Tuning, &Hooks);
+  if (R.Advisor) {
+    Hooks.registerShouldRunOptionalPassCallback(
+        [&](StringRef Pass, Any Unit) { return Advisor.shouldRun(Pass, Unit); });
+    Hooks.registerAfterPassCallback(
+        [&](StringRef Pass, Any, const PreservedAnalyses &Kept) { Advisor.ran(Pass, Kept); });
+    Hooks.registerAfterPassInvalidatedCallback(
+        [&](StringRef Pass, const PreservedAnalyses &Kept) { Advisor.ran(Pass, Kept); });
+    Tools.Builder.registerPipelineEarlySimplificationEPCallback(
+        [&](ModulePassManager &Passes, auto, auto) { Passes.addPass(MeetPass(Advisor)); });
+  }
+  if (R.HotCount) {
+    setHotCount(Source, R.HotCount);
+    setOption("pgso", "false"); // what did not run on one input may run on the next
+  }
+  Tools.Builder.buildPerModuleDefaultPipeline(OptimizationLevel(R.Flags.Level))
+      .run(Source, Tools.ModuleAnalyses);
+  Advisor.finish(Source);
+}
+
+void keepOnly(Module &Source, const Request &R) {
+  for (Function &F : Source) {
+    if (!isLeftOut(F, R))
+      continue;
+    F.dropAllReferences();
+    IRBuilder<> Code(BasicBlock::Create(F.getContext(), "", &F));
+    Code.CreateIntrinsic(Intrinsic::trap, {});
+    Code.CreateUnreachable();
+  }
+}
+
+} // namespace rlens

@@ -1,0 +1,131 @@
+"""`bench` for whole programs: the tuned build beside each of its parts, clang's flags and GCC."""
+
+import shutil
+import statistics
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from rlens_tvm.backends.builder import Builder
+from rlens_tvm.farm.commands import Files
+from rlens_tvm.farm.statistics import sign_interval
+from rlens_tvm.ir.result import SCHEMA
+from rlens_tvm.ir.timing import Failure, Timing
+from rlens_tvm.ops.program import Program
+from rlens_tvm.policy.policies import Policies
+from rlens_tvm.programs.building import build_copy, needed_files, our_compilers, write_compilers
+from rlens_tvm.programs.counting import take_profile
+from rlens_tvm.programs.hints_file import read_hints
+from rlens_tvm.programs.runner import ProgramRunner
+from rlens_tvm.support.errors import FarmError, InputError, quote
+from rlens_tvm.support.toolchain import HOST, clang
+from rlens_tvm.tuning.config import Entry
+from rlens_tvm.tuning.job import TuningContext
+from rlens_tvm.tuning.options import Options, prepare_folder
+from rlens_tvm.tuning.program_job import ProgramJob
+from rlens_tvm.tuning.store import Store
+from rlens_tvm.tuning.tasks import Task, open_farm, open_pool, open_program, prepare, require_sense
+
+Row = dict[str, Any]
+BUILDS = "tuned", "counts", "allocator", "flags", "clang", "gcc"
+_FLAGS = ["-O2", "-fno-slp-vectorize", "-fno-vectorize", "-fno-unroll-loops", "-falign-loops=32"]
+_FLAGS += ["-mllvm -inline-threshold=1000"]
+_X86_FLAGS = ["-mprefer-vector-width=512", "-mbranches-within-32B-boundaries"]
+_CHOOSING_PAIRS, _PAIRS = 8, 30
+_ALLOCATORS_SHARE = 0.25  # of the budget; it has about that share of the changes to try
+
+
+def bench_programs(entries: Sequence[Entry], options: Options) -> Iterator[Row]:
+    if not all(isinstance(entry.workload, Program) for entry in entries):
+        raise InputError("give programs and kernels to bench in two runs")
+    require_sense(entries, options)
+    with ExitStack() as stack:
+        builder = stack.enter_context(closing(Builder(options.timeout)))
+        tracker, (key, *others) = stack.enter_context(open_farm(options))
+        pool = stack.enter_context(closing(open_pool(tracker, key, entries, options, builder)))
+        if others or not pool.device.is_this_machine or options.target != "llvm":
+            raise InputError("bench builds programs for this machine's own CPU, on one key")
+        prepare_folder(options.out)
+        store, policies = (
+            stack.enter_context(closing(Store(options.store))),
+            Policies(options.policy),
+        )
+        context = TuningContext(options, store, builder, pool, pool.device, policies, None)
+        for task in prepare(entries, options, pool.device, builder, must_run=True):
+            with open_program(task, options, pool) as runner:
+                yield _race(context, task, runner)
+
+
+def _race(context: TuningContext, task: Task, runner: ProgramRunner) -> Row:
+    def tune(options: Options, *, allocator_only: bool) -> tuple[str, Row]:
+        job = ProgramJob(
+            replace(context, options=options), task, runner, allocator_only=allocator_only
+        )
+        result = job.run(lambda *_: None)
+        if result.status == "interrupted":
+            raise KeyboardInterrupt
+        if result.error or not result.hints_file:
+            raise FarmError(result.error)
+        return result.hints_file, result.to_json()
+
+    program, options = runner.program, context.options
+    hints_file, row = tune(options, allocator_only=False)
+    shorter = options.model_copy(
+        update={"budget": options.budget and options.budget * _ALLOCATORS_SHARE}
+    )
+    parts = {"allocator": read_hints(tune(shorter, allocator_only=True)[0])}
+    parts["counts"] = take_profile(runner).hints
+    builds = {name: runner.link(runner.compile(runner.requests(h))) for name, h in parts.items()}
+    with tempfile.TemporaryDirectory(prefix="rlens-") as folder:
+
+        def built(name: str, variables: Mapping[str, str]) -> Files:
+            build_copy(program, copy := Path(folder, name), variables)
+            return Files(needed_files(program, copy))
+
+        def by_peer(name: str, c: list[str], cxx: list[str], flags: str = "") -> Files:
+            return built(name, write_compilers(Path(folder, f"{name}-bin"), c, cxx, flags))
+
+        ours = our_compilers(Path(folder, "bin"))
+        builds["tuned"] = built("tuned", ours | {"RLENS_HINTS": hints_file})
+        drivers = clang(HOST), [*clang(HOST), "--driver-mode=g++"]
+        builds["clang"] = by_peer("clang", *drivers)
+        flagged = {
+            flags: by_peer(f"flags{number}", *drivers, f"{flags} -Qunused-arguments")
+            for number, flags in enumerate(_FLAGS + _X86_FLAGS * (HOST == "x86_64"))
+        }
+        best = max(
+            flagged, key=lambda flags: _time(runner, flagged[flags], _CHOOSING_PAIRS).speedup
+        )
+        builds["flags"] = flagged[best]
+        if (gcc := shutil.which("gcc")) and (gxx := shutil.which("g++")):
+            builds["gcc"] = by_peer("gcc", [gcc], [gxx])
+        figures: Row = {}
+        for field, command in (("builds", program.run), ("other_builds", program.other_run)):
+            for name in (name for name in BUILDS if name in builds and command):
+                timing = _time(runner, builds[name], _PAIRS, command, is_peer=name in BUILDS[3:])
+                figure = {"ratio": timing.speedup, "interval": sign_interval(timing.ratios)}
+                figures.setdefault(field, {})[name] = figure
+    return {**row, **figures, "best_flags": best}
+
+
+def _time(
+    runner: ProgramRunner, files: Files, pairs: int, command: str = "", *, is_peer: bool = True
+) -> Timing:
+    """Against rlens-cc's stock build. Another compiler may round otherwise, and print otherwise."""
+    timing = runner.time(files, runner.stock, pairs, command, any_output=is_peer)
+    if isinstance(timing, Failure):
+        raise FarmError(f"a build of {quote(runner.program.name)} failed: {timing.reason}")
+    return timing
+
+
+def means(rows: Sequence[Row]) -> Row:
+    """Geometric, over the programs."""
+    found: Row = {"schema": SCHEMA, "workload": "mean"}
+    for field in ("builds", "other_builds"):
+        for name in BUILDS:
+            if ratios := [row[field][name]["ratio"] for row in rows if name in row.get(field, ())]:
+                found.setdefault(field, {})[name] = {"ratio": statistics.geometric_mean(ratios)}
+    return found

@@ -1,0 +1,132 @@
+"""Runs the jobs of one rlens-cc command: ours through rlens-llc, and the rest as clang would."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from typing import Any
+
+from rlens_tvm.programs.jobs import Compile, as_ours, list_jobs
+from rlens_tvm.programs.unit import Compiled, Refused, compile_unit, encode
+from rlens_tvm.support.errors import InputError, quote
+from rlens_tvm.support.toolchain import OLDEST_GLIBC, ZIG
+
+
+class Driver:
+    """With `bare`, Zig links for that architecture. With `record`, `tune` is watching."""
+
+    def __init__(self, words: list[str], bare: str | None, record: str | None) -> None:
+        self._words, self._bare, self._record = words, bare, record
+        self._hints_file = os.environ.get("RLENS_HINTS", "")
+        # A hints file holds what was measured, which a policy would change.
+        default = "stock" if self._hints_file else "learned"
+        self._policy = os.environ.get("RLENS_POLICY", "").strip() or default
+        if self._policy.lower() not in ("learned", "stock"):
+            from rlens_tvm.programs.one_compile import find_policy
+
+            find_policy(self._policy)
+
+    def run(self, command: list[str]) -> int | None:
+        """The exit status, or None if there is nothing but to hand clang the whole command."""
+        with tempfile.TemporaryDirectory(prefix="rlens-") as folder:
+            jobs, warnings = list_jobs(command, folder) or ([], "")
+            ours = list(map(as_ours, jobs))
+            links = bool(jobs) and not jobs[-1][1].startswith("-cc1") and "-m" in jobs[-1]
+            link = self._linker(jobs) if links else None
+            if not any(ours) and not (link and (self._record or link != jobs[-1])):
+                return None
+            _say(os.fsencode(warnings))
+            statuses = [
+                self._compile(own, job) if own else _call(job)
+                for own, job in zip(ours[: len(jobs) - links], jobs, strict=False)
+            ]
+            if any(statuses) or not link:
+                return int(any(statuses))
+            if _call(link):
+                return 1
+            if self._record:
+                from rlens_tvm.programs.recording import record_link
+
+                record_link(self._record, link)
+            return 0
+
+    def _linker(self, jobs: list[list[str]]) -> list[str]:
+        *compiles, link = jobs
+        if not self._bare:  # for -flto; Zig has no plugin for other linkers
+            is_lto = any(word.endswith("/LLVMgold.so") for word in link)
+            return [ZIG, "ld.lld", *link[1:]] if is_lto else link
+        made = {job[-1]: job[len(job) - job[::-1].index("-o")] for job in compiles}
+        command, words = (
+            [ZIG, "cc", "-target", f"{self._bare}-linux-gnu.{OLDEST_GLIBC}"],
+            iter(self._words),
+        )
+        for word in words:
+            if word in ("-x", "-target", "-Xclang"):
+                next(words, None)
+            elif not word.startswith(("--target=", "-march=", "-mcpu=", "-mtune=", "-x")):
+                command.append(made.get(made.get(word, ""), made.get(word, word)))  # .S takes two
+        return command if "-o" in command else [*command, "-o", "a.out"]
+
+    def _compile(self, own: Compile, job: list[str]) -> int:
+        front = subprocess.run(own.front_end, capture_output=True, check=False)
+        if front.returncode:
+            _say(front.stderr)
+            return 1
+        request = {**own.request, "bitcode": encode(front.stdout), "optimize": True}
+        try:
+            compiled = self._advised(own, request)
+        except Refused:
+            return _call(job)
+        if compiled.warned:
+            return _call(job)
+        _say(front.stderr)
+        if compiled.stale:
+            names = ", ".join(dict.fromkeys(compiled.stale))
+            _say(
+                os.fsencode(
+                    f"{own.source}: warning: dropped the advice of {quote(self._hints_file)} for "
+                    f"what has changed since it was tuned: {names}\n"
+                )
+            )
+        try:
+            with open(own.output, "wb") as file:
+                file.write(compiled.code)
+        except OSError as error:
+            if os.path.isfile(own.output):  # make would take half an object for a whole one
+                os.unlink(own.output)
+            raise InputError(f"cannot write {quote(own.output)}: {error.strerror}") from None
+        if self._record and compiled.exact:
+            from rlens_tvm.programs.recording import record_compile
+
+            record_compile(self._record, own, front.stdout, compiled)
+        return 0
+
+    def _advised(self, own: Compile, request: dict[str, Any]) -> Compiled:
+        if self._hints_file:
+            from rlens_tvm.programs.hints_file import read_hints
+
+            hints = read_hints(self._hints_file)
+            if advice := hints.request_for(os.path.basename(own.source)):
+                try:
+                    return compile_unit(request | advice)
+                except Refused as error:
+                    compile_unit(request)  # if this fails too, the hints are not the cause
+                    where = f"the hints file {quote(self._hints_file)}"
+                    raise InputError(f"{where} cannot be used for {own.source}: {error}") from None
+        if self._policy.lower() == "stock":
+            return compile_unit(request)
+        compiled = compile_unit(request | {"ask": ["bitcode"]})
+        if not compiled.spilling:
+            return compiled
+        from rlens_tvm.programs.one_compile import with_policy
+
+        return with_policy(self._policy, own.request, compiled)
+
+
+def _call(command: list[str]) -> int:
+    return subprocess.call(command, close_fds=False)  # make's job server is among them
+
+
+def _say(text: bytes) -> None:
+    sys.stderr.buffer.write(text)
+    sys.stderr.buffer.flush()

@@ -1,0 +1,121 @@
+"""The jobs that clang makes of a command line, and which of them rlens-llc can do exactly.
+
+clang reads the flags. A job is ours only if each of its own flags is known either to act on the IR
+alone or to have a counterpart in rlens-llc, so a flag that we have never heard of is never lost.
+"""
+
+import os
+import re
+import subprocess
+from typing import Any, NamedTuple
+
+_WORD = r'"((?:[^"\\]|\\.)*)"'
+_JOB = re.compile(rf"^(?: {_WORD})+\n", re.MULTILINE | re.DOTALL)
+_BANNER = re.compile(
+    r"^(\S*clang version|Target:|Thread model:|InstalledDir:|Build config:| \(in-process\)).*\n",
+    re.MULTILINE,
+)
+# Patterns are text here, since compiling them all would take longer than compiling an empty file.
+_WITH_VALUE = """
+    -triple -dumpdir -main-file-name -mrelocation-model -pic-level -target-cpu -target-feature
+    -tune-cpu -target-abi -resource-dir -dependency-file -MT -D -U -I -include -imacros -isystem
+    -iquote -idirafter -isysroot -internal-isystem -internal-externc-isystem -c-isystem
+    -cxx-isystem -objc-isystem -objcxx-isystem -ferror-limit -stack-protector -function-alignment
+    -stack-protector-buffer-size -o -x
+""".split()  # noqa: SIM905
+_PLAIN = """
+    -cc1 -emit-obj -S -O1 -O2 -O3 -disable-free -clear-ast-before-backend -disable-llvm-verifier
+    -discard-value-names -pic-is-pie -fhalf-no-semantic-interposition -fmath-errno -ffp-contract=on
+    -ffp-contract=off -fno-rounding-math -mconstructor-aliases -enable-tlsdesc -gkey-instructions
+    -debugger-tuning=gdb -gno-column-info -sys-header-deps -module-file-deps -MP -nostdsysteminc
+    -nobuiltininc -nostdinc++ -pedantic -pedantic-errors -w -pthread -fskip-odr-check-in-gmf
+    -fdeprecated-macro -fcxx-exceptions -fexceptions -fno-rtti -fno-signed-char -fwrapv
+    -fwrapv-pointer -relaxed-aliasing -fcommon -fno-plt -ffreestanding -fgnu89-inline
+    -fvisibility-inlines-hidden -fstack-clash-protection -fno-delete-null-pointer-checks
+    -fno-threadsafe-statics -fno-implicit-modules -fcolor-diagnostics -fno-inline -fms-extensions
+    -fno-inline-functions -fno-caret-diagnostics -fno-show-column -fconst-strings -ftrigraphs
+    -fshort-enums -disable-red-zone -fdwarf2-cfi-asm -faddrsig -ffunction-sections -fdata-sections
+    -vectorize-loops -vectorize-slp -funroll-loops -fno-unroll-loops
+""".split()  # noqa: SIM905
+_STARTS = tuple(
+    """
+    -W -I -D -U -std= -mframe-pointer= -funwind-tables= -debug-info-kind= -dwarf-version=
+    -fdebug-compilation-dir= -fcoverage-compilation-dir= -fdebug-prefix-map= -fmacro-prefix-map=
+    -fcoverage-prefix-map= -fgnuc-version= -fvisibility= -fno-builtin -fcf-protection= -ftls-model=
+    -fmessage-length= -fdiagnostics- -fno-diagnostics- -mprefer-vector-width= -ftemplate-depth=
+    -fconstexpr- -fstrict-flex-arrays= -ftrivial-auto-var-init=
+    """.split()  # noqa: SIM905
+)
+_LANGUAGES = "c", "c++", "cpp-output", "c++-cpp-output"
+
+
+class Compile(NamedTuple):
+    """A job of ours."""
+
+    front_end: list[str]  # a command that writes unoptimised bitcode to stdout
+    source: str
+    output: str
+    request: dict[str, Any]  # the fields that tell rlens-llc what clang's flags say
+
+
+def list_jobs(command: list[str], folder: str) -> tuple[list[list[str]], str] | None:
+    """Each job's command, and clang's warnings; None if it has errors. Jobs meet in `folder`."""
+    environment = os.environ | {"TMPDIR": folder}
+    done = subprocess.run([*command, "-###"], capture_output=True, env=environment, check=False)
+    said = os.fsdecode(done.stderr)
+    jobs = [
+        [re.sub(r"\\(.)", r"\1", word) for word in re.findall(_WORD, job[0], re.DOTALL)]
+        for job in _JOB.finditer(said)
+    ]
+    rest = _BANNER.sub("", _JOB.sub("", said))
+    return None if done.returncode or done.stdout or "error:" in rest else (jobs, rest)
+
+
+def known_flags(job: list[str]) -> dict[str, list[str]] | None:
+    """The values of each flag of a compiler's job, or None if any is beyond rlens-llc."""
+    found: dict[str, list[str]] = {}
+    words = iter(job[1:-1])
+    for word in words:
+        if word in _WITH_VALUE:
+            found.setdefault(word, []).append(next(words, ""))
+        elif word in _PLAIN or word.startswith(_STARTS):
+            found[word] = []
+        else:
+            return None
+    return found if "-cc1" in found else None
+
+
+def as_ours(job: list[str]) -> Compile | None:
+    flags, source = known_flags(job), job[-1]
+    # clang may yet have to do the job itself, and a pipe can be read only once.
+    if not flags or not os.path.isfile(source) or flags.get("-x", [""])[-1] not in _LANGUAGES:
+        return None
+    levels = [int(flag[2]) for flag in flags if flag in ("-O1", "-O2", "-O3")]
+    arch, _, system = flags["-triple"][-1].partition("-")
+    is_linux = arch in ("x86_64", "aarch64") and system.endswith("linux-gnu")
+    (action, *others), model = flags.keys() & {"-emit-obj", "-S"} or [""], "-mrelocation-model"
+    if len(levels) != 1 or not is_linux or not action or others or flags["-o"] == ["-"]:
+        return None
+    if flags[model] not in (["pic"], ["static"]) or flags.get("-dependency-file") == ["-"]:
+        return None
+    request = {
+        "triple": flags["-triple"][-1],
+        "cpu": flags["-target-cpu"][-1],
+        "features": ",".join(flags.get("-target-feature", ())),
+        "assembly": action == "-S",
+        "flags": {
+            "level": levels[0],
+            "unroll": "-funroll-loops" in flags
+            or (levels[0] > 1 and "-fno-unroll-loops" not in flags),
+            "vectorize": "-vectorize-loops" in flags,
+            "slp": "-vectorize-slp" in flags,
+            "pic": flags[model] == ["pic"],
+            "function_sections": "-ffunction-sections" in flags,
+            "data_sections": "-fdata-sections" in flags,
+            "addrsig": "-faddrsig" in flags,
+            "call_sites": any(flag.startswith("-debug-info-kind=") for flag in flags),
+        },
+    }
+    front_end = [*job[:-1], "-emit-llvm-bc", "-disable-llvm-passes", "-o", "-", source]
+    front_end.remove(action)
+    return Compile(front_end, source, flags["-o"][-1], request)

@@ -1,0 +1,61 @@
+"""Whether one build of a program is faster than another."""
+
+import math
+import statistics
+from collections.abc import Mapping
+
+from rlens_tvm.farm.commands import Files
+from rlens_tvm.ir.timing import Clock, Failure, Timing
+from rlens_tvm.programs.runner import ProgramRunner
+from rlens_tvm.programs.unit import Compiled
+
+FIRST_SECONDS = 0.35  # most changes gain nothing, and are dropped after this much timing
+MAX_DOUBLINGS = 3
+FEWEST_PAIRS = 6
+SMALLEST_GAIN = 0.006
+# Where code lands moves a program by several percent. These shifts meet each place in a cache
+# line three times, and spread over a page.
+PADDINGS = tuple(336 * n for n in range(12))
+
+
+def verdict(timing: Timing) -> bool | None:
+    """Whether it gains, or None while more pairs are worth their time."""
+    logs = [math.log(ratio) for ratio in timing.ratios]
+    middle = statistics.median(logs)
+    # The standard error of a median, from a measure of spread that a disturbed pair cannot move.
+    error = 1.86 * statistics.median(abs(log - middle) for log in logs) / math.sqrt(len(logs))
+    if middle < SMALLEST_GAIN:
+        return False
+    return True if len(logs) >= FEWEST_PAIRS and middle > 2.5 * error else None
+
+
+def race(runner: ProgramRunner, own: Files, baseline: Files) -> Timing | Failure:
+    """Doubles the pairs until there is a verdict. A gain must last through one doubling."""
+    pairs, found = 2 * max(1, round(FIRST_SECONDS / (4 * runner.seconds))), None
+    for _ in range(MAX_DOUBLINGS + 1):
+        if isinstance(
+            more := runner.time(own, baseline, len(found.rounds) if found else pairs), Failure
+        ):
+            return more
+        earlier, found = (
+            found,
+            Timing((found.rounds if found else ()) + more.rounds, more.clock, more.device),
+        )
+        if verdict(found) is False or (earlier and verdict(found)):
+            break
+    return found
+
+
+def pairs_for_each_placement(runner: ProgramRunner) -> int:
+    return 2 * max(1, min(3, round(0.1 / runner.seconds)))
+
+
+def over_placements(runner: ProgramRunner, compiled: Mapping[str, Compiled]) -> Timing | Failure:
+    """Against stock, with one round for each placement of the two programs' code."""
+    rounds = []
+    for padding in PADDINGS:
+        own, stock = runner.link(compiled, padding), runner.link({}, padding)
+        if isinstance(timing := runner.time(own, stock, pairs_for_each_placement(runner)), Failure):
+            return timing
+        rounds.append(timing.typical)
+    return Timing(tuple(rounds), Clock.ELAPSED)

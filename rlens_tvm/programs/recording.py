@@ -1,0 +1,75 @@
+"""What rlens-cc keeps of a build that `tune` runs, so that a trial need not run it again.
+
+Every file is named by the hash of its content, so the build may move, archive or delete its own.
+"""
+
+import hashlib
+import json
+import os
+import time
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rlens_tvm.programs.jobs import Compile
+    from rlens_tvm.programs.unit import Compiled
+
+ARCHIVE, ELF = b"!<arch>\n", b"\x7fELF"
+SETTINGS = "settings"
+_NATIVE = "-march=native", "-mcpu=native", "-mtune=native"
+
+
+def digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:24]
+
+
+def for_device(words: list[str], record: str) -> list[str]:
+    """The build's flags, with "native" meaning the device that will run it."""
+    with open(os.path.join(record, SETTINGS)) as file:
+        settings = json.load(file)
+    native = settings["native"]
+    own = [each for word in words for each in (native if word in _NATIVE and native else [word])]
+    return [*settings["first"], *own]
+
+
+def record_compile(record: str, job: "Compile", bitcode: bytes, compiled: "Compiled") -> None:
+    facts = {"file": os.path.basename(job.source), "request": job.request}
+    facts["sources"] = [source[:3] for source in compiled.sources]
+    name = digest(compiled.code)
+    _keep(record, f"{name}.bc", bitcode)
+    _keep(record, f"{name}.unit", json.dumps(facts).encode())
+
+
+def record_link(record: str, command: list[str]) -> None:
+    folders = [word[2:] or after for word, after in pairwise(command) if word[:2] == "-L"]
+    at = len(command) - command[::-1].index("-o")
+    tree, inputs = os.path.dirname(os.path.realpath(record)), dict[int, str]()
+    for place, word in enumerate(command[1:], 1):
+        paths = [word]
+        if word.startswith("-l"):
+            kinds = ("a",) if {"-static", "-Bstatic"} & {*command[:place]} else ("so", "a")
+            names = [word[3:]] if word[2:3] == ":" else [f"lib{word[2:]}.{kind}" for kind in kinds]
+            paths = [os.path.join(folder, name) for folder in folders for name in names]
+        path = os.path.realpath(next(filter(os.path.isfile, paths), "/"))
+        if place != at and path.startswith(tree + os.sep):
+            content = _read(path)
+            if content.startswith((ELF, ARCHIVE)):
+                _keep(record, name := digest(content), content)
+                inputs[place] = name
+    if os.path.isfile(command[at]):
+        _keep(record, made := digest(content := _read(command[at])), content)
+        facts: dict[str, Any] = {"command": command, "folder": os.getcwd(), "inputs": inputs}
+        facts |= {"output": at, "made": made}
+        _keep(record, f"{time.time_ns()}-{made}.link", json.dumps(facts).encode())
+
+
+def _read(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return file.read()
+
+
+def _keep(record: str, name: str, content: bytes) -> None:
+    path = os.path.join(record, name)
+    with open(partial := f"{path}.{os.getpid()}", "wb") as file:  # two jobs may make the same
+        file.write(content)
+    os.replace(partial, path)

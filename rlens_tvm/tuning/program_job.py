@@ -1,0 +1,171 @@
+"""Tunes one whole program on one kind of device, and writes its hints file."""
+
+import math
+import re
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from rlens_tvm.farm.statistics import NO_GAIN, gain
+from rlens_tvm.ir.decisions import Advice
+from rlens_tvm.ir.result import Result
+from rlens_tvm.ir.timing import Failure, Timing
+from rlens_tvm.policy.base import Policy
+from rlens_tvm.programs import judging
+from rlens_tvm.programs.counting import Key, take_profile
+from rlens_tvm.programs.hints_file import ProgramHints, format_hints
+from rlens_tvm.programs.recording import digest
+from rlens_tvm.programs.runner import ProgramRunner
+from rlens_tvm.programs.search import ProgramSearch, without_stale_ranges
+from rlens_tvm.programs.unit import Refused
+from rlens_tvm.support.errors import FarmError
+from rlens_tvm.support.files import replace_files
+from rlens_tvm.tuning.job import TuningContext
+from rlens_tvm.tuning.program_functions import FunctionRunner, HotFunction
+from rlens_tvm.tuning.publishing import Publisher, run_key
+from rlens_tvm.tuning.runner import CandidateBuilder
+from rlens_tvm.tuning.tasks import Task, program_flags
+
+
+class ProgramJob:
+    """The budget starts when the program's own build has ended."""
+
+    def __init__(
+        self,
+        context: TuningContext,
+        task: Task,
+        runner: ProgramRunner,
+        *,
+        allocator_only: bool = False,
+    ) -> None:
+        self._context, self._task, self._runner = context, task, runner
+        self._allocator_only = allocator_only
+        options, builder = (
+            context.options,
+            CandidateBuilder(context.builder, runner.program, task.target),
+        )
+        self._publisher = Publisher(builder, context.device, options)
+        unusual = {"allocator_only": True} if allocator_only else {}
+        self._run = context.store.run(
+            run_key(builder, context.device, options, context.policies.name, unusual)
+        )
+        self._policy = cache(self._new_policy)
+        self._search: ProgramSearch | None = None
+
+    def run(self, on_trial: Callable[[int, float], None]) -> Result:
+        """An interrupt or the loss of every device ends it early, with the best hints so far."""
+        try:
+            result = self._tune(on_trial)
+            self._context.store.add_result(self._run, result)
+        except KeyboardInterrupt:
+            result = self._stopped("interrupted", None)
+        except FarmError as error:
+            result = self._stopped("device_lost", str(error))
+        except Refused as error:
+            result = self._publisher.result(
+                "failed", error=f"no hints for {self._runner.program}: {error}"
+            )
+        return replace(result, notes=result.notes + self._context.pool.take_notes())
+
+    def _tune(self, on_trial: Callable[[int, float], None]) -> Result:
+        context, runner, options = self._context, self._runner, self._context.options
+        on_trial(0, 0.0)
+        if context.policies.name == "stock":
+            return self._confirmed(ProgramHints())
+        if not context.device.emulated:
+            context.policies.load()  # start-up, which no trial should be charged for
+        began, profile = time.monotonic(), take_profile(runner)
+        if context.device.emulated:
+            return self._confirmed(profile.hints)
+        earlier = context.store.trials(self._run)
+        search = self._search = ProgramSearch(
+            runner, profile, self._propose, earlier, allocator_only=self._allocator_only
+        )
+        pairs = len(judging.PADDINGS) * judging.pairs_for_each_placement(runner)
+        finals = 2 * search.compile_seconds + 2 * pairs * (runner.seconds + 0.01)
+        finals += 2 * len(judging.PADDINGS) * runner.link_seconds
+        for trial in search.steps():
+            if trial:
+                context.store.add_trial(self._run, trial)
+            spent = time.monotonic() - began + search.replayed_seconds
+            done = max(
+                (spent + finals) / options.seconds,
+                len(search.trials) / (options.trials or math.inf),
+            )
+            on_trial(len(search.trials), min(done, 1.0))
+            if done >= 1 and len(search.trials) >= len(earlier):
+                break
+        return self._confirmed(search.hints)
+
+    def _confirmed(self, hints: ProgramHints) -> Result:
+        """Compiles whole files, as rlens-cc will. The hints stay only if new runs show a gain."""
+        runner, notes = self._runner, list[str]()
+        compiled = runner.compile(runner.requests(hints))
+        hints, files = without_stale_ranges(hints, compiled), runner.link(compiled)
+        for command in filter(None, (runner.program.run, runner.program.other_run)):
+            if isinstance(wrong := runner.run([files], command=command), Failure):
+                raise Refused(f"with them {wrong.reason}; its behaviour may be undefined")
+        if self._context.device.emulated:
+            notes.append("the device is emulated: the counts were taken and checked, but not timed")
+            return self._ship(hints, "ok", None, notes=notes)
+        timing = (
+            judging.over_placements(runner, compiled) if compiled else runner.time(files, files, 4)
+        )
+        if isinstance(timing, Failure):
+            raise Refused(timing.reason)
+        found = gain(timing.ratios) if compiled else NO_GAIN
+        if compiled and found.ratio <= 1:
+            notes.append("the hints gained nothing when timed afresh, so the stock build is kept")
+            stock = tuple(r._replace(seconds=r.baseline_seconds) for r in timing.rounds)
+            hints, timing = ProgramHints(), replace(timing, rounds=stock)
+            found = found if found.ratio == 1 else NO_GAIN
+        speedup: dict[str, Any] = dict.fromkeys(("schedule", "schedule_interval"))
+        speedup |= {"hints": found.ratio, "hints_interval": found.interval and list(found.interval)}
+        return self._ship(hints, "ok", timing, speedup=speedup, notes=notes)
+
+    def _stopped(self, status: str, error: str | None) -> Result:
+        if not (self._search and self._search.hints.function):
+            return self._publisher.result(status, error=error)
+        notes = ["stopped early: these hints were not timed again; the same command goes on"]
+        return self._ship(self._search.hints, status, None, error=error, notes=notes)
+
+    def _ship(
+        self, hints: ProgramHints, status: str, timing: Timing | None, **fields: Any
+    ) -> Result:
+        program, search, device = self._runner.program, self._search, self._context.device
+        rows, trials = (search.summary(), search.trials) if search else ([], [])
+        if not hints.function:
+            rows = [row | {"decisions": []} for row in rows]
+        failures = Counter(t.outcome.reason for t in trials if isinstance(t.outcome, Failure))
+        fields["notes"] += [
+            f"{n} of the trials failed: {why}" for why, n in failures.most_common(3)
+        ]
+        if first := program_flags(self._task, self._context.options, device)[0]:
+            fields["notes"].append(f"to build it for this device, give rlens-cc {' '.join(first)}")
+
+        heading = [f"Hints for {program.name} on {device.cpu}, from: {program.run}"]
+        for row in rows:
+            decided = (f"{d['text']} ({d['gain']:.3f}x)" for d in row["decisions"])
+            heading += [f"  {row['name']}: {', '.join(decided)}"] * bool(row["decisions"])
+        options, target = self._context.options, self._task.target
+        settings = program.folder, program.build, program.run, device.key, target, options.threads
+        others = str(options.policy), options.seed, self._allocator_only
+        readable = re.sub(r"[^A-Za-z0-9_]+", "-", f"{program.name}-{target.mcpu}")[-150:].strip("-")
+        name = f"{readable}-{digest(str((program.name, settings, others)).encode())[:6]}.hints"
+        replace_files(options.out, {name: format_hints(hints, heading).encode(errors="replace")})
+        fields |= {"hints_file": str(options.out.absolute() / name), "functions": rows}
+        return self._publisher.result(status, timing, trials=len(trials), **fields)
+
+    def _propose(self, key: Key, unit: str, bitcode: str) -> Advice | None:
+        hints = self._policy(key[1], unit, bitcode).act()
+        return hints.functions[0] if hints and hints.functions else None
+
+    def _new_policy(self, name: str, unit: str, bitcode: str) -> Policy:
+        context = self._context
+        runner = FunctionRunner(
+            self._runner, context.builder, self._task.target, unit, bitcode, name
+        )
+        return context.policies.make(HotFunction(runner), context.options.seed)
