@@ -1,4 +1,5 @@
 import os
+import shutil
 import threading
 from contextlib import closing
 
@@ -66,7 +67,7 @@ def _shared_helpers():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--require-tools", action="store_true", help="fail without qemu or chromium")
+    parser.addoption("--require-tools", action="store_true", help="fail where a tool is missing")
 
 
 @pytest.fixture(scope="session")
@@ -114,7 +115,17 @@ def mock_gpu(tmp_path_factory):
     return MockGpu(tmp_path_factory.mktemp("gpu"))
 
 
+def require(request, missing):
+    if missing:
+        (pytest.fail if request.config.getoption("require_tools") else pytest.skip)(missing)
+
+
 @pytest.fixture(scope="session")
 def qemu(request):
-    if missing := missing_for_emulation():
-        (pytest.fail if request.config.getoption("require_tools") else pytest.skip)(missing)
+    require(request, missing_for_emulation())
+
+
+@pytest.fixture
+def csmith(request):
+    found = os.path.exists("/usr/include/csmith/csmith.h") and shutil.which("csmith")
+    require(request, not found and "this needs Debian's csmith and libcsmith-dev")

@@ -13,7 +13,7 @@ from farms import DEVICES, Farm, kernel
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from strategies import FAMILY_CASES
-from support import corpus, json_lines, refusal, run_command, run_tune, stored
+from support import ROOT, corpus, json_lines, refusal, run_command, run_tune, stored
 
 import rlens_tvm
 from rlens_tvm import InputError
@@ -24,6 +24,7 @@ from rlens_tvm.ops.function import Function
 from rlens_tvm.ops.operators import parse_workload
 from rlens_tvm.ops.reference import expect
 from rlens_tvm.policy.policies import Policies
+from rlens_tvm.programs.hints_file import read_hints
 from rlens_tvm.tuning.runner import Candidate
 
 
@@ -156,3 +157,12 @@ def test_a_bundle_never_overwrites_other_files(tmp_path):
     (tmp_path / "mine.json").write_text(json.dumps([]))
     assert "other files" in refusal(run_command("devices", tmp_path, "bundle", "--out", "."))
     assert [path.name for path in tmp_path.iterdir()] == ["mine.json"]
+
+
+@pytest.mark.long
+def test_a_program_is_cross_compiled_counted_and_checked(farm, bundle, tmp_path):
+    emulate(farm, "arm", bundle)
+    (result,) = rlens_tvm.autotune(ROOT / "tests/demo/demo.toml", **farm.options("arm", tmp_path))
+    assert (result.status, result.measured, result.speedup["hints"]) == ("ok", False, None)
+    assert read_hints(result.hints_file).function[0].counts.startswith("5000 ")
+    assert any("--target=aarch64-linux-gnu" in note for note in result.notes)

@@ -66,7 +66,7 @@ bool addAdvisedPasses(legacy::PassManager &Passes, TargetMachine &Machine, LLVMC
   Config->setDisableVerify(true);
   if (R.Dialogue || !R.Functions.empty()) {
     Config->insertPass(&StackProtector::ID, createSwitchPass(R, Context));
-    Config->insertPass(&MachineSchedulerID, createEvictPass(R));
+    Config->insertPass(&MachineSchedulerID, createEvictPass(R, Out));
   }
   Passes.add(Config);
   Passes.add(ModuleInfo);

@@ -18,7 +18,7 @@ namespace {
 struct EvictPass final : MachineFunctionPass, LiveRangeEdit::Delegate {
   static inline char ID = 0;
 
-  explicit EvictPass(const Request &R) : MachineFunctionPass(ID), R(R) {}
+  EvictPass(const Request &R, Reports &Out) : MachineFunctionPass(ID), R(R), Out(Out) {}
 
   void getAnalysisUsage(AnalysisUsage &Usage) const override {
     Usage.addRequired<AAResultsWrapperPass>();
@@ -48,8 +48,10 @@ struct EvictPass final : MachineFunctionPass, LiveRangeEdit::Delegate {
         {Intervals, Stacks, Nest.Dominators, Nest.Frequencies}, MF, Map, Weights));
     AAResults &Aliases = getAnalysis<AAResultsWrapperPass>().getAAResults();
     std::vector<Register> Victims = chooseVictims(MF, Intervals, Nest, Hints);
+    size_t Chosen = Victims.size();
     erase_if(Victims,
              [&](Register Victim) { return reloadAtUses(Victim, MF, Intervals, Aliases); });
+    Out[MF.getName().str()]["reloaded"] = Chosen - Victims.size();
     Map.grow();
     for (Register Victim : Victims) {
       // Recomputing an earlier victim at its uses may have left this one dead.
@@ -94,10 +96,11 @@ struct EvictPass final : MachineFunctionPass, LiveRangeEdit::Delegate {
   }
 
   const Request &R;
+  Reports &Out;
 };
 
 } // namespace
 
-Pass *createEvictPass(const Request &R) { return new EvictPass(R); }
+Pass *createEvictPass(const Request &R, Reports &Out) { return new EvictPass(R, Out); }
 
 } // namespace rlens

@@ -164,12 +164,12 @@ static bool fromJSON(const json::Value &Value, Request &R, json::Path Path) {
                  "bitcode", "flags", "optimize", "quick", "align_branches", "sources", "hot_count",
                  "count_from", "only"});
   std::optional<std::string> Encoded;
-  if (!Fields.map("bitcode", Encoded))
+  if (!Fields.mapOptional("ir", R.IR) || !Fields.map("bitcode", Encoded))
     return false;
   if (Encoded)
     R.IR = decoded(*Encoded);
   return Fields.map("op", R.Op) && Fields.map("triple", R.Triple) && Fields.map("cpu", R.CPU) &&
-         Fields.mapOptional("features", R.Features) && Fields.mapOptional("ir", R.IR) &&
+         Fields.mapOptional("features", R.Features) &&
          Fields.mapOptional("exports", R.Exports) && Fields.mapOptional("functions", R.Functions) &&
          Fields.mapOptional("ask", R.Ask) && Fields.mapOptional("dialogue", R.Dialogue) &&
          Fields.mapOptional("allocator", R.Allocator) && Fields.mapOptional("advisor", R.Advisor) &&

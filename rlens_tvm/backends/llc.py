@@ -24,6 +24,7 @@ Advisor = Callable[[str, int, Look], Advice]
 class Emitted:
     code: bytes
     functions: dict[str, Report]
+    warned: bool = False  # of something in the source
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Description(NamedTuple):
 
 def _emitted(reply: Message) -> Emitted:
     reports = {name: Report.from_json(report) for name, report in reply["functions"].items()}
-    return Emitted(base64.b64decode(reply["code"]), reports)
+    return Emitted(base64.b64decode(reply["code"]), reports, reply.get("warned", False))
 
 
 class Llc:

@@ -70,7 +70,7 @@ class Listing(NamedTuple):
 
 @dataclass(frozen=True)
 class Report:
-    """`arch` and pressure are empty unless greedy had work. The last four must be asked for."""
+    """`arch` and pressure are empty unless greedy had work. Ranges to listing are on request."""
 
     arch: str
     code: Counts
@@ -82,6 +82,7 @@ class Report:
     registers: dict[str, list[str]]  # of each class, in the order that LLVM tries them
     loops: list[dict[str, int]]
     listing: Listing
+    reloaded: int = 0
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Self:
@@ -98,6 +99,7 @@ class Report:
             registers=regalloc["registers"],
             loops=data.get("unroll", {}).get("loops", []),
             listing=Listing(**listing | {"lines": [ListedLine(**x) for x in listing["lines"]]}),
+            reloaded=data.get("reloaded", 0),
         )
 
     @property

@@ -20,10 +20,17 @@ from rlens_tvm.ops.function import IR_SUFFIXES
 from rlens_tvm.policy import one_pass
 from rlens_tvm.policy.checkpoint import Checkpoint, find_checkpoint
 from rlens_tvm.programs.command_line import CommandLine
+from rlens_tvm.programs.jobs import known_flags, list_jobs
 from rlens_tvm.support.errors import InputError, quote
 from rlens_tvm.support.process import WorkerError
 
 _PATIENCE = 3600.0  # a build would rather wait than fail
+# clang's optimiser runs here, so these have done their work before rlens-llc starts.
+_FOR_THE_OPTIMISER = (
+    *("-O", "-ffast-math", "-ffp-contract=", "-ffinite-math", "-menable-no-", "-fapprox-func"),
+    *("-funsafe-math", "-fno-signed-zeros", "-mreassociate", "-freciprocal", "-complex-range"),
+    *("-fdenormal", "-fsanitize", "-fno-sanitize", "-fno-assume-sane", "-fopenmp", "-v"),
+)
 
 
 def compile_each(line: CommandLine) -> Iterator[dict[str, Any]]:
@@ -37,44 +44,58 @@ def compile_each(line: CommandLine) -> Iterator[dict[str, Any]]:
         if not line.sources:
             _clang(line, target, None)  # --version and the like
         for source in line.sources:
+            action = "-S" if line.assembly else "-c"
             if line.needs_only_clang(source):
-                named = ["-o", line.output] if line.output else []
-                _clang(line, target, source, "-S" if line.assembly else "-c", *named)
+                _clang(line, target, source, action, *(["-o", line.output] if line.output else []))
                 continue
             output = line.output_for(source)
-            try:
-                ir, _ = llc.read(_front_end(line, target, source, output), target)
-                emitted, facts = _back_end(
-                    llc, ir, target, line, policy if line.optimizes else None
-                )
-            except WorkerError as error:
-                raise InputError(f"cannot compile {quote(source)}: {error}") from None
-            _write(output, emitted.code)
+            if not (facts := _with_hints(llc, line, target, source, policy)):
+                _clang(line, target, source, action, "-o", str(output))
+                facts = {"policy": "clang", "functions": [], "hints": STOCK.to_json()}
             names = {"source": str(source), "output": str(output), "target": target.to_json()}
             yield {"schema": SCHEMA, "status": "ok", **names, "measured": False, **facts}
 
 
-def _front_end(line: CommandLine, target: Target, source: Path, output: Path) -> bytes:
-    if source.suffix.lower() in IR_SUFFIXES:
-        return read_ir(source)
+def _with_hints(
+    llc: Llc, line: CommandLine, target: Target, source: Path, policy: Checkpoint | None
+) -> dict[str, Any] | None:
+    """Writes the object, unless a flag or a warning needs clang's own back end."""
+    output, said, is_ir = line.output_for(source), b"", source.suffix.lower() in IR_SUFFIXES
     with tempfile.TemporaryDirectory(prefix="rlens-") as folder:
-        module = Path(folder, "out.bc")
-        flags = *line.dependency_flags(output), "-c", "-emit-llvm", "-o", str(module)
-        _clang(line, target, source, *flags)
-        return read_ir(module)
+        module = source
+        if not is_ir:
+            jobs, _ = list_jobs(_command(line, target, source, "-c"), folder) or ([], "")
+            if jobs and (len(jobs) > 1 or known_flags(jobs[0], _FOR_THE_OPTIMISER) is None):
+                return None
+            module = Path(folder, "out.bc")
+            flags = *line.dependency_flags(output), "-c", "-emit-llvm", "-o", str(module)
+            said = _clang(line, target, source, *flags, hold_warnings=True)
+        try:
+            ir, _ = llc.read(read_ir(module), target)
+            emitted, facts = _back_end(llc, ir, target, line, policy if line.optimizes else None)
+        except WorkerError as error:
+            raise InputError(f"cannot compile {quote(source)}: {error}") from None
+    if emitted.warned and source.is_file():
+        return None
+    sys.stderr.buffer.write(said)
+    _write(output, emitted.code)
+    return facts
 
 
-def _clang(line: CommandLine, target: Target, source: Path | None, *more: str) -> None:
-    """Its warnings and errors go to stderr as they are."""
-    command = [
-        *clang_command(target),
-        *line.flags,
-        "-fPIC",
-        *([str(source)] if source else []),
-        *more,
-    ]
-    if subprocess.run(command, check=False).returncode:
+def _command(line: CommandLine, target: Target, source: Path | None, *more: str) -> list[str]:
+    return [*clang_command(target), *line.flags, "-fPIC", *([str(source)] if source else []), *more]
+
+
+def _clang(
+    line: CommandLine, target: Target, source: Path | None, *more: str, hold_warnings: bool = False
+) -> bytes:
+    """Its errors go to stderr as they are, and so do its warnings unless they are returned."""
+    stderr = subprocess.PIPE if hold_warnings else None
+    done = subprocess.run(_command(line, target, source, *more), stderr=stderr, check=False)
+    if done.returncode:
+        sys.stderr.buffer.write(done.stderr or b"")
         raise InputError(f"clang failed on {quote(source)}" if source else "clang failed")
+    return done.stderr
 
 
 def _back_end(

@@ -71,14 +71,14 @@ def list_jobs(command: list[str], folder: str) -> tuple[list[list[str]], str] | 
     return None if done.returncode or done.stdout or "error:" in rest else (jobs, rest)
 
 
-def known_flags(job: list[str]) -> dict[str, list[str]] | None:
+def known_flags(job: list[str], more_starts: tuple[str, ...] = ()) -> dict[str, list[str]] | None:
     """The values of each flag of a compiler's job, or None if any is beyond rlens-llc."""
     found: dict[str, list[str]] = {}
     words = iter(job[1:-1])
     for word in words:
         if word in _WITH_VALUE:
             found.setdefault(word, []).append(next(words, ""))
-        elif word in _PLAIN or word.startswith(_STARTS):
+        elif word in _PLAIN or word.startswith(_STARTS + more_starts):
             found[word] = []
         else:
             return None

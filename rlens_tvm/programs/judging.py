@@ -26,7 +26,9 @@ def verdict(timing: Timing) -> bool | None:
     error = 1.86 * statistics.median(abs(log - middle) for log in logs) / math.sqrt(len(logs))
     if middle < SMALLEST_GAIN:
         return False
-    return True if len(logs) >= FEWEST_PAIRS and middle > 2.5 * error else None
+    # As the pairs run out, a likely gain is better kept than lost. The finals check them all.
+    needed = 2.5 if len(logs) < 16 else 2.0 if len(logs) < 32 else 1.3
+    return True if len(logs) >= FEWEST_PAIRS and middle > needed * error else None
 
 
 def race(runner: ProgramRunner, own: Files, baseline: Files) -> Timing | Failure:

@@ -13,16 +13,16 @@ Change = Callable[[FunctionHints], FunctionHints]
 HOT = 0.015  # the share of the work from which a function or a loop gets trials of its own
 CALL_WORK = 30  # about what a call costs in IR instructions, with what inlining lets LLVM see
 
-# The odds are rough shares of trials that gain, from the training programs.
-_SKIPS = {"slp": 0.8, "unroll": 0.6, "vectorize": 0.6, "hoist": 0.45, "unswitch": 0.35}
-_SKIPS |= {"gvn": 0.3, "reassociate": 0.35, "thread": 0.25}
-_SWITCHES = {"enable-misched=false": 0.4, "pre-RA-sched=list-burr": 0.3}
-_SWITCHES |= {"disable-machine-licm=true": 0.3, "tail-dup-placement=false": 0.3}
-_SWITCHES |= {"misched-prera-direction=topdown": 0.25, "split-spill-mode=size": 0.2}
-_SWITCHES |= {"greedy-reverse-local-assignment=true": 0.15, "sink-insts-to-avoid-spills=true": 0.15}
-_SWITCHES |= {"enable-ext-tsp-block-placement=true": 0.35}
+# The odds of a gain. They are estimates, adjusted by what won on the training programs.
+_SKIPS = {"slp": 1.0, "unroll": 1.0, "vectorize": 0.7, "hoist": 0.35, "unswitch": 0.35}
+_SKIPS |= {"gvn": 0.2, "reassociate": 0.25, "thread": 0.15}
+_SWITCHES = {"enable-misched=false": 0.25, "pre-RA-sched=list-burr": 0.25}
+_SWITCHES |= {"disable-machine-licm=true": 0.15, "tail-dup-placement=false": 0.2}
+_SWITCHES |= {"misched-prera-direction=topdown": 0.1, "split-spill-mode=size": 0.1}
+_SWITCHES |= {"greedy-reverse-local-assignment=true": 0.12, "sink-insts-to-avoid-spills=true": 0.08}
+_SWITCHES |= {"enable-ext-tsp-block-placement=true": 0.4}
 _VECTORISERS = {"slp", "vectorize"}
-_X86_SWITCHES = {"x86-cmov-converter=false": 0.7, "pre-RA-sched=list-ilp": 0.25}
+_X86_SWITCHES = {"x86-cmov-converter=false": 0.6, "pre-RA-sched=list-ilp": 0.15}
 _FOR_ALL = 0.6  # the odds of a change to many small functions at once, against one
 
 
@@ -61,10 +61,10 @@ def list_moves(
         if share >= HOT:
             vectors = x86 and not _VECTORISERS.isdisjoint(passes)
             moves += _for_emitted(key, share, x86, [128, 512][: vectors + (vectors and wide)])
-            moves += (Move(key, f"policy {n}", None, share * 0.3 / n, True) for n in (1, 2, 3))
+            moves += (Move(key, f"policy {n}", None, share * 0.25 / n, True) for n in (1, 2, 3))
         if own >= HOT:
             text, toggle = "the other choice on counts", partial(_toggled, function.counts)
-            moves.append(Move(key, text, toggle, 0.7 * own))
+            moves.append(Move(key, text, toggle, 0.5 * own))
         moves += _for_calls(key, source, profile.heat, remain)
         for loop in source.loops:
             if (share := loop.heat / profile.heat) >= HOT:

@@ -1,0 +1,215 @@
+"""Whole programs: their builds, their counts, the search, and the hints file."""
+
+import math
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+import pytest
+from support import ROOT, json_lines, run_command, stored, wait_until
+from test_cc import CC, succeed
+
+import rlens_tvm
+from rlens_tvm import InputError
+from rlens_tvm.farm.commands import Files
+from rlens_tvm.farm.commands import run_command as run_on_device
+from rlens_tvm.ir.timing import Clock, Fault, Round, Timing
+from rlens_tvm.programs import judging
+from rlens_tvm.programs.counting import take_profile
+from rlens_tvm.programs.hints_file import read_hints
+from rlens_tvm.programs.project import Project
+from rlens_tvm.programs.runner import ProgramRunner
+from rlens_tvm.tuning.suite import read_entries
+
+(DEMO,) = (entry.workload for entry in read_entries([ROOT / "tests/demo/demo.toml"]))
+
+
+@pytest.fixture(autouse=True)
+def _any_speed_will_do(monkeypatch):
+    monkeypatch.setattr("rlens_tvm.programs.runner.SHORTEST_SECONDS", 0)
+
+
+@pytest.fixture
+def demo(tmp_path):
+    return shutil.copytree(ROOT / "tests/demo", tmp_path / "my demo")
+
+
+@pytest.fixture
+def opened(pool, tmp_path):
+    def opened(**changes):
+        (folder := tmp_path / "work").mkdir()
+        program = replace(DEMO, **changes)
+        return ProgramRunner(program, Project(program, folder, [], []), pool, 1, 30)
+
+    return opened
+
+
+def plant(monkeypatch, gains):
+    """Runs are real and checked, but a build's time is what the decisions in its hints say."""
+    speeds, link = {}, ProgramRunner.link
+    compile_ = ProgramRunner.compile
+
+    def compile(runner, fields):
+        done = compile_(runner, fields)
+        for unit, own in fields.items():
+            speeds[done[unit].code] = [gain for text, gain in gains.items() if text in str(own)]
+        return done
+
+    def linked(runner, compiled, padding=0):
+        files = link(runner, compiled, padding)
+        files.speed = math.prod(g for each in compiled.values() for g in speeds.get(each.code, ()))
+        return files
+
+    def timed(runner, own, baseline, pairs, command=""):
+        assert runner.run([own, baseline]).runs
+        pair = Round(1 / own.speed, None, 1 / baseline.speed, None)
+        return Timing((pair,) * max(pairs, 6), Clock.ELAPSED)
+
+    monkeypatch.setattr(ProgramRunner, "compile", compile)
+    monkeypatch.setattr(ProgramRunner, "link", linked)
+    monkeypatch.setattr(ProgramRunner, "time", timed)
+
+
+def test_planted_gains_add_up_and_a_clean_build_elsewhere_has_them(demo, tmp_path, monkeypatch):
+    plant(monkeypatch, {"['unroll']": 1.2, "'align_loops': 32": 1.1, "ext-tsp": 0.8})
+    succeed(demo, "make", "CC=gcc")  # what an earlier build left must not stand in for ours
+    before = {path: path.read_bytes() for path in demo.iterdir()}
+    options = {"trials": 16, "out": tmp_path / "out", "quiet": True}
+    (result,) = rlens_tvm.autotune(demo / "demo.toml", **options)
+    assert {path: path.read_bytes() for path in demo.iterdir()} == before
+    assert result.speedup["hints"] == pytest.approx(1.2 * 1.1)
+    (row,) = (row for row in result.functions if row["name"] == "distance")
+    decided = {each["text"]: round(each["gain"], 3) for each in row["decisions"]}
+    assert decided == {"skip unroll": 1.2, "align_loops 32": 1.1}
+    assert "unused" not in Path(result.hints_file).read_text()
+
+    other = shutil.copytree(ROOT / "tests/demo", tmp_path / "elsewhere")
+    assert not succeed(other, "make", f"CC={CC}", RLENS_HINTS=result.hints_file).stderr
+    assert (
+        succeed(other, "./bench", "sample.txt").stdout
+        == succeed(demo, "./bench", "sample.txt").stdout
+    )
+    tuned = (other / "words.o").read_bytes()
+    succeed(other, "make", "-B", f"CC={CC}")
+    assert tuned != (other / "words.o").read_bytes()
+
+    (again,) = rlens_tvm.autotune(demo / "demo.toml", **options)
+    assert (again.functions, len(stored(tmp_path / "out/trials.db"))) == (result.functions, 16)
+    page = again._repr_html_()
+    assert "skip unroll 1.200×" in page
+    assert not any(word in page for word in ("Schedule", "schedule gain", "GFLOP", "library"))
+
+
+def test_a_gain_that_placement_alone_explains_is_not_kept(demo, tmp_path, monkeypatch):
+    plant(monkeypatch, {"'counts'": 1.05})
+    link = ProgramRunner.link
+
+    def lucky_once(runner, compiled, padding=0):
+        files = link(runner, compiled, padding)
+        files.speed = files.speed if padding % 64 == 0 else 1
+        return files
+
+    monkeypatch.setattr(ProgramRunner, "link", lucky_once)
+    (result,) = rlens_tvm.autotune(demo / "demo.toml", trials=1, out=tmp_path, quiet=True)
+    assert (result.speedup["hints"], read_hints(result.hints_file).function) == (1, [])
+
+
+def test_the_command_tunes_a_program(demo):
+    (row,) = json_lines(run_command("tune", demo, "demo.toml", "--trials", "2", "--json"))
+    assert (row["workload"], row["measured"], row["clock"]) == ("demo", True, "elapsed")
+    assert row["speedup"]["hints"] >= 1
+    assert read_hints(row["hints_file"]).hot_count or row["speedup"]["hints"] == 1
+
+
+def test_counts_are_exact_and_padding_moves_the_code(opened):
+    runner = opened()
+    profile = take_profile(runner)
+    counts = {f.name: f.counts.split() for f in profile.hints.function}
+    assert next(iter(counts)) == "distance"
+    assert (counts["distance"][0], counts["least"][0]) == ("5000", str(2 * 5000 * 40 * 60))
+    assert len({runner.link({}, padding).name for padding in judging.PADDINGS[:3]}) == 3
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        "$CC -O2 main.c words.c -o bench && strip bench",
+        "$CC -O2 -c *.c && $CC -r words.o -o all.o && $CC main.o all.o -o b"
+        " && mv b bench && rm *.o",
+        "$CC -O2 -fPIC -shared words.c -Wl,-soname,libw.so.1 -o libw.so.1"
+        " && ln -s libw.so.1 libw.so && $CC -O2 main.c -L. -lw -Wl,-rpath,$PWD -o bench",
+    ],
+)
+def test_a_trial_reaches_the_code_however_it_was_linked(opened, build):
+    runner = opened(build=build)
+    assert take_profile(runner).hints.function[0].name == "distance"
+    wrong = {unit: {"optimize": True, "only": ["main"]} for unit in runner.project.units}
+    assert runner.run([runner.link(runner.compile(wrong))]).fault == Fault.WRONG
+
+
+def test_other_output_fails_a_trial(opened):
+    runner = opened()
+    assert "output differs" in runner.time(Files({"bench": b"echo 1"}), runner.stock, 2).reason
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"build": "$CC -O2 absent.c"}, "failed with status 1: .*absent.c"),
+        ({"build": "make CC=gcc"}, r"linked nothing with \$CC"),
+        ({"build": "make CFLAGS="}, "needs -O1, -O2 or -O3"),
+        ({"files": ("bench", "../record")}, "leaves no '../record'"),
+        ({"run": "./bench sample.txt; echo $$"}, "differs from run to run"),
+        ({"run": "./bench sample.txt; ./absent"}, "status 127: .*absent"),
+        ({"run": "./bench absent"}, "too short to time: it ended with status 1 .*No such file"),
+    ],
+)
+def test_what_cannot_be_tuned_says_why(opened, monkeypatch, changes, cause):
+    monkeypatch.setattr("rlens_tvm.programs.runner.SHORTEST_SECONDS", 1e3 * ("short" in cause))
+    with pytest.raises(InputError, match=cause):
+        opened(**changes)
+
+
+@pytest.mark.parametrize("ending", ["", "wait"])
+def test_nothing_that_a_run_starts_outlives_it(pool, tmp_path, ending):
+    command = f"sleep 600 & echo $! > {tmp_path}/pid; {ending}"
+    done = run_on_device(pool, command, [[]], rounds=1, threads=1, timeout=3 if ending else 60)
+    assert done.fault == Fault.TIMEOUT if ending else done.runs
+    pid = int((tmp_path / "pid").read_text())
+    wait_until(lambda: not psutil.pid_exists(pid) or psutil.Process(pid).status() == "zombie")
+
+
+def test_only_a_steady_gain_passes():
+    def verdict(*ratios):
+        return judging.verdict(
+            Timing(tuple(Round(1, None, r, None) for r in ratios), Clock.ELAPSED)
+        )
+
+    assert verdict(1.02, 1.03, 1.02, 1.025, 0.7, 1.03) is True
+    assert verdict(1.0, 1.001, 1.4, 0.99) is False
+    assert verdict(1.1, 1.1) is verdict(0.9, 1.1, 0.95, 1.12, 1.0, 1.06) is None
+
+
+@pytest.mark.long
+def test_train_evaluate_and_bench_take_a_program(demo):
+    (policy,) = rlens_tvm.train_policy(demo / "demo.toml", n=1, b=4, out=demo.parent, quiet=True)
+    flags = "--policy", policy, "--policy", "pbqp", "--json"
+    rows = json_lines(run_command("evaluate", demo, "demo.toml", *flags))
+    assert [row["workload"] for row in rows[:2]] == ["demo:distance"] * 2
+    assert all(row["speedup"] > 0 for row in rows[:2])
+    row, mean = json_lines(run_command("bench", demo, "demo.toml", "--trials", "1", "--json"))
+    assert set(row["builds"]) == {"tuned", "counts", "allocator", "flags", "clang", "gcc"}
+    assert mean["builds"]["gcc"]["ratio"] == pytest.approx(row["builds"]["gcc"]["ratio"])
+
+
+def test_the_corpus_is_split_by_package_and_each_program_has_a_driver():
+    parts = [
+        read_entries([ROOT / f"schedules/programs/{p}.toml"])
+        for p in ("test", "train", "validation")
+    ]
+    programs = [entry.workload for part in parts for entry in part]
+    drivers = {path.stem for path in Path(programs[0].folder).glob("drivers/*.c*")}
+    assert len({p.debian for p in programs}) == len(programs) >= 24
+    assert len(parts[0]) >= 8
+    assert {program.name for program in programs} == drivers
