@@ -162,7 +162,8 @@ def test_a_bundle_never_overwrites_other_files(tmp_path):
 @pytest.mark.long
 def test_a_program_is_cross_compiled_counted_and_checked(farm, bundle, tmp_path):
     emulate(farm, "arm", bundle)
-    (result,) = rlens_tvm.autotune(ROOT / "tests/demo/demo.toml", **farm.options("arm", tmp_path))
+    options = farm.options("arm", tmp_path) | {"policy": "learned"}
+    (result,) = rlens_tvm.autotune(ROOT / "tests/demo/demo.toml", **options)
     assert (result.status, result.measured, result.speedup["hints"]) == ("ok", False, None)
     assert read_hints(result.hints_file).function[0].counts.startswith("5000 ")
     assert any("--target=aarch64-linux-gnu" in note for note in result.notes)

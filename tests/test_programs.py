@@ -12,6 +12,7 @@ from test_cc import CC, succeed
 
 import rlens_tvm
 from rlens_tvm import InputError
+from rlens_tvm.bench import programs as bench
 from rlens_tvm.farm.commands import Files
 from rlens_tvm.farm.commands import run_command as run_on_device
 from rlens_tvm.ir.timing import Clock, Fault, Round, Timing
@@ -20,6 +21,7 @@ from rlens_tvm.programs.counting import take_profile
 from rlens_tvm.programs.hints_file import read_hints
 from rlens_tvm.programs.project import Project
 from rlens_tvm.programs.runner import ProgramRunner
+from rlens_tvm.tuning.options import Options
 from rlens_tvm.tuning.suite import read_entries
 
 (DEMO,) = (entry.workload for entry in read_entries([ROOT / "tests/demo/demo.toml"]))
@@ -71,6 +73,7 @@ def plant(monkeypatch, gains):
     monkeypatch.setattr(ProgramRunner, "time", timed)
 
 
+@pytest.mark.long
 def test_planted_gains_add_up_and_a_clean_build_elsewhere_has_them(demo, tmp_path, monkeypatch):
     plant(monkeypatch, {"['unroll']": 1.2, "'align_loops': 32": 1.1, "ext-tsp": 0.8})
     succeed(demo, "make", "CC=gcc")  # what an earlier build left must not stand in for ours
@@ -101,6 +104,7 @@ def test_planted_gains_add_up_and_a_clean_build_elsewhere_has_them(demo, tmp_pat
     assert not any(word in page for word in ("Schedule", "schedule gain", "GFLOP", "library"))
 
 
+@pytest.mark.long
 def test_a_gain_that_placement_alone_explains_is_not_kept(demo, tmp_path, monkeypatch):
     plant(monkeypatch, {"'counts'": 1.05})
     link = ProgramRunner.link
@@ -192,15 +196,29 @@ def test_only_a_steady_gain_passes():
 
 
 @pytest.mark.long
-def test_train_evaluate_and_bench_take_a_program(demo):
+def test_train_and_evaluate_take_a_program(demo):
     (policy,) = rlens_tvm.train_policy(demo / "demo.toml", n=1, b=4, out=demo.parent, quiet=True)
-    flags = "--policy", policy, "--policy", "pbqp", "--json"
-    rows = json_lines(run_command("evaluate", demo, "demo.toml", *flags))
-    assert [row["workload"] for row in rows[:2]] == ["demo:distance"] * 2
-    assert all(row["speedup"] > 0 for row in rows[:2])
-    row, mean = json_lines(run_command("bench", demo, "demo.toml", "--trials", "1", "--json"))
-    assert set(row["builds"]) == {"tuned", "counts", "allocator", "flags", "clang", "gcc"}
-    assert mean["builds"]["gcc"]["ratio"] == pytest.approx(row["builds"]["gcc"]["ratio"])
+    rows = json_lines(run_command("evaluate", demo, "demo.toml", "--policy", policy, "--json"))
+    assert (rows[0]["workload"], rows[0]["origin"]) == ("demo:distance", "C")
+    assert rows[0]["speedup"] > 0
+
+
+@pytest.mark.long
+def test_bench_times_each_part_and_each_peer(demo, monkeypatch):
+    for name, value in {
+        "_PAIRS": 2,
+        "_CHOOSING_PAIRS": 1,
+        "_FLAGS": [],
+        "_X86_FLAGS": ["-O1"],
+    }.items():
+        monkeypatch.setattr(bench, name, value)
+    monkeypatch.setattr(judging, "PADDINGS", (0,))
+    options = Options(trials=1, out=demo.parent / "out")
+    (row,) = bench.bench_programs(read_entries([demo / "demo.toml"]), options)
+    assert (list(row["builds"]), row["best_flags"]) == (list(bench.BUILDS), "-O1")
+    assert bench.means([row])["builds"]["gcc"]["ratio"] == pytest.approx(
+        row["builds"]["gcc"]["ratio"]
+    )
 
 
 def test_the_corpus_is_split_by_package_and_each_program_has_a_driver():

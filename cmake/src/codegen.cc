@@ -174,6 +174,9 @@ json::Object compile(Request R) {
   Context.setDiagnosticHandler(std::make_unique<WarningWatch>(R, Reply));
   std::unique_ptr<TargetMachine> Machine = createMachine(R);
   std::unique_ptr<Module> Source = parseModule(R, *Machine, Context);
+  // LLVM would optimise for size what did not run, but that may run on the next input.
+  if (R.HotCount || Source->getProfileSummary(/*IsCS=*/false))
+    setOption("pgso", "false");
   if (R.Optimize)
     optimizeProgram(*Source, *Machine, R, Reply);
   keepOnly(*Source, R);

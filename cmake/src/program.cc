@@ -198,10 +198,8 @@ void optimizeProgram(Module &Source, TargetMachine &Machine, Request &R, json::O
     Tools.Builder.registerPipelineEarlySimplificationEPCallback(
         [&](ModulePassManager &Passes, auto, auto) { Passes.addPass(MeetPass(Advisor)); });
   }
-  if (R.HotCount) {
+  if (R.HotCount)
     setHotCount(Source, R.HotCount);
-    setOption("pgso", "false"); // what did not run on one input may run on the next
-  }
   Tools.Builder.buildPerModuleDefaultPipeline(OptimizationLevel(R.Flags.Level))
       .run(Source, Tools.ModuleAnalyses);
   Advisor.finish(Source);

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from typing import Any
 
 from rlens_tvm.programs.jobs import Compile, as_ours, list_jobs
@@ -107,12 +108,7 @@ class Driver:
 
             hints = read_hints(self._hints_file)
             if advice := hints.request_for(os.path.basename(own.source)):
-                try:
-                    return compile_unit(request | advice)
-                except Refused as error:
-                    compile_unit(request)  # if this fails too, the hints are not the cause
-                    where = f"the hints file {quote(self._hints_file)}"
-                    raise InputError(f"{where} cannot be used for {own.source}: {error}") from None
+                return self._with_advice(own, request, advice)
         if self._policy.lower() == "stock":
             return compile_unit(request)
         compiled = compile_unit(request | {"ask": ["bitcode"]})
@@ -121,6 +117,21 @@ class Driver:
         from rlens_tvm.programs.one_compile import with_policy
 
         return with_policy(self._policy, own.request, compiled)
+
+    def _with_advice(
+        self, own: Compile, request: dict[str, Any], advice: dict[str, Any]
+    ) -> Compiled:
+        with suppress(Refused):
+            return compile_unit(request | advice)
+        # Other flags can number the live ranges anew, though the IR is the same.
+        ranged = [source["name"] for source in advice["sources"] if source.pop("regalloc", None)]
+        try:
+            compiled = compile_unit(request | advice)
+        except Refused as error:
+            compile_unit(request)  # if this fails too, the hints are not the cause
+            where = f"the hints file {quote(self._hints_file)}"
+            raise InputError(f"{where} cannot be used for {own.source}: {error}") from None
+        return compiled._replace(stale=compiled.stale + ranged)
 
 
 def _call(command: list[str]) -> int:

@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Mapping
+from dataclasses import replace
 
 from rlens_tvm.farm.commands import Files
 from rlens_tvm.ir.timing import Clock, Failure, Timing
@@ -33,18 +34,14 @@ def verdict(timing: Timing) -> bool | None:
 
 def race(runner: ProgramRunner, own: Files, baseline: Files) -> Timing | Failure:
     """Doubles the pairs until there is a verdict. A gain must last through one doubling."""
-    pairs, found = 2 * max(1, round(FIRST_SECONDS / (4 * runner.seconds))), None
-    for _ in range(MAX_DOUBLINGS + 1):
-        if isinstance(
-            more := runner.time(own, baseline, len(found.rounds) if found else pairs), Failure
-        ):
-            return more
-        earlier, found = (
-            found,
-            Timing((found.rounds if found else ()) + more.rounds, more.clock, more.device),
-        )
-        if verdict(found) is False or (earlier and verdict(found)):
+    found = runner.time(own, baseline, 2 * max(1, round(FIRST_SECONDS / (4 * runner.seconds))))
+    for doubling in range(MAX_DOUBLINGS):
+        if isinstance(found, Failure) or verdict(found) is False or (doubling and verdict(found)):
             break
+        more = runner.time(own, baseline, len(found.rounds))
+        found = (
+            replace(more, rounds=found.rounds + more.rounds) if isinstance(more, Timing) else more
+        )
     return found
 
 

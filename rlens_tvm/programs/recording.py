@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 ARCHIVE, ELF = b"!<arch>\n", b"\x7fELF"
 SETTINGS = "settings"
+_SYSTEM = "/usr/lib", "/lib"
 _NATIVE = "-march=native", "-mcpu=native", "-mtune=native"
 
 
@@ -33,7 +34,7 @@ def for_device(words: list[str], record: str) -> list[str]:
 
 
 def record_compile(record: str, job: "Compile", bitcode: bytes, compiled: "Compiled") -> None:
-    facts = {"file": os.path.basename(job.source), "request": job.request}
+    facts: dict[str, Any] = {"file": os.path.basename(job.source), "request": job.request}
     facts["sources"] = [source[:3] for source in compiled.sources]
     name = digest(compiled.code)
     _keep(record, f"{name}.bc", bitcode)
@@ -43,7 +44,7 @@ def record_compile(record: str, job: "Compile", bitcode: bytes, compiled: "Compi
 def record_link(record: str, command: list[str]) -> None:
     folders = [word[2:] or after for word, after in pairwise(command) if word[:2] == "-L"]
     at = len(command) - command[::-1].index("-o")
-    tree, inputs = os.path.dirname(os.path.realpath(record)), dict[int, str]()
+    inputs = {}
     for place, word in enumerate(command[1:], 1):
         paths = [word]
         if word.startswith("-l"):
@@ -51,10 +52,12 @@ def record_link(record: str, command: list[str]) -> None:
             names = [word[3:]] if word[2:3] == ":" else [f"lib{word[2:]}.{kind}" for kind in kinds]
             paths = [os.path.join(folder, name) for folder in folders for name in names]
         path = os.path.realpath(next(filter(os.path.isfile, paths), "/"))
-        if place != at and path.startswith(tree + os.sep):
-            content = _read(path)
-            if content.startswith((ELF, ARCHIVE)):
-                _keep(record, name := digest(content), content)
+        if place != at and os.path.isfile(path) and not path.startswith(_SYSTEM):
+            name = digest(content := _read(path))
+            is_object = content.startswith(ELF) and content[16:18] == b"\1\0"
+            is_ours = os.path.exists(os.path.join(record, name))  # such as a shared library
+            if is_object or is_ours or content.startswith(ARCHIVE):
+                _keep(record, name, content)
                 inputs[place] = name
     if os.path.isfile(command[at]):
         _keep(record, made := digest(content := _read(command[at])), content)

@@ -104,7 +104,7 @@ class ProgramRunner:
         *,
         any_output: bool = False,
     ) -> Timing | Failure:
-        rounds: list[Round] = []
+        rounds, device = list[Round](), ""
         while len(rounds) < pairs:
             count = max(1, min(pairs - len(rounds), int(REQUEST_SECONDS / (2 * self.seconds))))
             # A single pair has no second half to reverse its order in.
@@ -112,9 +112,10 @@ class ProgramRunner:
             if isinstance(done := self.run(sides, count, command, any_output=any_output), Failure):
                 return done
             times = [[r.nanoseconds / 1e9 for r in done.runs if r.side == side] for side in (0, 1)]
+            device = done.device
             ours, theirs = times if sides[0] is own else times[::-1]
             rounds += (Round(a, None, b, None) for a, b in zip(ours, theirs, strict=True))
-        return Timing(tuple(rounds), Clock.ELAPSED, done.device)
+        return Timing(tuple(rounds), Clock.ELAPSED, device)
 
     def run(
         self,

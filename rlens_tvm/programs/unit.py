@@ -41,7 +41,7 @@ class Source(NamedTuple):
     def from_json(cls, data: dict[str, Any]) -> Self:
         calls = tuple(Call(**call) for call in data.get("calls", ()))
         loops = tuple(Loop(**loop) for loop in data.get("loops", ()))
-        return cls(**data | {"calls": calls, "loops": loops})
+        return cls(**data)._replace(calls=calls, loops=loops)
 
 
 class Optimized(NamedTuple):
@@ -76,7 +76,9 @@ def compile_unit(request: dict[str, Any], timeout: float | None = None) -> Compi
     except subprocess.TimeoutExpired:
         raise Refused(f"rlens-llc gave no answer in {timeout:g} s (--timeout)") from None
     _, *answers = done.stdout.splitlines() or [b""]
-    reply = json.loads(answers[0]) if answers and not done.returncode else {"error": "it was ended"}
+    reply: dict[str, Any] = (
+        json.loads(answers[0]) if answers and not done.returncode else {"error": "it was ended"}
+    )
     if "error" in reply:
         raise Refused(reply["error"].splitlines()[-1] if reply["error"] else "rlens-llc failed")
     loops = {name: report["hot_loop"] for name, report in reply["functions"].items()}

@@ -52,7 +52,7 @@ class ProgramJob:
         self._run = context.store.run(
             run_key(builder, context.device, options, context.policies.name, unusual)
         )
-        self._policy = cache(self._new_policy)
+        self._policy, self._start_up = cache(self._new_policy), 0.0
         self._search: ProgramSearch | None = None
 
     def run(self, on_trial: Callable[[int, float], None]) -> Result:
@@ -75,8 +75,6 @@ class ProgramJob:
         on_trial(0, 0.0)
         if context.policies.name == "stock":
             return self._confirmed(ProgramHints())
-        if not context.device.emulated:
-            context.policies.load()  # start-up, which no trial should be charged for
         began, profile = time.monotonic(), take_profile(runner)
         if context.device.emulated:
             return self._confirmed(profile.hints)
@@ -90,7 +88,7 @@ class ProgramJob:
         for trial in search.steps():
             if trial:
                 context.store.add_trial(self._run, trial)
-            spent = time.monotonic() - began + search.replayed_seconds
+            spent = time.monotonic() - began - self._start_up + search.replayed_seconds
             done = max(
                 (spent + finals) / options.seconds,
                 len(search.trials) / (options.trials or math.inf),
@@ -164,7 +162,9 @@ class ProgramJob:
         return hints.functions[0] if hints and hints.functions else None
 
     def _new_policy(self, name: str, unit: str, bitcode: str) -> Policy:
-        context = self._context
+        context, began = self._context, time.monotonic()
+        context.policies.load()
+        self._start_up += time.monotonic() - began
         runner = FunctionRunner(
             self._runner, context.builder, self._task.target, unit, bitcode, name
         )

@@ -52,7 +52,8 @@ def tune_each(
         comparison = stack.enter_context(closing(LibraryComparison()))
         bar = ProgressBar(quiet=quiet)
         stack.callback(bar.end)
-        builder.start()
+        if not all(isinstance(entry.workload, Program) for entry in entries):
+            builder.start()
         tracker, keys = stack.enter_context(open_farm(options))
 
         # Every key is tried first, so that a mistake in the last does not wait for hours.
