@@ -54,7 +54,7 @@ install: $(VENV)/built
 
 $(VENV)/locked: requirements.lock
 	$(PYTHON) -m venv "$(VENV)"
-	"$(BIN)/python" -m pip install --quiet -r requirements.lock
+	"$(BIN)/python" -m pip install --quiet --no-compile -r requirements.lock
 	touch "$@"
 
 $(VENV)/built: $(VENV)/locked $(NATIVE)

@@ -173,6 +173,7 @@ def test_a_module_that_adds_to_its_own_buffer_is_compiled_once(runs, m, caplog, 
     assert (m.calls, runs, "leaving a graph" in caplog.text) == (3, [runs[0]] * 3, False)
 
 
+@pytest.mark.long
 def test_max_autotune_tunes_every_layer(runs, m, tmp_path):
     x = torch.randn(4, 16)
     assert_close(compiled(m, mode="reduce-overhead")(x), m(x))
@@ -208,6 +209,7 @@ def test_compile_leaves_the_rest_to_torch(runs):
         assert compiled(tokens.clone())[0].requires_grad
 
 
+@pytest.mark.long
 def test_drawn_programs_agree_with_torch(builder, tmp_path):
     comparison = Comparison(builder, tmp_path)
     for seed in range(12):

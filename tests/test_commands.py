@@ -146,6 +146,7 @@ def test_a_write_that_fails_is_named_in_one_line(tmp_path, size):
     )
 
 
+@pytest.mark.long
 def test_two_tuners_share_a_store(tmp_path):
     command = [*TUNE, SPEC, "--trials", "10", "--policy", "random", "--json"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "cwd": tmp_path}

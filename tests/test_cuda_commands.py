@@ -131,6 +131,7 @@ def test_code_is_built_for_the_device_and_not_for_the_host(shop):
     assert (newest.mcpu, newest.compiles_on_device) == ("sm_90", True)
 
 
+@pytest.mark.long
 def test_tuning_on_a_gpu_checks_times_and_stores(mock_gpu, monkeypatch, tmp_path, capsys):
     mock_gpu.plug_in(monkeypatch)
     result = tune(tmp_path, trials=6)
@@ -145,6 +146,7 @@ def test_tuning_on_a_gpu_checks_times_and_stores(mock_gpu, monkeypatch, tmp_path
     assert replayed.registers == result.registers
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("chip", "arch"), [(ORIN, "sm_87"), (TX2, "sm_62")])
 def test_an_old_driver_behind_a_tracker_compiles_the_ptx(
     mock_gpu, monkeypatch, farm, tmp_path, chip, arch
@@ -157,6 +159,7 @@ def test_an_old_driver_behind_a_tracker_compiles_the_ptx(
     assert "driver compiles the PTX" in " ".join(result.notes)
 
 
+@pytest.mark.long
 def test_faults_on_a_gpu(mock_gpu, monkeypatch, shop, tmp_path):
     mock_gpu.plug_in(monkeypatch)
     (mock_gpu.folder / "error").write_text("700")
@@ -169,6 +172,7 @@ def test_faults_on_a_gpu(mock_gpu, monkeypatch, shop, tmp_path):
         tune(tmp_path, "matmul:M=16384,N=16384,K=16")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [("__syncthreads();", "", "outputs"), ("< 19)", "< 20)", "outside its arrays")],
@@ -183,6 +187,7 @@ def is_hinted(built):
     return built.text != built.lowered.ir
 
 
+@pytest.mark.long
 def test_a_hinted_kernel_with_another_output_is_rejected(mock_gpu, monkeypatch, tmp_path):
     def source(built):  # still within tolerance, but no longer the same bits
         return built.text.replace("fmaf(", "fmaf(1.0000002f * ") if is_hinted(built) else built.text
@@ -194,6 +199,7 @@ def test_a_hinted_kernel_with_another_output_is_rejected(mock_gpu, monkeypatch, 
     assert (result.hints["functions"], result.speedup["hints"]) == ({}, 1)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("hinted", "gain"), [((12, 150), 1), ((8, 150), 1.5)])
 def test_a_hints_gain_owes_nothing_to_a_slow_first_launch(
     mock_gpu, monkeypatch, tmp_path, hinted, gain
@@ -207,6 +213,7 @@ def test_a_hints_gain_owes_nothing_to_a_slow_first_launch(
     assert bool(result.hints["functions"]) == (gain > 1)
 
 
+@pytest.mark.long
 def test_load_runs_torch_tensors_on_the_current_stream(torch_cuda, tmp_path):
     kernel = rlens_tvm.load(tune(tmp_path, CONV, schedule=SMALL).artifact)
     arrays = random_inputs(CONV)
@@ -228,6 +235,7 @@ def test_load_runs_torch_tensors_on_the_current_stream(torch_cuda, tmp_path):
             layer(wrong)
 
 
+@pytest.mark.long
 def test_bench_compares_every_output_and_the_time_with_torch(
     torch_cuda, monkeypatch, tmp_path, capsys
 ):
@@ -303,6 +311,7 @@ def test_a_packs_results_in_format_1_import(tmp_path):
     assert len(stored(tmp_path / "rlens-out/trials.db")) == 3
 
 
+@pytest.mark.long
 def test_a_packs_runner_times_no_wrong_kernel(mock_gpu, monkeypatch, tmp_path):
     mock_gpu.plug_in(monkeypatch, source=lambda b: b.text.replace("fmaf(", "fmaf(1.001f * "))
     write_pack(read_entries([SPEC]), Options(target="cuda", arch="80", trials=1), tmp_path / "p")

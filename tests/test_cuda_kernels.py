@@ -54,6 +54,7 @@ def hint(**switch):
     return Hints.of(Advice("run", tuple((name, str(value)) for name, value in switch.items())))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("family", ["tiled", "tensor", "lanes"])
 @settings(max_examples=16)
 @given(data=st.data(), arch=st.sampled_from(["sm_72", "sm_80"]))
@@ -89,6 +90,7 @@ def test_float16_is_summed_in_float32(threaded, schedule):
     assert (kernel(np.ones((4, 4096)), np.ones((4096, 16))) == 4096).all()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("spec", "schedule", "arch", "line"),
     [
@@ -105,6 +107,7 @@ def test_the_check_fails_without_a_barrier(threaded, spec, schedule, arch, line)
         assert_computes(spec, broken)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("arch", [*JETSONS, "sm_80", "sm_86", "sm_89", "sm_90"])
 def test_every_family_compiles_and_its_ptx_suits_an_old_driver(builder, arch, tmp_path):
     """ptxas refuses an instruction that is newer than the version which the PTX declares."""
@@ -174,6 +177,7 @@ def test_tensors_past_32_bits_get_wide_indices(builder, lower):
     assert builder.emit(lowered).registers.per_thread
 
 
+@pytest.mark.long
 def test_the_pressure_model_is_nearer_to_ptxas_than_the_formula(builder):
     target, draw = gpu_target("sm_87"), random.Random(1)
     space = [draw.choice(catalog.templates(draw_gpu_workload(draw), target, 1)) for _ in range(40)]

@@ -74,6 +74,7 @@ def test_cmake_finds_it_and_it_goes_into_a_shared_library(cnn, tmp_path):
     np.testing.assert_allclose(filter_through([tmp_path / "build/app"], IMAGE), want, atol=1e-4)
 
 
+@pytest.mark.long
 def test_cmake_finds_two_classes_of_one_name(tmp_path):
     lines = ["cmake_minimum_required(VERSION 3.16)", "project(app CXX)", "add_executable(app a.cc)"]
     for space, factor in (("one", 2), ("two", 3)):
@@ -236,6 +237,7 @@ def test_a_cpu_without_the_features_gets_an_error(qemu, dense, tmp_path):
     assert (done.returncode, b"this CPU lacks avx" in done.stderr) == (1, True)
 
 
+@pytest.mark.long
 def test_a_model_for_aarch64_runs_under_qemu(qemu, cnn, tmp_path, monkeypatch):
     # No float32 code uses any of the features that ARM cores differ in, so one is planted.
     real = building.used_features
@@ -341,6 +343,7 @@ def test_an_artifact_exports_with_its_weights_as_arguments(tmp_path):
     )
 
 
+@pytest.mark.long
 def test_a_cuda_kernel_exports_as_a_class_that_needs_only_the_driver(
     mock_gpu, monkeypatch, tmp_path
 ):
@@ -392,6 +395,7 @@ def test_an_open_batch_size_names_the_flag(tmp_path):
     assert "--shape 'x=1x4'" in refusal(run_tune(tmp_path, "m.onnx"))
 
 
+@pytest.mark.long
 def test_the_example_classifies_a_bmp(tmp_path):
     """With a model whose logits are the mean of each colour, in place of ResNet-50's."""
     nodes = [node("ReduceMean", "x,axes", "means", keepdims=0), node("MatMul", "means,w", "y")]

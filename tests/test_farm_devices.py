@@ -87,6 +87,7 @@ def test_the_host_compiles_ahead_only_off_the_timed_cores(farm, tmp_path, monkey
     assert any(overlaps) == spare_core
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("late", [False, True])
 def test_two_kinds_under_one_key_get_neither_each_others_code_nor_times(
     farm, tmp_path, monkeypatch, late

@@ -1,5 +1,7 @@
 """C, C++ and LLVM IR functions as workloads."""
 
+import re
+
 import numpy as np
 import pytest
 from support import json_lines, refusal, run_command, run_tune
@@ -9,6 +11,7 @@ from rlens_tvm import InputError
 from rlens_tvm.farm.request import Effort
 from rlens_tvm.ir.decisions import STOCK
 from rlens_tvm.ir.timing import Timing
+from rlens_tvm.tuning.reporting import write_report
 from rlens_tvm.tuning.suite import read_entries
 
 # It traps on any value that an earlier call has left behind.
@@ -55,6 +58,11 @@ def test_a_function_that_works_in_place_is_tuned_and_loaded(write, tmp_path, cha
     memory = np.arange(1000, dtype=np.uint32) % 100
     rlens_tvm.load(row["artifact"])(memory[::2])
     assert memory[:4].tolist() == [100, 1, 106, 3]
+    write_report(tmp_path / "rlens-out/trials.db", page := tmp_path / "report.html")
+    text = re.sub(r'src="[^"]*"', "", page.read_text())
+    assert re.findall("Schedule|schedule gain|hint gain|GFLOP|fastest library", text) == [
+        "hint gain"
+    ]
 
 
 def test_buffers_are_reset_only_because_the_role_says_so(shop, write):

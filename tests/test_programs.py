@@ -139,6 +139,7 @@ def test_counts_are_exact_and_padding_moves_the_code(opened):
     "build",
     [
         "$CC -O2 main.c words.c -o bench && strip bench",
+        "$CC -O2 -c *.c && ar rcsT thin.a words.o && $CC main.o thin.a -o bench",
         "$CC -O2 -c *.c && $CC -r words.o -o all.o && $CC main.o all.o -o b"
         " && mv b bench && rm *.o",
         "$CC -O2 -fPIC -shared words.c -Wl,-soname,libw.so.1 -o libw.so.1"

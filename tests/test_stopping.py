@@ -52,6 +52,7 @@ class Watched:
         return output
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupt_keeps_the_best_so_far_and_leaves_nothing(tmp_path, how):
     tuner = Watched(tmp_path, [*TUNE, SPEC, "--budget", "200", "--json"])
@@ -88,6 +89,7 @@ def test_a_compile_that_times_out_leaves_nothing_and_is_tried_again(tmp_path):
     assert json_lines(run_tune(tmp_path, *arguments))[0]["status"] == "ok"
 
 
+@pytest.mark.long
 def test_inside_an_asyncio_loop_with_no_main_guard(tmp_path):
     (tmp_path / "script.py").write_text(f"""
 import asyncio, rlens_tvm

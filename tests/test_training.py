@@ -123,6 +123,7 @@ def test_a_resumed_run_equals_one_that_never_stopped(config, tmp_path):
     assert weights(parts) == weights(whole)
 
 
+@pytest.mark.long
 def test_each_flag_changes_what_is_learned(shop):
     switches = Reward("switches", lambda trial: str(trial.hints).count("true") / 10, False)
     env = untimed(shop.tile(), switches)

@@ -10,6 +10,7 @@
 #include "llvm/ADT/SetVector.h"
 #include "llvm/Analysis/LazyCallGraph.h"
 #include "llvm/Analysis/LoopInfo.h"
+#include "llvm/Demangle/Demangle.h"
 #include "llvm/IR/IRBuilder.h"
 #include "llvm/IR/InstIterator.h"
 
@@ -61,6 +62,7 @@ public:
         setWeights(F, Given->Counts);
       if (R.asks(SourcesName) && F.getEntryCount()) {
         Report["heat"] = heatOf(F);
+        Report["demangled"] = json::fixUTF8(demangle(F.getName()));
         describeSites(F, Report);
       }
       Sources.push_back(std::move(Report));

@@ -15,7 +15,6 @@ _BANNER = re.compile(
     r"^(\S*clang version|Target:|Thread model:|InstalledDir:|Build config:| \(in-process\)).*\n",
     re.MULTILINE,
 )
-# Patterns are text here, since compiling them all would take longer than compiling an empty file.
 _WITH_VALUE = """
     -triple -dumpdir -main-file-name -mrelocation-model -pic-level -target-cpu -target-feature
     -tune-cpu -target-abi -resource-dir -dependency-file -MT -D -U -I -include -imacros -isystem
@@ -97,6 +96,11 @@ def as_ours(job: list[str]) -> Compile | None:
     if len(levels) != 1 or not is_linux or not action or others or flags["-o"] == ["-"]:
         return None
     if flags[model] not in (["pic"], ["static"]) or flags.get("-dependency-file") == ["-"]:
+        return None
+    # Both are AArch64's defaults, and are options of the back end elsewhere.
+    if flags.get("-target-abi", ["aapcs"]) != ["aapcs"] or (
+        "-enable-tlsdesc" in flags and arch != "aarch64"
+    ):
         return None
     request = {
         "triple": flags["-triple"][-1],

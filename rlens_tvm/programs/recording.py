@@ -6,9 +6,12 @@ Every file is named by the hash of its content, so the build may move, archive o
 import hashlib
 import json
 import os
+import subprocess
 import time
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
+
+from rlens_tvm.support.toolchain import ZIG
 
 if TYPE_CHECKING:
     from rlens_tvm.programs.jobs import Compile
@@ -53,7 +56,7 @@ def record_link(record: str, command: list[str]) -> None:
             paths = [os.path.join(folder, name) for folder in folders for name in names]
         path = os.path.realpath(next(filter(os.path.isfile, paths), "/"))
         if place != at and os.path.isfile(path) and not path.startswith(_SYSTEM):
-            name = digest(content := _read(path))
+            name = digest(content := _read_input(path, record))
             is_object = content.startswith(ELF) and content[16:18] == b"\1\0"
             is_ours = os.path.exists(os.path.join(record, name))  # such as a shared library
             if is_object or is_ours or content.startswith(ARCHIVE):
@@ -69,6 +72,15 @@ def record_link(record: str, command: list[str]) -> None:
 def _read(path: str) -> bytes:
     with open(path, "rb") as file:
         return file.read()
+
+
+def _read_input(path: str, record: str) -> bytes:
+    """A thin archive, as meson makes them, only names its members. This takes them in."""
+    if not (content := _read(path)).startswith(b"!<thin>"):
+        return content
+    whole = os.path.join(record, f"{time.time_ns()}-{os.getpid()}.a")
+    subprocess.run([ZIG, "ar", "qcL", whole, path], check=False)
+    return _read(whole)
 
 
 def _keep(record: str, name: str, content: bytes) -> None:

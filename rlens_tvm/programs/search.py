@@ -42,7 +42,9 @@ class ProgramSearch:
     ) -> None:
         self._runner, self._profile, self._propose = runner, profile, propose
         self._allocator_only = allocator_only
-        self._earlier = {trial.policy: trial for trial in earlier}
+        self._earlier = defaultdict[str, list[Trial]](list)
+        for trial in earlier:
+            self._earlier[trial.policy].append(trial)
         self.hints, self.trials, self.replayed_seconds = ProgramHints(), list[Trial](), 0.0
         self._decisions, self._tried = defaultdict[Key, list[Decision]](list), Counter[Key]()
         self._only: dict[str, list[str]] | None = profile.ran
@@ -51,38 +53,34 @@ class ProgramSearch:
         self._lap = time.monotonic()
 
         counted = self._compile(profile.hints)
-        if isinstance(
-            runner.run([runner.link(counted)]), Failure
-        ):  # code ran before the counting began
+        # A draft traps in code that runs before counting begins, such as an ifunc's resolver.
+        if isinstance(runner.run([runner.link(counted)]), Failure):
             self._only, counted = None, self._compile(profile.hints)
         self.compile_seconds = time.monotonic() - self._lap
-        self.shares, self.units = shares_of(runner, counted)
+        self._shares, self._units = shares_of(runner, counted)
         self._changed_by = {n: p for each in counted.values() for n, p in each.changed_by.items()}
 
     def steps(self) -> Iterator[Trial | None]:
         """Yields after each change that it tries: the trial, unless it is a replayed one."""
         runner, counted = self._runner, self._profile.hints
-        bare = counted._replace(
-            hot_count=0, function=[f._replace(counts="") for f in counted.function]
-        )
+        bare = counted._replace(function=[f._replace(counts="") for f in counted.function])
         if not self._allocator_only:
             yield self._try(WHOLE, "counts", counted)
         if not self.hints.function:
             # Counts that only draw level are kept: they show later changes where the work is.
             level = self.trials and (self.trials[-1].speedup or 0) > 0.98
-            self.hints = counted if level else bare._replace(hot_count=counted.hot_count)
+            self.hints = counted if level else bare
             if level:
                 self._decisions[WHOLE].append(Decision("counts", self.trials[-1].speedup))
-        features = next(iter(runner.project.units.values())).request
-        x86 = features["triple"].startswith("x86")
+        x86 = runner.pool.device.arch == "x86_64"
         if x86 and not self._allocator_only:
             yield self._try(WHOLE, "align branches", self.hints._replace(align_branches=True))
 
         wide = x86 and "avx512f" in runner.pool.device.features
-        moves = list_moves(self._profile, self.shares, self._changed_by, x86, wide)
+        moves = list_moves(self._profile, self._shares, self._changed_by, x86, wide)
         moves = [move for move in moves if move.is_allocators or not self._allocator_only]
         for number, move in enumerate(moves):
-            key = move.keys[0] if len(move.keys) == 1 else SMALL
+            key = _owner(move)
             if move.change is None:
                 if asked := self._from_policy(key):
                     yield self._try(key, *asked)
@@ -100,24 +98,22 @@ class ProgramSearch:
         """What was decided for the whole program and for each hot function."""
         profile, rows = self._profile, []
         own = {key: source.heat / profile.heat for key, source in profile.sources.items()}
-        shares = {key: max(share, self.shares.get(key, 0.0)) for key, share in own.items()}
+        shares = {key: max(share, self._shares.get(key, 0.0)) for key, share in own.items()}
         for key in (WHOLE, *sorted(shares, key=lambda key: -shares[key]), SMALL):
             if self._tried[key] or shares.get(key, 0) >= HOT:
                 decisions = [each._asdict() for each in self._decisions[key]]
-                facts = {
-                    "share": shares.get(key),
-                    "trials": self._tried[key],
-                    "decisions": decisions,
-                }
-                rows.append({"name": key[1], "file": key[0], **facts})
+                name = profile.sources[key].demangled if key in own else key[1]
+                facts = {"name": name, "file": key[0], "share": shares.get(key)}
+                rows.append({**facts, "trials": self._tried[key], "decisions": decisions})
         return rows
 
     def _is_known(self, move: Move) -> bool:
-        return _label(move.keys[0] if len(move.keys) == 1 else SMALL, move.text) in self._earlier
+        return bool(self._earlier[_label(_owner(move), move.text)])
 
     def _try(self, key: Key, text: str, hints: ProgramHints) -> Trial | None:
         label = _label(key, text)
-        if trial := self._earlier.get(label):
+        if is_replayed := bool(self._earlier[label]):
+            trial = self._earlier[label].pop(0)
             self.replayed_seconds += trial.wall_seconds
         else:
             code, outcome, hints = self._measure(hints)
@@ -128,7 +124,7 @@ class ProgramSearch:
         if isinstance(trial.outcome, Timing) and judging.verdict(trial.outcome):
             self._decisions[key].append(Decision(_worded(key, text, hints), trial.speedup))
             self.hints = hints
-        return None if label in self._earlier else trial
+        return None if is_replayed else trial
 
     def _measure(self, hints: ProgramHints) -> tuple[str, Outcome, ProgramHints]:
         try:
@@ -145,7 +141,7 @@ class ProgramSearch:
         return code, outcome, without_stale_ranges(hints, compiled)
 
     def _from_policy(self, key: Key) -> tuple[str, ProgramHints] | None:
-        unit = self.units[key]
+        unit = self._units[key]
         request = self._runner.requests(self.hints, self._only)[unit] | {"ask": ["bitcode"]}
         try:
             compiled = self._runner.compile({unit: request})[unit]
@@ -192,6 +188,10 @@ def without_stale_ranges(hints: ProgramHints, compiled: dict[str, Compiled]) -> 
         f._replace(regalloc=[], optimized="") if f.name in stale else f for f in hints.function
     ]
     return hints._replace(function=functions)
+
+
+def _owner(move: Move) -> Key:
+    return move.keys[0] if len(move.keys) == 1 else SMALL
 
 
 def _label(key: Key, text: str) -> str:

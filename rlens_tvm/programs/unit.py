@@ -34,6 +34,7 @@ class Source(NamedTuple):
     hash: str
     counters: int
     heat: float = 0.0
+    demangled: str = ""
     calls: tuple[Call, ...] = ()
     loops: tuple[Loop, ...] = ()
 

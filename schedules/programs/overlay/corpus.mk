@@ -39,7 +39,16 @@ lua.flags := -Isrc '-Dluai_makeseed(L)=1' '-Dl_randomizePivot()=0' '-DDEB_HOST_M
 lua.headers := touch src/lua5.4-deb-multiarch.h
 lua.input := text 150
 
-pcexpat := $(addprefix expat/lib/,xmlparse.c xmlrole.c xmltok.c)
+pcre2 := src/pcre2_*.c
+pcre2.except := $(addprefix src/pcre2_,jit_match.c jit_misc.c jit_test.c dftables.c fuzzsupport.c \
+	printint.c ucptables.c)
+pcre2.flags := -Isrc -DHAVE_CONFIG_H -DPCRE2_CODE_UNIT_WIDTH=8 -DHAVE_MEMMOVE
+pcre2.headers := cp src/config.h.generic src/config.h; cp src/pcre2.h.generic src/pcre2.h
+pcre2.flags += -x c
+pcre2 += src/pcre2_chartables.c.dist
+pcre2.input := text 300
+
+expat := $(addprefix expat/lib/,xmlparse.c xmlrole.c xmltok.c)
 expat.flags := -Iexpat/lib -DXML_DTD -DXML_NS -DXML_CONTEXT_BYTES=1024 -DBYTEORDER=1234 -DHAVE_GETRANDOM
 expat.headers := touch expat/lib/expat_config.h
 expat.input := xml 1200
