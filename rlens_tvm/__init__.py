@@ -4,12 +4,15 @@ The names in `__all__` are the public API. The subpackages are private.
 """
 
 import importlib
-import pkgutil
+import os
 from typing import TYPE_CHECKING, Any
 
 # After `pip install .`, a Python started in the checkout finds this folder first, which lacks the
 # compiled parts. This lets it go on to the installed ones.
-__path__ = pkgutil.extend_path(__path__, __name__)
+if not os.path.exists(os.path.join(os.path.dirname(__file__), "rlens-llc")):
+    import pkgutil
+
+    __path__ = pkgutil.extend_path(__path__, __name__)
 
 if TYPE_CHECKING:
     from rlens_tvm.autotuning import autotune

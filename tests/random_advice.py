@@ -105,7 +105,7 @@ def compare(seed, folder, llc):
         subprocess.run(["csmith", "-s", str(seed), *small, "-o", "p.c"], cwd=folder, check=True)
     flags = ["-w", "-Wno-main", "-I/usr/include/csmith", draw.choice(["-O2", "-O3"])]
     flags += ["-march=native"] * (draw.random() < 0.8 and HOST == "x86_64")
-    (job,), _ = list_jobs([*clang(HOST), *flags, "-c", str(folder / "p.c")], str(folder))
+    (job,), _ = list_jobs([*clang(HOST), *flags, "-c", str(folder / "p.c")])
     ours = as_ours(job)
     bitcode = encode(subprocess.check_output(ours.front_end))
     request = ours.request | {"bitcode": bitcode, "optimize": True}

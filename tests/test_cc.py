@@ -37,7 +37,7 @@ def succeed(folder, *command, **variables):
 
 
 def job_for(path, *flags):
-    (job,), _ = list_jobs([*clang(HOST), "-c", *flags, str(path)], str(path.parent))
+    (job,), _ = list_jobs([*clang(HOST), "-c", *flags, str(path)])
     return as_ours(job)
 
 

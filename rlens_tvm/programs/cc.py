@@ -38,7 +38,7 @@ def _main(mode: list[str]) -> NoReturn:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
         try:
             if (status := Driver(words, arch, record).run(command)) is not None:
-                sys.exit(status)
+                os._exit(status)  # nothing is buffered, and Python's own shutdown is slow
         except (InputError, OSError) as error:
             sys.exit(f"{os.path.basename(sys.argv[0])}: error: {error}")
         except KeyboardInterrupt:

@@ -64,7 +64,7 @@ def _with_hints(
     with tempfile.TemporaryDirectory(prefix="rlens-") as folder:
         module = source
         if not is_ir:
-            jobs, _ = list_jobs(_command(line, target, source, "-c"), folder) or ([], "")
+            jobs, _ = list_jobs(_command(line, target, source, "-c")) or ([], "")
             if jobs and (len(jobs) > 1 or known_flags(jobs[0], _FOR_THE_OPTIMISER) is None):
                 return None
             module = Path(folder, "out.bc")

@@ -3,8 +3,7 @@
 import os
 import subprocess
 import sys
-import tempfile
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from rlens_tvm.programs.jobs import Compile, as_ours, list_jobs
@@ -29,8 +28,13 @@ class Driver:
 
     def run(self, command: list[str]) -> int | None:
         """The exit status, or None if there is nothing but to hand clang the whole command."""
-        with tempfile.TemporaryDirectory(prefix="rlens-") as folder:
-            jobs, warnings = list_jobs(command, folder) or ([], "")
+        with ExitStack() as stack:
+            jobs, warnings = list_jobs(command) or ([], "")
+            if len(jobs) > 1:  # they may hand each other files
+                import tempfile
+
+                folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="rlens-"))
+                jobs, warnings = list_jobs(command, folder) or ([], "")
             ours = list(map(as_ours, jobs))
             links = bool(jobs) and not jobs[-1][1].startswith("-cc1") and "-m" in jobs[-1]
             link = self._linker(jobs) if links else None

@@ -57,9 +57,9 @@ class Compile(NamedTuple):
     request: dict[str, Any]  # the fields that tell rlens-llc what clang's flags say
 
 
-def list_jobs(command: list[str], folder: str) -> tuple[list[list[str]], str] | None:
+def list_jobs(command: list[str], folder: str = "") -> tuple[list[list[str]], str] | None:
     """Each job's command, and clang's warnings; None if it has errors. Jobs meet in `folder`."""
-    environment = os.environ | {"TMPDIR": folder}
+    environment = os.environ | {"TMPDIR": folder} if folder else None
     done = subprocess.run([*command, "-###"], capture_output=True, env=environment, check=False)
     said = os.fsdecode(done.stderr)
     jobs = [

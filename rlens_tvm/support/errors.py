@@ -1,6 +1,5 @@
 """The errors that end a run. A candidate that fails is a value instead: see ir/timing.py."""
 
-import difflib
 from collections.abc import Iterable
 
 
@@ -20,6 +19,8 @@ def quote(text: object) -> str:
 
 def suggest(word: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown word: its likely spelling, or the choices."""
+    import difflib  # rlens-cc loads this module for every file
+
     by_lower = {name.lower(): name for name in known}
     if close := difflib.get_close_matches(word.lower()[:120], by_lower, n=1):
         return f"; did you mean {by_lower[close[0]]}?"
