@@ -19,10 +19,10 @@ test: install
 	$(PYTEST) -m "not long"
 
 # Adds the long runs, the notebooks, the browser and the wheel.
-test-all: test
-	$(PYTEST) -m long & tests=$$!; $(MAKE) wheel; wheel=$$?; wait $$tests && exit $$wheel
+test-all: install
+	$(PYTEST) & tests=$$!; $(MAKE) wheel; wheel=$$?; wait $$tests && exit $$wheel
 
-lint: install
+lint: $(VENV)/locked
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"

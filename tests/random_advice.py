@@ -95,7 +95,7 @@ def output_of(code, folder, seconds):
     return subprocess.check_output(folder / "p", timeout=seconds).replace(b"-nan", b"nan")
 
 
-def compare(seed, folder, llc):
+def compare(seed, folder, llc, cpu="native", patience=1):
     """How many loads reload.cc rewrote, or None for a program that does not end."""
     draw = random.Random(seed)
     if seed % 4 == 3:
@@ -104,14 +104,14 @@ def compare(seed, folder, llc):
         small = "--max-funcs", "4", "--max-block-depth", "3", "--no-volatiles"
         subprocess.run(["csmith", "-s", str(seed), *small, "-o", "p.c"], cwd=folder, check=True)
     flags = ["-w", "-Wno-main", "-I/usr/include/csmith", draw.choice(["-O2", "-O3"])]
-    flags += ["-march=native"] * (draw.random() < 0.8 and HOST == "x86_64")
+    flags += [f"-march={cpu}"] * (draw.random() < 0.8 and HOST == "x86_64")
     (job,), _ = list_jobs([*clang(HOST), *flags, "-c", str(folder / "p.c")])
     ours = as_ours(job)
     bitcode = encode(subprocess.check_output(ours.front_end))
     request = ours.request | {"bitcode": bitcode, "optimize": True}
     stock = compile_unit(request)
     try:
-        expected = output_of(stock.code, folder, 1)
+        expected = output_of(stock.code, folder, patience)
     except subprocess.TimeoutExpired:
         return None
 

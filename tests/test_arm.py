@@ -110,6 +110,7 @@ def test_hinted_arm_code_gives_stocks_output(arm):
         assert len(codes) > 1
 
 
+@pytest.mark.long
 def test_a_newer_cores_code_is_refused_on_an_older_one(farm, bundle, tmp_path):
     emulate(farm, "pi4", bundle, "--cpu", "Cortex-A72")
     options = farm.options("pi4", tmp_path)
@@ -120,6 +121,7 @@ def test_a_newer_cores_code_is_refused_on_an_older_one(farm, bundle, tmp_path):
     assert (row["emulated"], row["noise"], row["features"]) == (True, None, [])
 
 
+@pytest.mark.long
 def test_a_key_with_two_architectures_gives_each_target_its_own(farm, bundle, tmp_path):
     farm.serve("k")
     emulate(farm, "k", bundle)

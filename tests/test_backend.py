@@ -192,6 +192,7 @@ def test_what_is_not_honoured_is_refused(runs, m, given, cause):
         compiled(m, **given)(torch.ones(4, 16))
 
 
+@pytest.mark.long
 def test_compile_leaves_the_rest_to_torch(runs):
     def forward(embed, first, second, tokens):
         hidden = first(embed(tokens)).transpose(0, 1)

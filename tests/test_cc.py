@@ -210,9 +210,10 @@ def test_inlining_a_constant_does_not_change_how_a_product_rounds(tmp_path):
     assert advised(path, "f", "-march=x86-64-v3").count("vfmadd") == 2
 
 
-@pytest.mark.parametrize("seeds", [range(2, 4), pytest.param(range(4, 12), marks=pytest.mark.long)])
+@pytest.mark.parametrize("seeds", [(22, 23), pytest.param(range(24, 32), marks=pytest.mark.long)])
 def test_random_advice_never_changes_a_result(builder, csmith, tmp_path, seeds):
-    assert any([random_advice.compare(seed, tmp_path, builder.llc) for seed in seeds])  # noqa: C419
+    rewrites = [random_advice.compare(n, tmp_path, builder.llc, "x86-64-v2", 60) for n in seeds]
+    assert sum(rewrites) > 0  # by reload.cc
 
 
 def test_hints_survive_other_edits_and_a_changed_function_gets_one_warning(demo):

@@ -62,6 +62,7 @@ def test_a_suite_is_tuned_end_to_end(shop, tmp_path):
     assert f"{rows[0]['gflops']:.1f}" in table
 
 
+@pytest.mark.long
 def test_bench_races_every_library(tmp_path):
     specs = [
         "matmul:M=20,N=33,K=17,ta=1,tb=1,bias=1,act=gelu",
@@ -82,7 +83,10 @@ def test_bench_races_every_library(tmp_path):
     assert [row["group"] for row in rows] == ["float32", "float16 matmul", "float32", "softmax"]
     assert [other["name"] for other in rows[1]["others"]] == ["NumPy on float32"]
     assert all(row["share_of_peak"] == row["gflops"] / row["peak_gflops"] > 0 for row in rows)
-    table = subprocess.check_output([*command[:3], "--trials=2"], cwd=tmp_path, text=True)
+
+
+def test_bench_prints_a_table(tmp_path):
+    table = run_command("bench", tmp_path, "matmul:M=20,N=33,K=17", "--trials=1").stdout
     assert "of FMA peak" in table
     assert "geometric mean" in table
 
@@ -136,6 +140,7 @@ def test_a_cap_on_memory_is_the_devices_memory(tmp_path):
     assert "needs 8.0 GiB of memory, but 'local' has 4.0 GiB" in refusal(done)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("size", [10 << 10, 40 << 10])
 def test_a_write_that_fails_is_named_in_one_line(tmp_path, size):
     flags = SPEC, "--trials", 40, "--wait", 1, "--policy", "stock"

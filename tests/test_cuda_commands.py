@@ -74,6 +74,7 @@ def torch_cuda(mock_gpu, monkeypatch):
     return driver
 
 
+@pytest.mark.long
 def test_the_bare_command_compiles_and_times_nothing(tmp_path):
     done = run_tune(tmp_path, "--target", "cuda", env=NO_GPU)
     assert done.returncode == 0, done.stderr
@@ -279,6 +280,7 @@ def _unless(module, stand_in):
     return lambda name, helper: stand_in if helper.endswith("race_worker") else start(name, helper)
 
 
+@pytest.mark.long
 def test_a_pack_runs_with_python_alone_and_its_results_import(mock_gpu, monkeypatch, tmp_path):
     mock_gpu.plug_in(monkeypatch)
     options = Options(target="cuda", arch="sm_80", trials=3)
@@ -301,6 +303,14 @@ def test_a_pack_runs_with_python_alone_and_its_results_import(mock_gpu, monkeypa
     (tmp_path / "cut.json").write_text(json.dumps(results))
     said = refusal(run_command("devices", tmp_path, "import", "cut.json", "--db", "new.db"))
     assert ("finals" in said, (tmp_path / "new.db").exists()) == (True, False)
+
+
+def test_the_pack_command_writes_kernels_and_a_runner(tmp_path):
+    flags = "--arch", "80", "--trials", "1", "--out", "p.pyz"
+    assert run_command("devices", tmp_path, "pack", SPEC, *flags).stdout == "p.pyz\n"
+    names = zipfile.ZipFile(tmp_path / "p.pyz").namelist()
+    assert "__main__.py" in names
+    assert any(name.endswith(".so") for name in names)
 
 
 def test_a_packs_results_in_format_1_import(tmp_path):

@@ -106,6 +106,7 @@ def test_a_forked_child_runs_on_threads_of_its_own(cnn):
     np.testing.assert_allclose(filter_through([app], IMAGE), cnn[1], atol=1e-4)
 
 
+@pytest.mark.long
 def test_the_check_uses_inputs_that_give_numbers_or_says_that_it_could_not(
     tmp_path, monkeypatch, capsys
 ):
@@ -152,6 +153,7 @@ def test_a_damaged_object_is_refused(tmp_path, has_hash, damage):
     assert not (tmp_path / "Net").exists()
 
 
+@pytest.mark.long
 def test_a_write_that_fails_is_named(dense, tmp_path):
     limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (10 << 10, 10 << 10))
     flags = "--cpp-class", "Net", "--out", "Net", "--budget", 0
@@ -319,6 +321,7 @@ def test_a_budget_goes_where_the_time_is(shop):
     assert budgets.share(5, [(small, 1), (large, 1)], shop.target, 1) == [0, 5]
 
 
+@pytest.mark.long
 def test_an_artifact_exports_with_its_weights_as_arguments(tmp_path):
     spec = "matmul:M=5,N=20,K=9,bias=1,const=1,out=float16"
     tuned = rlens_tvm.autotune(
@@ -390,6 +393,7 @@ def test_a_model_past_the_limit_is_refused_unread(tmp_path, words):
     assert "limit of 2 GiB" in refusal(run_command(command, tmp_path, "m.ONNX", *flags))
 
 
+@pytest.mark.long
 def test_an_open_batch_size_names_the_flag(tmp_path):
     onnx_file(tmp_path / "m.onnx", [node("Softmax", "x", "y")], {"x": ["batch", 4]})
     assert "--shape 'x=1x4'" in refusal(run_tune(tmp_path, "m.onnx"))

@@ -58,6 +58,7 @@ def test_all_devices_under_a_key_measure_at_once(farm, tmp_path):
     assert [type(outcome) for outcome in outcomes] == [str] * 3
 
 
+@pytest.mark.long
 @needs_two_cores
 @pytest.mark.parametrize("spare_core", [True, False])
 def test_the_host_compiles_ahead_only_off_the_timed_cores(farm, tmp_path, monkeypatch, spare_core):
@@ -129,6 +130,7 @@ def test_a_run_through_port_forwards(farm, tmp_path):
     assert stored(tmp_path / "trials.db", "device")[0] == (str(to_device),)
 
 
+@pytest.mark.long
 def test_tvms_own_tracker_and_client_work_with_our_server(farm, tmp_path):
     import numpy as np
     import tvm.rpc

@@ -52,6 +52,7 @@ def test_an_exception_whose_traceback_lives_on_frees_the_device(farm, tmp_path, 
     assert kept.traceback
 
 
+@pytest.mark.long
 def test_an_environment_left_open_frees_the_device_and_takes_it_back(farm):
     farm.serve("k")
     with closing(rlens_tvm.make_env(SPEC, tracker=str(farm.address), key="k")) as env:
@@ -142,6 +143,7 @@ def test_a_device_that_keeps_failing_is_set_aside_and_tried_again(farm, tmp_path
     assert any("set aside" in note for note in harness.pool.take_notes())
 
 
+@pytest.mark.long
 def test_repeats_shrink_to_fit_a_slow_kernel_and_the_device_is_not_taken_for_frozen(
     farm, impatient
 ):
@@ -259,6 +261,7 @@ def test_connections_that_send_nothing_or_nonsense_hold_nobody_up(farm):
         assert callers[-1].recv(1) == b""
 
 
+@pytest.mark.long
 def test_two_tuners_take_turns_on_one_device(farm, monkeypatch):
     monkeypatch.setattr(pool, "TURN_SECONDS", 1.0)
     farm.serve("k")

@@ -27,6 +27,7 @@ def failure(folder, *flags):
     return row["error"]
 
 
+@pytest.mark.long
 def test_four_ways_to_have_no_device_give_four_messages(farm, tmp_path):
     farm.serve("pi4")
     assert failure(tmp_path, *farm.flags, "--key", "rpi4").endswith("'rpi4'; its keys: pi4")
@@ -53,6 +54,7 @@ def test_a_port_that_is_no_tracker(behave, cause):
         Pool(address, "k", longest=1, wait=1)
 
 
+@pytest.mark.long
 def test_one_missing_key_does_not_cost_the_others_their_kernels(farm, tmp_path):
     farm.serve("here")
     flags = *farm.flags, "--key", "gone", "--key", "here", "--policy", "stock", "--json"

@@ -50,7 +50,10 @@ def write(tmp_path):
     return write
 
 
-@pytest.mark.parametrize("changes", [(), ("bump.c", "bump.cc", '"bump"', '"n::bump"')])
+@pytest.mark.parametrize(
+    "changes",
+    [(), pytest.param(("bump.c", "bump.cc", '"bump"', '"n::bump"'), marks=pytest.mark.long)],
+)
 def test_a_function_that_works_in_place_is_tuned_and_loaded(write, tmp_path, changes):
     (row,) = json_lines(run_tune(tmp_path, write(*changes), "--trials=3", "--json"))
     assert (row["status"], row["measured"], row["gflops"]) == ("ok", True, None)
@@ -74,6 +77,7 @@ def test_buffers_are_reset_only_because_the_role_says_so(shop, write):
     assert outcomes[1].fault.value == "crashed"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("suffix", ["ll", "bc"])
 def test_llvm_ir_is_a_source_too(shop, write, tmp_path, suffix):
     config = write("bump.c", f"bump.{suffix}")
@@ -85,11 +89,13 @@ def test_llvm_ir_is_a_source_too(shop, write, tmp_path, suffix):
         assert "cut short" in refusal(run_tune(tmp_path, config))
 
 
+@pytest.mark.long
 def test_a_misspelt_function_lists_the_others(write, tmp_path):
     line = refusal(run_tune(tmp_path, write('"bump"', '"bumb"')))
     assert line.endswith("exports no function 'bumb'; it has bump, other")
 
 
+@pytest.mark.long
 def test_ir_for_another_triple_is_refused(write, tmp_path):
     config = write("bump.c", "bump.ll", ll='target triple = "riscv64-unknown-linux-gnu"')
     assert "is for riscv64" in refusal(run_tune(tmp_path, config))

@@ -31,6 +31,7 @@ def assert_right_and_in_bounds(shop, spec, schedule=None, target=None, threads=1
     assert_computes(spec, shop.load(spec, built, threads), atol=5e-5 * lowered.slack)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("family", FAMILY_CASES)
 @given(data=st.data(), threads=st.integers(1, 5))
 def test_any_schedule_computes_any_workload(shop, family, data, threads):

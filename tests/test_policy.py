@@ -134,10 +134,16 @@ def test_kernels_that_all_tie_have_an_interval():
     }
 
 
-def test_evaluate_scores_policies_on_fresh_samples(shop, tmp_path):
+@pytest.fixture
+def _tile_config(shop, tmp_path):
     spec, schedule = map(json.dumps, spilling_tile(shop.target))
     config = f"[[kernel]]\nworkload = {spec}\nschedule = {schedule}\ntile = true"
     (tmp_path / "k.toml").write_text(config)
+
+
+@pytest.mark.long
+@pytest.mark.usefixtures("_tile_config")
+def test_evaluate_scores_policies_on_fresh_samples(tmp_path):
     flags = "--policy=learned", "--policy=stock", "--trials=8", "--json"
     rows = json_lines(run_command("evaluate", tmp_path, "k.toml", *flags))
     kernels = {(row["policy"], row["trials"]): row for row in rows if "workload" in row}
@@ -145,4 +151,8 @@ def test_evaluate_scores_policies_on_fresh_samples(shop, tmp_path):
     assert kernels["stock", 1]["speedup"] == 1
     means = [row for row in rows if row.get("group") == "over-full tiles"]
     assert [row["mean"] for row in means] == pytest.approx([k["speedup"] for k in kernels.values()])
-    assert "over-full tiles" in run_command("evaluate", tmp_path, "k.toml").stdout
+
+
+@pytest.mark.usefixtures("_tile_config")
+def test_evaluate_prints_a_table(tmp_path):
+    assert "over-full tiles" in run_command("evaluate", tmp_path, "k.toml", "--policy=rule").stdout

@@ -40,6 +40,7 @@ def test_a_small_space_runs_out(shop):
     assert {trial.schedule for trial in trials} == {template.schedule for template in templates}
 
 
+@pytest.mark.long
 def test_the_shipped_model_beats_counting_registers(shop):
     workload, drawn = parse_workload("matmul:M=210,N=288,K=96,const=1"), []
     for target in map(shop.isa, ("avx512", "avx2", "neon")):

@@ -135,6 +135,7 @@ def test_counts_are_exact_and_padding_moves_the_code(opened):
     assert len({runner.link({}, padding).name for padding in judging.PADDINGS[:3]}) == 3
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "build",
     [

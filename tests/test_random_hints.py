@@ -27,6 +27,7 @@ def subjects(shop):
     return subject
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("isa", ["here", "avx512", "neon"])
 @settings(max_examples=30)
 @given(family=st.sampled_from(FAMILIES), random=st.randoms(use_true_random=True))

@@ -129,6 +129,7 @@ def upgrade(monkeypatch, changed=lambda schedule: False):
     monkeypatch.setattr(Builder, "lower", lower)
 
 
+@pytest.mark.long
 def test_an_upgrade_that_changes_no_code_costs_no_timing(tune, monkeypatch):
     first = tune()
     upgrade(monkeypatch)
@@ -145,6 +146,7 @@ def test_an_upgrade_discards_only_the_trials_whose_code_changed(tune, tmp_path, 
     assert (after[:2], after[2] in before) == ([before[0], before[2]], False)
 
 
+@pytest.mark.long
 def test_when_all_code_changes_the_old_best_is_tried_first_and_exported(
     shop, tune, tmp_path, monkeypatch
 ):
@@ -184,6 +186,7 @@ def test_only_a_back_ends_own_code_changes_its_revision(monkeypatch):
     assert revisions("rlens-llc", b"\0")[0]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("change", ["cpu", "target", "dtype", "threads", "llvm"])
 def test_a_record_for_something_else_is_a_miss(shop, tune, tmp_path, monkeypatch, change):
     tune(trials=2)
@@ -226,6 +229,7 @@ def test_tuning_again_into_a_folder_loads_the_new_kernel(tune, tmp_path):
     assert_computes(SPEC, new)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("winograd", [True, False])
 def test_winograd_can_be_turned_off(tune, tmp_path, winograd):
     tune("conv2d:N=1,C=32,H=16,W=16,K=32,R=3,S=3,const=1", winograd=winograd)
@@ -233,6 +237,7 @@ def test_winograd_can_be_turned_off(tune, tmp_path, winograd):
     assert ("winograd" in families) == winograd
 
 
+@pytest.mark.long
 def test_each_result_keeps_its_own_kernel_until_its_run_goes_on(tune):
     spec = "conv2d:N=1,C=32,H=16,W=16,K=32,R=3,S=3,const=1"
     results = [tune(spec, trials=1, **flags) for flags in ({"winograd": False}, {}, {"seed": 1})]

@@ -27,6 +27,7 @@ def values_and_gradients(function, *inputs):
     return result, torch.autograd.grad(result, inputs, upstream)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("a", "b", "dtype"),
     [((2, 5, 17), (17, 9), torch.float32), ((2, 1, 6, 6), (3, 6, 6), torch.float16)],
@@ -38,6 +39,7 @@ def test_matmul_has_torchs_gradients(ops, a, b, dtype):
     torch.testing.assert_close(*pair, **tolerance)
 
 
+@pytest.mark.long
 def test_softmax_has_torchs_gradients(ops):
     x = 20 * torch.randn(3, 37, 2)
     ours = values_and_gradients(lambda x: ops.softmax(x, 1), x)
@@ -51,6 +53,7 @@ def test_the_operators_refuse_what_they_cannot_take(ops):
         ops.softmax(torch.ones(2, dtype=torch.float64))
 
 
+@pytest.mark.long
 def test_the_doctors_softmax_agrees_everywhere(mock_gpu, monkeypatch):
     mock_gpu.plug_in(monkeypatch)
     (row,) = doctor.examine(None, [], 5)

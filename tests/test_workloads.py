@@ -95,6 +95,7 @@ def test_a_bad_suite_names_its_cause(tmp_path, content, cause):
         read_entries([str(tmp_path / "suite.txt")])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("spec", ["softmax:M=1,N=20000000", "matmul:M=99,N=99,K=4000000"])
 def test_the_reference_for_a_long_sum_reads_little_more_than_its_terms(monkeypatch, spec):
     read, real = [], reference.input_bits
