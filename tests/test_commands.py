@@ -15,6 +15,7 @@ from support import (
     json_lines,
     random_inputs,
     refusal,
+    run_command,
     run_tune,
     spilling_tile,
     stored,

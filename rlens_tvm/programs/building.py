@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -18,6 +19,7 @@ from rlens_tvm.support.errors import InputError, quote
 from rlens_tvm.support.process import python_path
 
 MAX_FILES_BYTES = 256 << 20
+_CAUSE = "error:|ERROR:|CMake Error|undefined reference"
 _OURS = "RLENS_HINTS", "RLENS_POLICY", "RLENS_RECORD"
 
 
@@ -73,7 +75,7 @@ def build_copy(program: Program, copy: Path, variables: Mapping[str, str]) -> No
         log.seek(0)
         lines = log.read().strip().splitlines() or ["it said nothing"]
     if status:
-        causes = (line for line in lines if "error:" in line or "undefined reference" in line)
+        causes = (line for line in lines if re.search(_CAUSE, line))
         raise InputError(
             f"the build of {quote(program.name)} failed with status {status}: "
             + next(causes, lines[-1])[-400:]
