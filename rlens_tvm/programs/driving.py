@@ -11,6 +11,10 @@ from rlens_tvm.programs.unit import Compiled, Refused, compile_unit, encode
 from rlens_tvm.support.errors import InputError, quote
 from rlens_tvm.support.toolchain import OLDEST_GLIBC, ZIG
 
+# Asking the policy costs more than the rest of a compile, so it is asked only about a function
+# whose hot loop has this share of spills and reloads.
+_STRAINED = 0.125
+
 
 class Driver:
     """With `bare`, Zig links for that architecture. With `record`, `tune` is watching."""
@@ -116,11 +120,12 @@ class Driver:
         if self._policy.lower() == "stock":
             return compile_unit(request)
         compiled = compile_unit(request | {"ask": ["bitcode"]})
-        if not compiled.spilling:
+        strained = [name for name, share in compiled.spilling.items() if share >= _STRAINED]
+        if not strained:
             return compiled
         from rlens_tvm.programs.one_compile import with_policy
 
-        return with_policy(self._policy, own.request, compiled)
+        return with_policy(self._policy, own.request, compiled, strained)
 
     def _with_advice(
         self, own: Compile, request: dict[str, Any], advice: dict[str, Any]

@@ -28,7 +28,9 @@ def find_policy(name: str) -> Checkpoint:
     return policy
 
 
-def with_policy(name: str, request: dict[str, Any], stock: Compiled) -> Compiled:
+def with_policy(
+    name: str, request: dict[str, Any], stock: Compiled, functions: list[str]
+) -> Compiled:
     policy, target = find_policy(name), Target(request["triple"].partition("-")[0], request["cpu"])
     policy.require_fit(target)
     request = {**request, "bitcode": stock.bitcode}
@@ -38,7 +40,7 @@ def with_policy(name: str, request: dict[str, Any], stock: Compiled) -> Compiled
 
     try:
         with closing(Llc(_PATIENCE)) as llc:
-            _, hints = llc.converse("", target, advisor, only=stock.spilling, **request)
+            _, hints = llc.converse("", target, advisor, only=functions, **request)
         return stock._replace(code=compile_unit(request | hints.to_json()).code) if hints else stock
     except (WorkerError, Refused):
         return stock

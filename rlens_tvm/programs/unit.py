@@ -61,7 +61,7 @@ class Compiled(NamedTuple):
     sources: list[Source]
     emitted: list[Optimized]
     changed_by: dict[str, list[str]]  # the passes that could be skipped, and did something
-    spilling: list[str]  # the functions whose hot loops spill
+    spilling: dict[str, float]  # the share of each hot loop that is spills and reloads, if any
     bitcode: str  # optimised, in base64, if it was asked for
 
 
@@ -83,6 +83,7 @@ def compile_unit(request: dict[str, Any], timeout: float | None = None) -> Compi
     if "error" in reply:
         raise Refused(reply["error"].splitlines()[-1] if reply["error"] else "rlens-llc failed")
     loops = {name: report["hot_loop"] for name, report in reply["functions"].items()}
+    traffic = {name: loop["spills"] + loop["reloads"] for name, loop in loops.items()}
     return Compiled(
         binascii.a2b_base64(reply["code"]),
         reply.get("warned", False),
@@ -91,6 +92,6 @@ def compile_unit(request: dict[str, Any], timeout: float | None = None) -> Compi
         [Source.from_json(source) for source in reply.get("sources", ())],
         [Optimized(**function) for function in reply.get("emitted", ())],
         reply.get("changed_by", {}),
-        [name for name, loop in loops.items() if loop["spills"] + loop["reloads"]],
+        {name: n / loops[name]["instructions"] for name, n in traffic.items() if n},
         reply.get("bitcode", ""),
     )
