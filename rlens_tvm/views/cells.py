@@ -32,7 +32,7 @@ def table(results: Sequence[Result]) -> list[list[str]]:
     rows = [list(HEADINGS), *map(_figures, results)]
     if any(map(is_tensor_code, results)):
         return rows
-    kept = [n for n in range(len(HEADINGS)) if any(row[n] != "-" for row in rows[1:])]
+    kept = [n for n in range(len(HEADINGS)) if not n or any(row[n] != "-" for row in rows[1:])]
     return [[row[n] for n in kept] for row in rows]
 
 
