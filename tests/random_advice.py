@@ -103,7 +103,8 @@ def compare(seed, folder, llc, cpu="native", patience=1):
     else:
         small = "--max-funcs", "4", "--max-block-depth", "3", "--no-volatiles"
         subprocess.run(["csmith", "-s", str(seed), *small, "-o", "p.c"], cwd=folder, check=True)
-    flags = ["-w", "-Wno-main", "-I/usr/include/csmith", draw.choice(["-O2", "-O3"])]
+    # Later standards let LLVM delete an endless loop, and csmith writes some.
+    flags = ["-std=gnu99", "-w", "-Wno-main", "-I/usr/include/csmith", draw.choice(["-O2", "-O3"])]
     flags += [f"-march={cpu}"] * (draw.random() < 0.8 and HOST == "x86_64")
     (job,), _ = list_jobs([*clang(HOST), *flags, "-c", str(folder / "p.c")])
     ours = as_ours(job)
