@@ -14,6 +14,7 @@ from rlens_tvm.support.process import Message, Worker
 from rlens_tvm.support.toolchain import LLC, PROTOCOL
 
 EXECUTABLE = Path(LLC)
+BUILD_TIMEOUT = 3600.0  # a user's build would rather wait than fail
 # Shows the function in question under some advice, or None if LLVM fails on that.
 Look = Callable[[Advice], Report | None]
 # Settles on advice for a function, given its name, its size in IR instructions and a way to look.

@@ -11,7 +11,7 @@ from typing import Any
 
 from rlens_tvm.backends.cpu.clang import clang_command, read_ir
 from rlens_tvm.backends.cpu.targets import offline_target
-from rlens_tvm.backends.llc import Emitted, Llc, Look
+from rlens_tvm.backends.llc import BUILD_TIMEOUT, Emitted, Llc, Look
 from rlens_tvm.backends.targets import parse_cpu_target
 from rlens_tvm.ir.decisions import STOCK, Advice
 from rlens_tvm.ir.result import SCHEMA
@@ -24,7 +24,6 @@ from rlens_tvm.programs.jobs import known_flags, list_jobs
 from rlens_tvm.support.errors import InputError, quote
 from rlens_tvm.support.process import WorkerError
 
-_PATIENCE = 3600.0  # a build would rather wait than fail
 # clang's optimiser runs here, so these have done their work before rlens-llc starts.
 _FOR_THE_OPTIMISER = (
     *("-O", "-ffast-math", "-ffp-contract=", "-ffinite-math", "-menable-no-", "-fapprox-func"),
@@ -37,7 +36,7 @@ def compile_each(line: CommandLine) -> Iterator[dict[str, Any]]:
     """Writes each source's object, and yields what was done to its functions."""
     request = parse_cpu_target(line.target, "compile builds for CPUs; --target cuda is for tune")
     policy = find_checkpoint(line.policy, ["stock"])
-    with closing(Llc(_PATIENCE)) as llc:
+    with closing(Llc(BUILD_TIMEOUT)) as llc:
         target = offline_target(request, llc)
         if policy:
             policy.require_fit(target)

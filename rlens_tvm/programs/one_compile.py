@@ -9,14 +9,12 @@ from rlens_tvm.support.errors import InputError
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # a build has its own use for the other cores
 
-from rlens_tvm.backends.llc import Llc, Look
+from rlens_tvm.backends.llc import BUILD_TIMEOUT, Llc, Look
 from rlens_tvm.ir.decisions import Advice
 from rlens_tvm.ir.target import Target
 from rlens_tvm.policy import one_pass
 from rlens_tvm.policy.checkpoint import Checkpoint, find_checkpoint
 from rlens_tvm.support.process import WorkerError
-
-_PATIENCE = 3600.0  # a build would rather wait than fail
 
 
 def find_policy(name: str) -> Checkpoint:
@@ -39,7 +37,7 @@ def with_policy(
         return one_pass.advise(policy.weights, function, size, look)
 
     try:
-        with closing(Llc(_PATIENCE)) as llc:
+        with closing(Llc(BUILD_TIMEOUT)) as llc:
             _, hints = llc.converse("", target, advisor, only=functions, **request)
         return stock._replace(code=compile_unit(request | hints.to_json()).code) if hints else stock
     except (WorkerError, Refused):
