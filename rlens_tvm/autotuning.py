@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
+from rlens_tvm.backends.targets import parse_target
+from rlens_tvm.ops.user_schedule import UserSchedule
 from rlens_tvm.support.errors import FarmError, InputError
 from rlens_tvm.support.interrupts import interruptible
 from rlens_tvm.tuning.config import Entry
@@ -19,6 +21,8 @@ from rlens_tvm.tuning.suite import (
     read_entries,
 )
 from rlens_tvm.views.notebook import Results
+
+_TVMS_OWN = "TVM's MetaSchedule: matmul 256x256x256"
 
 
 @takes(Options, TUNE)
@@ -37,7 +41,7 @@ def autotune(
     results = Results()
     try:
         with interruptible():
-            results.extend(tune_each(read_workloads(sources, options), options, quiet=quiet))
+            results.extend(tune_each(read_for_tuning(sources, options), options, quiet=quiet))
     except KeyboardInterrupt:  # between workloads, or before the first
         if not results:
             raise
@@ -45,6 +49,15 @@ def autotune(
         if result.status == "device_lost":
             raise FarmError(result.error)
     return results[0] if single and names_one(sources[0]) and len(options.key) < 2 else results
+
+
+def read_for_tuning(sources: Sequence[Source], options: Options) -> list[Entry]:
+    """On a CPU, the default set ends with a schedule of TVM's own, which gives hints some work."""
+    entries = read_workloads(sources, options)
+    if not (sources or options.schedule) and parse_target(options.target).kind == "llvm":
+        folder = resources.files("rlens_tvm.schedules") / "metaschedule"
+        entries.append(Entry(UserSchedule(str(folder), task=0, label=_TVMS_OWN)))
+    return entries
 
 
 def read_workloads(

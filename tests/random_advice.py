@@ -54,6 +54,38 @@ def float_program(draw):
     return "\n".join([*lines, *(f'printf("%a\\n", (double){call});' for call in calls), "}"])
 
 
+def crowded_program(draw):
+    """Loops with more live values of each width than registers, and loads among stores."""
+    kinds = {"c": "uint8_t", "h": "uint16_t", "w": "uint32_t", "q": "uint64_t", "v": "vec"}
+    names = [f"{k}{n}" for k in kinds for n in range(draw.randrange(2, 40 if k == "v" else 9))]
+    scalars = [name for name in names if name[0] != "v"]
+
+    def statement():
+        own = draw.choice(names)
+        peers = [name for name in names if (name[0] == "v") == (own[0] == "v")]
+        a, b = draw.choices(peers, k=2)
+        place = f"{'vs' if own[0] == 'v' else 'qs'}[(i + {draw.randrange(64)})]"
+        forms = [f"{own} += {a} ^ {b}", f"{own} = {a} * {b} + 1", f"{own} ^= {a} >> 3"]
+        forms += [f"{own} += {place} * {a}", f"{own} = {place}", f"{place} += {a}"]
+        if draw.random() < 0.03:
+            return f"if ({draw.choice(scalars)} & 4) {{ {draw.choice(forms)}; {place} ^= {b}; }}"
+        return f"{draw.choice(forms)};"
+
+    lines = ["#include <stdint.h>", "#include <stdio.h>"]
+    lines += [f"typedef uint32_t vec __attribute__((vector_size({draw.choice([16, 32])})));"]
+    lines += ["vec vs[128]; uint64_t qs[128];", "int main(int n) {"]
+    lines += ["for (int i = 0; i < 128; i++) qs[i] = i * n * 0x9e3779b97f4a7c15u >> 7,"]
+    lines += ["  vs[i] = (vec){i, n, 3, qs[i]} * 2654435761u;"]
+    for number, name in enumerate(names):
+        lines += [f"{kinds[name[0]]} {name} = {'vs' if name[0] == 'v' else 'qs'}[{number}];"]
+    lines += ["for (int turn = 0; turn < 3 * n; turn++) {"]
+    for _ in range(draw.randint(1, 3)):
+        body = (statement() for _ in range(draw.randrange(10, 90)))
+        lines += ["for (int i = 0; i < 50 + n; i++) {", *body, "}", statement()]
+    lines += ["}", *(f'printf("%lx ", (uint64_t){n}{"[3]" * (n[0] == "v")});' for n in names)]
+    return "\n".join([*lines, 'for (int i = 0; i < 128; i++) printf("%lx%x", qs[i], vs[i][0]); }'])
+
+
 def advice_for(source, draw):
     def some(items, share=0.4):
         return [item for item in items if draw.random() < share]
@@ -100,11 +132,14 @@ def compare(seed, folder, llc, cpu="native", patience=1):
     draw = random.Random(seed)
     if seed % 4 == 3:
         (folder / "p.c").write_text(float_program(draw))
+    elif seed % 4 == 2:
+        (folder / "p.c").write_text(crowded_program(draw))
     else:
         small = "--max-funcs", "4", "--max-block-depth", "3", "--no-volatiles"
         subprocess.run(["csmith", "-s", str(seed), *small, "-o", "p.c"], cwd=folder, check=True)
     # Later standards let LLVM delete an endless loop, and csmith writes some.
     flags = ["-std=gnu99", "-w", "-Wno-main", "-I/usr/include/csmith", draw.choice(["-O2", "-O3"])]
+    flags += ["-fwrapv"] * (seed % 4 == 2)
     flags += [f"-march={cpu}"] * (draw.random() < 0.8 and HOST == "x86_64")
     (job,), _ = list_jobs([*clang(HOST), *flags, "-c", str(folder / "p.c")])
     ours = as_ours(job)
@@ -125,6 +160,10 @@ def compare(seed, folder, llc, cpu="native", patience=1):
     survey = compile_unit(request | {"quick": True, "only": [], "ask": ["sources"]})
     for given, source in zip(sources, survey.sources, strict=True):
         given |= advice_for(source, draw) | ({"counts": []} if draw.random() < 0.5 else {})
+        if seed % 4 == 2:
+            given["switches"]["next-use-spills"] = draw.choice(["tight", "loose", "clean"])
+    if draw.random() < 0.3:
+        request["options"] = {"inline-threshold": "1500", "tail-dup-size": "6"}
     target = Target(HOST, request["cpu"])
     optimized = compile_unit(request | {"ask": ["bitcode"]})
     back_end = ours.request | {"bitcode": optimized.bitcode, "ask": ["regalloc"]}

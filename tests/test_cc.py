@@ -12,6 +12,7 @@ from support import ROOT, run_command
 
 from rlens_tvm.programs.hints_file import FunctionHints, ProgramHints, format_hints
 from rlens_tvm.programs.jobs import as_ours, list_jobs
+from rlens_tvm.programs.one_compile import compile_with_policy
 from rlens_tvm.programs.unit import compile_unit, encode
 from rlens_tvm.support.toolchain import HOST, clang
 
@@ -154,6 +155,14 @@ def test_the_policy_hints_a_spilling_tile_unless_it_is_switched_off(tmp_path):
         succeed(tmp_path, *words, policy.strip(), RLENS_POLICY=policy)
     assert (tmp_path / "learned").read_bytes() != (tmp_path / "Stock").read_bytes()
     assert "RLENS_POLICY 'lerned'" in call(tmp_path, *words, "x", RLENS_POLICY="lerned").stderr
+
+
+def test_one_compile_moves_jumps_only_for_a_core_that_is_slowed_by_them(demo):
+    def is_stock(cpu):
+        request = request_for(demo / "words.c", f"-march={cpu}")
+        return compile_with_policy("learned", request).code == compile_unit(request).code
+
+    assert [is_stock(cpu) for cpu in ("cascadelake", "znver4", "x86-64-v3")] == [False, True, True]
 
 
 def test_with_no_advice_the_code_is_stock_llvms(demo):

@@ -16,6 +16,8 @@ SMALL = {
     "2-register-cliff": "TRIALS, STEPS = 2, [0, 2]",
     "3-train-a-policy": "ITERATIONS, BATCH, TRIALS, TRAINING, JUDGED = 2, 4, 2, [(7, 2)], [(8, 2)]",
     "4-float16": "BUDGET, ROUNDS = 1, 2",
+    "5-a-real-program": f"""BUDGET = 2
+PROGRAM = dict(name="demo", dir="{ROOT}/tests/demo", build="make", run="./bench sample.txt")""",
 }
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 

@@ -13,17 +13,29 @@ from support import ROOT, corpus, json_lines, run_command, spilling_tile
 from rlens_tvm import InputError
 from rlens_tvm.backends.built import Built
 from rlens_tvm.bench.evaluation import summarise
-from rlens_tvm.ir.decisions import STOCK
+from rlens_tvm.ir.decisions import STOCK, Advice, Hints
 from rlens_tvm.ops.operators import parse_workload
 from rlens_tvm.policy import one_pass
 from rlens_tvm.policy.checkpoint import SHIPPED, Checkpoint, read_checkpoint
+from rlens_tvm.policy.observation import visible_ranges
 from rlens_tvm.policy.policies import Policies
 from rlens_tvm.tuning.config import Entry
-from rlens_tvm.tuning.runner import Candidate
+from rlens_tvm.tuning.fixed_kernel import FixedKernel
+from rlens_tvm.tuning.runner import Candidate, CandidateBuilder
+
+CASES = {entry.family: entry for entry in corpus("cases")}
 
 
 def one_compile(subject, path=SHIPPED):
-    return subject.consult(partial(one_pass.advise, read_checkpoint(path).weights))
+    return subject.consult(partial(one_pass.advise, read_checkpoint(path)))
+
+
+def on_core(subject, core="skylake-avx512"):
+    """What the policy decides depends on the CPU that will run the code."""
+    runner = subject.runner
+    return FixedKernel(
+        CandidateBuilder(runner.tools, runner.workload, runner.target, core), subject.schedule
+    )
 
 
 def waste(built):
@@ -43,7 +55,7 @@ def test_the_corpus_is_split_by_family():
 
 @pytest.mark.parametrize("isa", ["avx2", "avx512"])
 def test_the_shipped_policy_tidies_an_over_full_tile(shop, isa):
-    subject = shop.tile(shop.isa(isa))
+    subject = on_core(shop.tile(shop.isa(isa)))
     assert waste(subject.build(one_compile(subject))) < waste(subject.stock)
 
 
@@ -53,9 +65,39 @@ def test_the_shipped_policy_leaves_a_tile_that_fits_alone(shop, isa):
     assert one_compile(shop.subject(entry, shop.isa(isa))) == STOCK
 
 
-def test_a_policy_in_format_1_opens_and_acts(shop):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_policy_in_each_format_opens_and_acts(shop, version):
     assert SHIPPED.stat().st_size < 2_000_000
-    assert one_compile(shop.tile(shop.isa("avx2")), ROOT / "tests/formats/policy-1.safetensors")
+    sample = ROOT / f"tests/formats/policy-{version}.safetensors"
+    assert one_compile(on_core(shop.tile(shop.isa("avx2"))), sample)
+
+
+def test_copies_that_a_core_hides_are_no_gain(shop):
+    subject = shop.subject(CASES["direct"], shop.isa("avx512"))
+    assert one_compile(on_core(subject))
+    assert one_compile(on_core(subject, "znver4")) == STOCK
+
+
+@pytest.mark.parametrize(("family", "bank"), [("masks", "mask"), ("arx", "vector")])
+def test_the_policy_tries_masks_and_long_functions(shop, family, bank):
+    subject, tried = on_core(shop.subject(CASES[family], shop.isa("avx512"))), []
+
+    def advisor(function, size, look):
+        policy = read_checkpoint(SHIPPED)
+        return one_pass.advise(policy, function, size, lambda a: tried.append(look(a)) or tried[-1])
+
+    subject.consult(advisor)
+    assert bank in {live.bank for live in visible_ranges(subject.stock.hot)}
+    assert min(report.hot_spills for report in tried) < subject.stock.hot.hot_spills
+
+
+@pytest.mark.parametrize("mode", ["tight", "loose", "clean"])
+def test_spilling_by_next_use_leaves_a_tile_no_copies(shop, mode):
+    subject = shop.tile(shop.isa("avx2"))
+    hints = Hints.of(Advice(subject.function, (("next-use-spills", mode),)))
+    hot = shop.builder.emit(subject.stock.lowered, hints, verify=True).hot
+    assert hot.hot_loop.copies == 0 < subject.stock.hot.hot_loop.copies
+    assert hot.hot_spills < subject.stock.hot.hot_spills
 
 
 def test_the_policy_adapts_and_leaves_the_users_torch_alone(shop):
@@ -101,7 +143,8 @@ def flipped(content):
         (lambda _: b"", "damaged"),
         (lambda content: content[: len(content) // 2], "damaged"),
         (flipped, "not those that were saved"),
-        (lambda content: content.replace(b'format\\": 1', b'format\\": 9'), "format 9.*upgrade"),
+        (lambda content: content.replace(b'format\\": 2', b'format\\": 9'), "format 9.*upgrade"),
+        (lambda content: content.replace(b"members", b"numbers"), "not those that were saved"),
         (lambda content: content.replace(b"judge.cost", b"judge.lost"), "damaged"),
     ],
 )

@@ -16,6 +16,8 @@ from rlens_tvm.bench import programs as bench
 from rlens_tvm.farm.commands import Files
 from rlens_tvm.farm.commands import run_command as run_on_device
 from rlens_tvm.ir.timing import Clock, Fault, Round, Timing
+from rlens_tvm.policy.checkpoint import read_checkpoint
+from rlens_tvm.policy.measurements import read_measurements
 from rlens_tvm.programs import judging
 from rlens_tvm.programs.counting import take_profile
 from rlens_tvm.programs.hints_file import read_hints
@@ -198,10 +200,16 @@ def test_only_a_steady_gain_passes():
 
 
 @pytest.mark.long
-def test_train_and_evaluate_take_a_program(demo):
-    (policy,) = rlens_tvm.train_policy(demo / "demo.toml", n=1, b=4, out=demo.parent, quiet=True)
+def test_train_and_evaluate_take_a_program(demo, monkeypatch):
+    flags = {"n": 1, "b": 4, "survey": 0.1, "out": demo.parent, "quiet": True}
+    monkeypatch.setattr("rlens_tvm.programs.survey.SECONDS", 0)
+    monkeypatch.setattr("rlens_tvm.programs.survey.PLACEMENTS", 1)
+    (policy,) = rlens_tvm.train_policy(demo / "demo.toml", **flags)
+    (surveyed,) = read_measurements(demo.parent / "policy/measurements.json.xz").programs
+    assert {trial.counted for trial in surveyed.trials} == {False, True}
+    assert surveyed.trials[-1].kind in read_checkpoint(policy).models["moves"]["weights"]
     rows = json_lines(run_command("evaluate", demo, "demo.toml", "--policy", policy, "--json"))
-    assert (rows[0]["workload"], rows[0]["origin"]) == ("demo:distance", "C")
+    assert (rows[0]["workload"], rows[-1]["group"]) == ("demo", "whole programs")
     assert rows[0]["speedup"] > 0
 
 

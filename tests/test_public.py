@@ -49,6 +49,8 @@ def flags(path, command):
 def test_the_released_names_parameters_and_flags_hold():
     released = json.loads((ROOT / "tests/formats/public-1.json").read_text())
     today = surface(typer.main.get_command(_group(COMMANDS)))
-    assert set(released) - today == set()
+    stems = {line.rsplit(" ", 1)[0] for line in today}
+    now_optional = {line for line in released if line.removesuffix(" required") in stems}
+    assert set(released) - today - now_optional == set()
     # A new parameter that is required would break a released call too.
     assert [line for line in today - set(released) if line.endswith("required")] == []

@@ -1,12 +1,18 @@
+import json
+import shutil
+
 import numpy as np
 import pytest
 from support import ROOT
 
 import rlens_tvm
+from rlens_tvm.autotuning import read_for_tuning
 from rlens_tvm.farm.harness import Harness
 from rlens_tvm.ir.decisions import Schedule
 from rlens_tvm.ops.user_schedule import UserSchedule
+from rlens_tvm.ops.work_folder import RECORDS, WORKLOADS, best_records
 from rlens_tvm.runtime.kernel import Kernel
+from rlens_tvm.tuning.options import Options
 
 SOFTMAX = """
 from tvm import s_tir, te, topi
@@ -68,3 +74,48 @@ def test_a_bad_schedule_file_names_its_cause(shop, tmp_path, source, cause):
     (tmp_path / "mine.py").write_text(source)
     with pytest.raises(rlens_tvm.InputError, match=cause):
         shop.builder.inspect(UserSchedule(str(tmp_path / "mine.py")), shop.target)
+
+
+@pytest.fixture
+def work(tmp_path):
+    """The shipped work directory, and the one record in it."""
+    folder = shutil.copytree(ROOT / "schedules/metaschedule", tmp_path / "my work")
+    return folder, json.loads((folder / RECORDS).read_text())[1]
+
+
+def test_a_work_directory_gives_each_tasks_fastest_schedule(work, tmp_path, capfd):
+    folder, (trace, _, target, arguments) = work
+    unscheduled = [[], []]
+    records = [(0, unscheduled, 2, "llvm"), (0, trace, 1, "llvm"), (0, unscheduled, 0.5, "cuda")]
+    records += [(1, unscheduled, 1e10, "llvm"), (2, unscheduled, 1, "llvm")]
+    lines = [json.dumps([n, [t, [s], target | {"kind": k}, arguments]]) for n, t, s, k in records]
+    (folder / RECORDS).write_text("\r\n\r\n".join(lines), encoding="utf-8-sig")
+    (folder / WORKLOADS).write_text((folder / WORKLOADS).read_text() * 2 + '["1", "damaged"]')
+    assert best_records(folder)[0].record[0] == trace
+
+    (result,) = rlens_tvm.autotune(folder, trials=3, out=tmp_path, quiet=True)
+    assert (result.status, result.workload) == ("ok", f"{folder}#0")
+    assert "leaving out a task" in capfd.readouterr().err
+    a, b = np.random.default_rng(0).standard_normal((2, 256, 256), np.float32)
+    np.testing.assert_allclose(rlens_tvm.load(result.artifact)(a, b), a @ b, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (None, "not a MetaSchedule work"),
+        ("", "no schedule"),
+        ("[0, [", "line 1"),
+        ("[7, []]", "line 1"),
+    ],
+)
+def test_a_bad_work_directory_names_its_cause(work, content, cause):
+    (work[0] / RECORDS).unlink() if content is None else (work[0] / RECORDS).write_text(content)
+    with pytest.raises(rlens_tvm.InputError, match=cause):
+        rlens_tvm.autotune(work[0])
+
+
+def test_only_the_cpus_default_set_has_tvms_schedule():
+    for target, count in (("llvm", 1), ("cuda", 0)):
+        names = [str(entry.workload) for entry in read_for_tuning([], Options(target=target))]
+        assert sum("TVM's" in name for name in names) == count

@@ -7,6 +7,6 @@
 
 namespace rlens {
 
-llvm::Pass *createCensusPass(Reports &Out);
+llvm::Pass *createCensusPass(const Request &R, Reports &Out);
 
 } // namespace rlens

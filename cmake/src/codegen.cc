@@ -74,7 +74,7 @@ bool addAdvisedPasses(legacy::PassManager &Passes, TargetMachine &Machine, LLVMC
     return true;
   Config->addMachinePasses();
   Config->setInitialized();
-  Passes.add(createCensusPass(Out));
+  Passes.add(createCensusPass(R, Out));
   if (R.asks(ListingPassName))
     Passes.add(createListingPass(Out));
   if (Machine.addAsmPrinter(Passes, Stream, nullptr, Kind, ModuleInfo->getMMI().getContext()))
@@ -166,6 +166,7 @@ json::Object compile(Request R) {
     setOption("verify-machineinstrs", "true");
     setOption("verify-regalloc", "true");
   }
+  setFileOptions(R);
   if (R.AlignBranches && Triple(R.Triple).isX86())
     setOption("x86-branches-within-32B-boundaries", "true");
 

@@ -2,6 +2,7 @@
 
 #include "llvm/CodeGen/MachineFunction.h"
 #include "llvm/CodeGen/PseudoSourceValue.h"
+#include "llvm/CodeGen/TargetInstrInfo.h"
 #include "llvm/CodeGen/TargetRegisterInfo.h"
 
 using namespace llvm;
@@ -21,6 +22,7 @@ struct Operation {
   SmallVector<Input, 4> Inputs;
   ArrayRef<MCWriteProcResEntry> Ports;
   unsigned MicroOps;
+  bool OnlyMoves;
 };
 
 std::vector<Operation> readOperations(const MachineBasicBlock &Block,
@@ -43,6 +45,9 @@ std::vector<Operation> readOperations(const MachineBasicBlock &Block,
       size_t Number = Operations.size();
       Operation &Op = Operations.emplace_back();
       Op.MicroOps = Model.getNumMicroOps(&Instruction);
+      const TargetInstrInfo *Info = Model.getInstrInfo();
+      Op.OnlyMoves = Info->isCopyInstr(Instruction) || Instruction.getSpillSize(Info) ||
+                     Instruction.getRestoreSize(Info);
       if (const MCSchedClassDesc *Class =
               Model.hasInstrSchedModel() ? Model.resolveSchedClass(&Instruction) : nullptr;
           Class && Class->isValid())
@@ -70,10 +75,12 @@ std::vector<Operation> readOperations(const MachineBasicBlock &Block,
   return Operations;
 }
 
-double throughput(ArrayRef<Operation> Operations, const TargetSchedModel &Model) {
+double throughput(ArrayRef<Operation> Operations, const TargetSchedModel &Model, bool OfWork) {
   std::vector<unsigned> Busy(Model.getNumProcResourceKinds() + 1);
   for (const Operation &Op : Operations) {
-    Busy.back() += Op.MicroOps * Model.getMicroOpFactor();
+    if (OfWork && Op.OnlyMoves)
+      continue;
+    Busy.back() += OfWork ? 0 : Op.MicroOps * Model.getMicroOpFactor();
     for (const MCWriteProcResEntry &Use : Op.Ports)
       Busy[Use.ProcResourceIdx] +=
           Use.ReleaseAtCycle * Model.getResourceFactor(Use.ProcResourceIdx);
@@ -137,10 +144,11 @@ double simulate(ArrayRef<Operation> Operations, const TargetSchedModel &Model) {
 Cycles modelCycles(const MachineBasicBlock &Block, const TargetSchedModel &Model) {
   std::vector<Operation> Operations = readOperations(Block, Model);
   if (Operations.empty())
-    return {0, 0, 0};
-  double Throughput = throughput(Operations, Model);
+    return {0, 0, 0, 0};
+  double Throughput = throughput(Operations, Model, false);
   double Latency = pace(Operations, [](const Operation &, unsigned Ready) { return Ready; });
-  return {Throughput, Latency, std::max({Throughput, Latency, simulate(Operations, Model)})};
+  return {Throughput, throughput(Operations, Model, true), Latency,
+          std::max({Throughput, Latency, simulate(Operations, Model)})};
 }
 
 } // namespace rlens

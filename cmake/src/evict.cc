@@ -1,5 +1,6 @@
 #include "evict.h"
 
+#include "next_use.h"
 #include "pressure.h"
 #include "reload.h"
 
@@ -9,11 +10,17 @@
 #include "llvm/CodeGen/MachineFunctionPass.h"
 #include "llvm/CodeGen/Spiller.h"
 #include "llvm/CodeGen/VirtRegMap.h"
+#include "llvm/Support/CommandLine.h"
 
 using namespace llvm;
 
 namespace rlens {
 namespace {
+
+cl::opt<NextUse> NextUseMode("next-use-spills", cl::init(NextUse::Off),
+                             cl::values(clEnumValN(NextUse::Tight, "tight", ""),
+                                        clEnumValN(NextUse::Loose, "loose", ""),
+                                        clEnumValN(NextUse::Clean, "clean", "")));
 
 struct EvictPass final : MachineFunctionPass, LiveRangeEdit::Delegate {
   static inline char ID = 0;
@@ -32,12 +39,11 @@ struct EvictPass final : MachineFunctionPass, LiveRangeEdit::Delegate {
   bool runOnMachineFunction(MachineFunction &MF) override {
     ArrayRef<RangeHint> Hints = R.adviceFor(MF.getName()).RegAlloc;
     MachineRegisterInfo &Registers = MF.getRegInfo();
-    for (const RangeHint &Hint : Hints)
-      if (unsigned(Hint.Range) >= Registers.getNumVirtRegs() ||
-          Registers.reg_nodbg_empty(Register::index2VirtReg(Hint.Range)))
-        fail("function " + MF.getName() + " has no live range " + Twine(Hint.Range));
-    if (none_of(Hints, [](const RangeHint &Hint) { return Hint.Evict.has_value(); }))
+    if (NextUseMode == NextUse::Off &&
+        none_of(Hints, [](const RangeHint &Hint) { return Hint.Evict.has_value(); })) {
+      requireRanges(MF, Hints);
       return false;
+    }
 
     LiveIntervals &Intervals = getAnalysis<LiveIntervalsWrapperPass>().getLIS();
     VirtRegMap &Map = getAnalysis<VirtRegMapWrapperLegacy>().getVRM();
@@ -47,24 +53,39 @@ struct EvictPass final : MachineFunctionPass, LiveRangeEdit::Delegate {
     std::unique_ptr<Spiller> Spill(createInlineSpiller(
         {Intervals, Stacks, Nest.Dominators, Nest.Frequencies}, MF, Map, Weights));
     AAResults &Aliases = getAnalysis<AAResultsWrapperPass>().getAAResults();
+    auto ToStack = [&](ArrayRef<Register> Values) {
+      Map.grow();
+      for (Register Victim : Values) {
+        // Recomputing an earlier victim at its uses may have left this one dead.
+        if (Registers.reg_nodbg_empty(Victim))
+          continue;
+        SmallVector<Register> Pieces;
+        LiveRangeEdit Edit(&Intervals.getInterval(Victim), Pieces, MF, Intervals, &Map, this);
+        Spill->spill(Edit);
+        // Greedy's spiller must not take them for pieces of a range that it has split itself.
+        for (Register Piece : Pieces)
+          Map.setIsSplitFromReg(Piece, Register());
+      }
+    };
+    // A report numbers the ranges that this leaves, so it comes before any hint.
+    if (NextUseMode != NextUse::Off)
+      ToStack(spillByNextUse(MF, Intervals, Nest, Aliases, NextUseMode));
+    requireRanges(MF, Hints);
     std::vector<Register> Victims = chooseVictims(MF, Intervals, Nest, Hints);
     size_t Chosen = Victims.size();
     erase_if(Victims,
              [&](Register Victim) { return reloadAtUses(Victim, MF, Intervals, Aliases); });
     Out[MF.getName().str()]["reloaded"] = Chosen - Victims.size();
-    Map.grow();
-    for (Register Victim : Victims) {
-      // Recomputing an earlier victim at its uses may have left this one dead.
-      if (Registers.reg_nodbg_empty(Victim))
-        continue;
-      SmallVector<Register> Pieces;
-      LiveRangeEdit Edit(&Intervals.getInterval(Victim), Pieces, MF, Intervals, &Map, this);
-      Spill->spill(Edit);
-      // Greedy's spiller must not take them for pieces of a range that it has split itself.
-      for (Register Piece : Pieces)
-        Map.setIsSplitFromReg(Piece, Register());
-    }
+    ToStack(Victims);
     return true;
+  }
+
+  static void requireRanges(const MachineFunction &MF, ArrayRef<RangeHint> Hints) {
+    const MachineRegisterInfo &Registers = MF.getRegInfo();
+    for (const RangeHint &Hint : Hints)
+      if (unsigned(Hint.Range) >= Registers.getNumVirtRegs() ||
+          Registers.reg_nodbg_empty(Register::index2VirtReg(Hint.Range)))
+        fail("function " + MF.getName() + " has no live range " + Twine(Hint.Range));
   }
 
   /// In the order of the hints, each range that is still live where the hot loop is too full.
@@ -76,7 +97,7 @@ struct EvictPass final : MachineFunctionPass, LiveRangeEdit::Delegate {
     std::vector<Register> Victims;
     auto BankName = [&](const TargetRegisterClass &C) { return bankOf(MF, C); };
     for (const auto &[Bank, Ranges] : groupRanges(MF, Intervals, BankName)) {
-      if (Bank == "other") // flags, masks and tiles: not all of them can be spilled
+      if (Bank == "other") // flags and tiles: not all of them can be spilled
         continue;
       Pressure InBank(Ranges, MF, Intervals, Classes, Nest);
       DenseMap<Register, const LiveInterval *> Left;

@@ -14,6 +14,13 @@ struct Loops {
 
   /// A function with no loops is taken for the body of its caller's.
   bool isHot(const llvm::MachineBasicBlock *Block) const { return !Hot || Hot->contains(Block); }
+  /// In the hot loop, or in another that runs nearly as much.
+  bool isBusy(const llvm::MachineBasicBlock *Block) const {
+    return !Hot || llvm::is_contained(Busy, Info.getLoopFor(Block));
+  }
+  /// The few busy blocks that do most of the work, the busiest first.
+  llvm::SmallVector<llvm::MachineBasicBlock *> busiestBlocks(llvm::MachineFunction &MF) const;
+  double instructionsRun(const llvm::MachineBasicBlock &Block) const;
 
   llvm::MachineDominatorTree Dominators;
   llvm::MachineLoopInfo Info;
@@ -21,6 +28,7 @@ struct Loops {
   llvm::MachineBlockFrequencyInfo Frequencies;
   /// The innermost loop expected to run the most instructions; null when there are no loops.
   const llvm::MachineLoop *Hot = nullptr;
+  llvm::SmallVector<const llvm::MachineLoop *> Busy;
 };
 
 /// The registers that hold a type, and all that overlap them.
@@ -33,7 +41,7 @@ bool spills(const llvm::MachineInstr &Instruction, const llvm::TargetInstrInfo *
 bool reloads(const llvm::MachineInstr &Instruction, const llvm::TargetInstrInfo *Info);
 bool usesAny(const llvm::MachineInstr &Instruction, const llvm::BitVector &Registers);
 
-/// Names the register file that a class draws from: "general", "vector" or "other".
+/// Names the register file that a class draws from: "general", "vector", "mask" or "other".
 /// LLVM's classes overlap (xmm0 is part of zmm0), so only files have a meaningful pressure.
 llvm::StringRef bankOf(const llvm::MachineFunction &MF, const llvm::TargetRegisterClass &Class);
 

@@ -27,7 +27,8 @@ Pressure::Pressure(ArrayRef<const LiveInterval *> Ranges, const MachineFunction 
   int Live = 0;
   for (auto [Point, Change] : Changes) {
     Live += Change;
-    Steps.push_back({Point, Live, Live && Nest.isHot(Intervals.getMBBFromIndex(Point))});
+    const MachineBasicBlock *Block = Live ? Intervals.getMBBFromIndex(Point) : nullptr;
+    Steps.push_back({Point, Live, Block && Nest.isHot(Block), Block && Nest.isBusy(Block)});
   }
 }
 
@@ -52,11 +53,11 @@ int Pressure::hotPeak() const {
   return Most;
 }
 
-int Pressure::peakIn(const LiveInterval &Range, bool HotOnly) const {
+int Pressure::peakIn(const LiveInterval &Range, bool BusyOnly) const {
   int Most = 0;
   for (const LiveRange::Segment &Segment : Range)
     for (const Step &S : stepsIn(Segment))
-      if (S.Hot || !HotOnly)
+      if (S.Busy || !BusyOnly)
         Most = std::max(Most, S.Live);
   return Most;
 }

@@ -20,8 +20,8 @@ public:
   int limit() const { return Limit; }
   int peak() const;
   int hotPeak() const;
-  /// The peak while `Range`, one of the set, is live: anywhere, or in the hot loop.
-  int peakIn(const llvm::LiveInterval &Range, bool HotOnly) const;
+  /// The peak while `Range`, one of the set, is live: anywhere, or in the busy loops.
+  int peakIn(const llvm::LiveInterval &Range, bool BusyOnly) const;
   /// How many others are live somewhere between the first and last point of `Range`.
   int overlapping(const llvm::LiveInterval &Range) const;
   void remove(const llvm::LiveInterval &Range);
@@ -30,7 +30,7 @@ private:
   struct Step {
     llvm::SlotIndex Start;
     int Live;
-    bool Hot;
+    bool Hot, Busy;
   };
   llvm::MutableArrayRef<Step> stepsIn(const llvm::LiveRange::Segment &Segment) const;
 

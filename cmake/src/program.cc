@@ -101,7 +101,7 @@ public:
   void ran(StringRef Pass, const PreservedAnalyses &Preserved) {
     if (Current && !Preserved.areAllPreserved())
       for (const auto &[Name, Part] : SkippablePasses)
-        if (Pass.contains(Part) && Advised.contains(Current->getName()))
+        if (Pass.contains(Part) && json::isUTF8(Current->getName()))
           Changed[Current->getName().str()].insert(Name);
     Current = nullptr;
   }

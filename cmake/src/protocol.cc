@@ -162,14 +162,15 @@ static bool fromJSON(const json::Value &Value, Request &R, json::Path Path) {
                 {"protocol", "op", "triple", "cpu", "features", "ir", "exports", "functions", "ask",
                  "dialogue", "allocator", "advisor", "verify", "assembly", "sections",
                  "bitcode", "flags", "optimize", "quick", "align_branches", "sources", "hot_count",
-                 "count_from", "only"});
+                 "count_from", "only", "options", "core"});
   std::optional<std::string> Encoded;
   if (!Fields.mapOptional("ir", R.IR) || !Fields.map("bitcode", Encoded))
     return false;
   if (Encoded)
     R.IR = decoded(*Encoded);
   return Fields.map("op", R.Op) && Fields.map("triple", R.Triple) && Fields.map("cpu", R.CPU) &&
-         Fields.mapOptional("features", R.Features) &&
+         Fields.mapOptional("features", R.Features) && Fields.mapOptional("core", R.Core) &&
+         Fields.mapOptional("options", R.Options) &&
          Fields.mapOptional("exports", R.Exports) && Fields.mapOptional("functions", R.Functions) &&
          Fields.mapOptional("ask", R.Ask) && Fields.mapOptional("dialogue", R.Dialogue) &&
          Fields.mapOptional("allocator", R.Allocator) && Fields.mapOptional("advisor", R.Advisor) &&
@@ -204,7 +205,8 @@ Request parseRequest(StringRef Line) {
   if (!Parsed)
     fail("malformed request: " + toString(Parsed.takeError()));
   for (const std::string &Pass : Parsed->Ask)
-    requireKnown("pass", Pass, {RegAllocPass, UnrollPass, ListingPassName, SourcesName, BitcodeName});
+    requireKnown("pass", Pass,
+                 {RegAllocPass, UnrollPass, ListingPassName, SourcesName, BitcodeName});
   if ((Parsed->Quick || Parsed->CountFrom || Parsed->HotCount || !Parsed->Sources.empty()) &&
       !(Parsed->Optimize && Parsed->Advisor))
     fail("sources, hot_count, count_from and quick need optimize and the advisor");

@@ -76,7 +76,7 @@ struct ClangFlags {
 
 struct Request {
   std::string Op;
-  std::string Triple, CPU, Features;
+  std::string Triple, CPU, Features, Core;
   std::string IR;
   std::vector<std::string> Exports;
   std::map<std::string, Advice> Functions;
@@ -89,6 +89,7 @@ struct Request {
   bool Sections = false;
   ClangFlags Flags;
   bool Optimize = false, Quick = false, AlignBranches = false;
+  std::map<std::string, std::string> Options;
   std::vector<SourceAdvice> Sources;
   uint64_t HotCount = 0;
   std::optional<uint64_t> CountFrom;

@@ -17,15 +17,19 @@ static json::Object describeRange(const MachineFunction &MF, const LiveInterval 
   const MachineRegisterInfo &Registers = MF.getRegInfo();
   int HotUses = 0, HotDefs = 0, Copies = 0;
   std::array<int, 4> Uses = {};
+  auto Enters = [&](const MachineLoop *Loop) {
+    return Loop && Intervals.isLiveInToMBB(Range, Loop->getHeader());
+  };
+  bool Carried = false;
   for (const MachineOperand &Operand : Registers.reg_nodbg_operands(Range.reg())) {
     const MachineInstr &Instruction = *Operand.getParent();
-    bool Hot = Nest.isHot(Instruction.getParent());
+    bool Hot = Nest.isBusy(Instruction.getParent());
     Uses[std::min(3u, Nest.Info.getLoopDepth(Instruction.getParent()))] += Operand.isUse();
     HotUses += Hot && Operand.isUse();
     HotDefs += Hot && Operand.isDef();
+    Carried |= Hot && Operand.isDef() && Enters(Nest.Info.getLoopFor(Instruction.getParent()));
     Copies += Instruction.isCopy();
   }
-  bool Through = Nest.Hot && Intervals.isLiveInToMBB(Range, Nest.Hot->getHeader());
   const MachineInstr *Def = Registers.getUniqueVRegDef(Range.reg());
   return json::Object{
       {"id", Range.reg().virtRegIndex()},
@@ -35,8 +39,8 @@ static json::Object describeRange(const MachineFunction &MF, const LiveInterval 
       {"hot_uses", HotUses},
       {"hot_defs", HotDefs},
       {"copies", Copies},
-      {"through", Through},
-      {"carried", Through && HotDefs > 0},
+      {"through", any_of(Nest.Busy, Enters)},
+      {"carried", Carried},
       {"remat", Def && MF.getSubtarget().getInstrInfo()->isReMaterializable(*Def)},
       {"loaded", Def && Def->mayLoad()},
       {"interference", InBank.overlapping(Range)},

@@ -56,22 +56,32 @@ static SmallVector<MachineInstr *> usesInReach(MachineInstr &Load, ArrayRef<Regi
   return {};
 }
 
-bool reloadAtUses(Register Value, MachineFunction &MF, LiveIntervals &Intervals,
-                  AAResults &Aliases) {
+bool canReload(Register Value, MachineFunction &MF, AAResults &Aliases) {
   MachineRegisterInfo &Registers = MF.getRegInfo();
   MachineInstr *Load = Registers.hasOneDef(Value) ? Registers.getVRegDef(Value) : nullptr;
   std::optional<SmallVector<Register>> Address = Load ? addressOf(*Load) : std::nullopt;
-  SmallVector<MachineInstr *> Uses;
-  if (!Address || (Uses = usesInReach(*Load, *Address, Aliases)).empty())
-    return false;
+  return Address && !usesInReach(*Load, *Address, Aliases).empty();
+}
 
+bool reloadAtUses(Register Value, MachineFunction &MF, LiveIntervals &Intervals,
+                  AAResults &Aliases, ArrayRef<SlotIndex> Shared) {
+  if (!canReload(Value, MF, Aliases))
+    return false;
+  MachineRegisterInfo &Registers = MF.getRegInfo();
+  MachineInstr *Load = Registers.getVRegDef(Value);
+  SmallVector<Register> Changed = *addressOf(*Load);
+  SmallVector<MachineInstr *> Uses = usesInReach(*Load, Changed, Aliases);
   const TargetInstrInfo &Info = *MF.getSubtarget().getInstrInfo();
-  SmallVector<Register> Changed = *Address;
-  for (MachineInstr *Use : Uses) {
+  auto Shares = [&](size_t N) {
+    return N > 0 && N < Uses.size() &&
+           is_contained(Shared, Intervals.getInstructionIndex(*Uses[N]));
+  };
+  Register Fresh;
+  for (auto [N, Use] : enumerate(Uses)) {
     SmallVector<unsigned> Operands;
     Use->readsWritesVirtualRegister(Value, &Operands);
     MachineInstr *Copy = nullptr;
-    bool MayFold = Load->canFoldAsLoad() && !Use->mayLoadOrStore();
+    bool MayFold = Load->canFoldAsLoad() && !Use->mayLoadOrStore() && !Shares(N) && !Shares(N + 1);
     if (MachineInstr *Folded =
             MayFold ? Info.foldMemoryOperand(*Use, Operands, *Load, Copy, &Intervals) : nullptr) {
       Intervals.ReplaceMachineInstrInMaps(*Use, *Folded);
@@ -82,10 +92,12 @@ bool reloadAtUses(Register Value, MachineFunction &MF, LiveIntervals &Intervals,
       Use->eraseFromParent();
       continue;
     }
-    Register Fresh = Changed.emplace_back(Registers.cloneVirtualRegister(Value));
-    MachineInstr &Again = Info.duplicate(*Use->getParent(), Use->getIterator(), *Load);
-    Again.getOperand(0).setReg(Fresh);
-    Intervals.InsertMachineInstrInMaps(Again);
+    if (!Shares(N)) {
+      Fresh = Changed.emplace_back(Registers.cloneVirtualRegister(Value));
+      MachineInstr &Again = Info.duplicate(*Use->getParent(), Use->getIterator(), *Load);
+      Again.getOperand(0).setReg(Fresh);
+      Intervals.InsertMachineInstrInMaps(Again);
+    }
     for (MachineOperand &Operand : Use->all_uses())
       if (Operand.getReg() == Value)
         Operand.setReg(Fresh);

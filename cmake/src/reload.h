@@ -9,7 +9,11 @@ namespace rlens {
 /// Repeats the load that defines `Value` at each use, folded into the use where the target can.
 /// LLVM's spiller would copy it to the stack first, unless the memory is constant. Returns false,
 /// with nothing changed, unless all uses follow in the load's block and would read the same bytes.
+/// A use in `Shared` takes the copy that was loaded for the use before it.
 bool reloadAtUses(llvm::Register Value, llvm::MachineFunction &MF, llvm::LiveIntervals &Intervals,
-                  llvm::AAResults &Aliases);
+                  llvm::AAResults &Aliases, llvm::ArrayRef<llvm::SlotIndex> Shared = {});
+
+/// Whether `reloadAtUses` would do so.
+bool canReload(llvm::Register Value, llvm::MachineFunction &MF, llvm::AAResults &Aliases);
 
 } // namespace rlens

@@ -25,9 +25,14 @@ constexpr StringLiteral AllowedSwitches[] = {"pre-RA-sched",
                                              "sink-insts-to-avoid-spills",
                                              "greedy-reverse-local-assignment",
                                              "split-spill-mode",
+                                             "next-use-spills",
                                              "tail-dup-placement",
                                              "enable-ext-tsp-block-placement",
                                              "x86-cmov-converter"};
+
+// Nor can these, which hold for a whole file.
+constexpr StringLiteral FileOptions[] = {"inline-threshold", "tail-dup-size",
+                                         "x86-pad-max-prefix-size"};
 
 struct SwitchPass final : FunctionPass, OptPassGate {
   static inline char ID = 0;
@@ -71,6 +76,14 @@ void setOption(StringRef Name, StringRef Value) {
   cl::Option *Option = cl::getRegisteredOptions().lookup(Name); // x86's may not be linked
   if (!Option || Option->addOccurrence(0, Name, Value))
     fail("the switch " + Name + " does not take the value " + Value);
+}
+
+void setFileOptions(const Request &R) {
+  for (const auto &[Name, Value] : R.Options) {
+    if (!is_contained(FileOptions, Name))
+      fail("unknown option " + Name + "; known: " + join(ArrayRef(FileOptions), ", "));
+    setOption(Name, Value);
+  }
 }
 
 Pass *createSwitchPass(Request &R, LLVMContext &Context) {

@@ -14,4 +14,6 @@ void setOption(llvm::StringRef Name, llvm::StringRef Value);
 /// takes place here too.
 llvm::Pass *createSwitchPass(Request &R, llvm::LLVMContext &Context);
 
+void setFileOptions(const Request &R);
+
 } // namespace rlens

@@ -62,7 +62,9 @@ class TemplateSource:
         )
 
     def _ask(self, op: str, workload: Workload, target: Target, **more: Any) -> Message:
-        what = {"workload": str(workload), "is_file": workload.language == "schedule"}
+        what: Message = {"workload": str(workload)}
+        if isinstance(workload, UserSchedule):
+            what |= {"path": workload.path, "task": workload.task}
         return self._tools.ask({"op": op, **what, "target": asdict(target), **more})
 
 
@@ -71,9 +73,14 @@ class ScheduleSource(TemplateSource):
         try:
             reply = self._ask("inspect", workload, target)
         except WorkerError as error:
-            raise InputError(f"cannot use {quote(workload.path)}: {error}") from None
+            raise InputError(f"cannot use {quote(workload)}: {error}") from None
         buffers = (Tensor(name, tuple(shape), DType(t)) for name, shape, t in reply["tensors"])
-        return UserSchedule(workload.path, reply["fingerprint"], tuple(buffers), reply["flops"])
+        return replace(
+            workload,
+            fingerprint=reply["fingerprint"],
+            buffers=tuple(buffers),
+            operations=reply["flops"],
+        )
 
     def expect(self, workload: UserSchedule, target: Target, seed: int) -> Expected:
         """It has no reference but TVM's own build of it."""
@@ -81,10 +88,10 @@ class ScheduleSource(TemplateSource):
         try:
             reply = self._ask("expect", workload, target, seed=seed, positions=positions.tolist())
         except WorkerError as error:
-            raise InputError(f"TVM cannot run {quote(workload.path)}: {error}") from None
+            raise InputError(f"TVM cannot run {quote(workload)}: {error}") from None
         values = np.array(reply["values"])
         if not np.isfinite(values).all():
-            raise InputError(f"{quote(workload.path)} gives NaN or infinity for inputs in (-1, 1)")
+            raise InputError(f"{quote(workload)} gives NaN or infinity for inputs in (-1, 1)")
         # Two compilers may fuse other multiply-adds, and the function may sum in a narrow type.
         rounding = 3e-2 if workload.is_narrow else 1e-4
         return Expected(workload, seed, positions, values, rounding * np.abs(values).max())

@@ -18,11 +18,11 @@ from rlens_tvm.support.process import Message
 def handle(request: Message) -> Message:
     target = Target.from_fields(request["target"])
     with tvm_target(target):
-        if not request["is_file"]:
+        if "path" not in request:
             return _lower(parse_workload(request["workload"]), target, request)
-        function = user_schedule.read_function(request["workload"])
+        function = user_schedule.read_function(request["path"], request["task"])
         tensors = tuple(user_schedule.tensors_of(function))
-        workload = UserSchedule(request["workload"], buffers=tensors)
+        workload = UserSchedule(request["path"], buffers=tensors, task=request["task"])
         if request["op"] == "lower":
             return _lower(workload, target, request)
     if request["op"] == "inspect":

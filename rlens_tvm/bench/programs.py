@@ -9,7 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rlens_tvm.backends.builder import Builder
 from rlens_tvm.farm.commands import Files
 from rlens_tvm.farm.statistics import sign_interval
 from rlens_tvm.ir.result import SCHEMA
@@ -27,7 +26,7 @@ from rlens_tvm.tuning.job import TuningContext
 from rlens_tvm.tuning.options import Options, prepare_folder
 from rlens_tvm.tuning.program_job import ProgramJob
 from rlens_tvm.tuning.store import Store
-from rlens_tvm.tuning.tasks import Task, open_farm, open_pool, open_program, prepare, require_sense
+from rlens_tvm.tuning.tasks import Task, open_program, open_tasks
 
 Row = dict[str, Any]
 BUILDS = "tuned", "counts", "allocator", "flags", "clang", "gcc"
@@ -41,20 +40,17 @@ _ALLOCATORS_SHARE = 0.25  # of the budget; it has about that share of the change
 def bench_programs(entries: Sequence[Entry], options: Options) -> Iterator[Row]:
     if not all(isinstance(entry.workload, Program) for entry in entries):
         raise InputError("give programs and kernels to bench in two runs")
-    require_sense(entries, options)
     with ExitStack() as stack:
-        builder = stack.enter_context(closing(Builder(options.timeout)))
-        tracker, (key, *others) = stack.enter_context(open_farm(options))
-        pool = stack.enter_context(closing(open_pool(tracker, key, entries, options, builder)))
-        if others or not pool.device.is_this_machine or options.target != "llvm":
-            raise InputError("bench builds programs for this machine's own CPU, on one key")
+        builder, pool, tasks = stack.enter_context(open_tasks(entries, options))
+        if not pool.device.is_this_machine or options.target != "llvm":
+            raise InputError("bench builds programs for this machine's own CPU")
         prepare_folder(options.out)
         store, policies = (
             stack.enter_context(closing(Store(options.store))),
             Policies(options.policy),
         )
         context = TuningContext(options, store, builder, pool, pool.device, policies, None)
-        for task in prepare(entries, options, pool.device, builder, must_run=True):
+        for task in tasks:
             with open_program(task, options, pool) as runner:
                 yield _race(context, task, runner)
 

@@ -10,7 +10,9 @@ from rlens_tvm.tuning.options import TRAIN, TrainingOptions
 
 @with_flags(TrainingOptions, TRAIN)
 def train(
-    config: Annotated[list[str], Argument(help="Config files, suites or specs to train on.")],
+    config: Annotated[
+        list[str] | None, Argument(help="Config files, suites or specs to train on.")
+    ] = None,
     reward: Annotated[str, Option(help="cycles, spills, ilp, or FILE.py:FUNCTION.")] = "cycles",
     as_json: Json = False,
     *,
@@ -21,7 +23,7 @@ def train(
     from rlens_tvm.tuning.training import POLICY, train_each
     from rlens_tvm.views.progress import print_iteration
 
-    for figures in train_each(config, find_reward(reward), options):
+    for figures in train_each(config or [], find_reward(reward), options):
         (print_json if as_json else print_iteration)(figures)
     for folder in () if as_json else options.folders.values():
         print(folder / POLICY)

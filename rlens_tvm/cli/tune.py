@@ -12,14 +12,16 @@ from rlens_tvm.tuning.options import TUNE, Options
 def tune(
     workloads: Annotated[
         list[str] | None,
-        Argument(help="Specs such as matmul:M=128,N=768,K=768, suites, or models."),
+        Argument(
+            help="Specs such as matmul:M=128,N=768,K=768, suites, models, or MetaSchedule folders."
+        ),
     ] = None,
     *,
     as_json: Json = False,
     options: Options,
 ) -> int:
     """Tune kernels, or a small default set, and write each as an artifact."""
-    from rlens_tvm.autotuning import read_workloads
+    from rlens_tvm.autotuning import read_for_tuning
     from rlens_tvm.tuning.running import tune_each
 
-    return show_results(tune_each(read_workloads(workloads or [], options), options), as_json)
+    return show_results(tune_each(read_for_tuning(workloads or [], options), options), as_json)

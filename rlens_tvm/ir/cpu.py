@@ -1,5 +1,6 @@
 """Reads the words of native/cpu.h: which CPU this is and which instructions it may run."""
 
+import re
 import struct
 from collections.abc import Sequence
 
@@ -51,6 +52,19 @@ FEATURES = {
 _AMD = {0x17: ("znver2",), 0x19: ("znver4", "znver3"), 0x1A: ("znver5",)}
 _INTEL = ("sapphirerapids", "icelake-server", "skylake-avx512", "alderlake", "skylake")
 _LEVELS = ("x86-64-v4", "x86-64-v3", "x86-64-v2", "x86-64")
+# By CPUID's family, and the models in it.
+_X86_CORES: dict[str, tuple[int, Sequence[int]]] = {
+    "haswell": (6, (0x3C, 0x3D, 0x3F, 0x45, 0x46, 0x47, 0x4F, 0x56)),
+    "skylake": (6, (0x4E, 0x5E, 0x8E, 0x9E, 0xA5, 0xA6)),
+    "skylake-avx512": (6, (0x55,)),
+    "icelake-server": (6, (0x6A, 0x6C, 0x7D, 0x7E, 0x8C, 0x8D, 0xA7)),
+    "alderlake": (6, (0x97, 0x9A, 0xAA, 0xB7, 0xBA, 0xBF)),
+    "sapphirerapids": (6, (0x8F, 0xAD, 0xAE, 0xCF)),
+    "znver2": (0x17, range(0x100)),
+    "znver3": (0x19, (*range(0x10), *range(0x20, 0x60))),
+    "znver4": (0x19, range(0x100)),
+    "znver5": (0x1A, range(0x100)),
+}
 # By MIDR's implementer and part number.
 _ARM_CORES = {
     (0x41, 0xD03): "cortex-a53",
@@ -96,6 +110,18 @@ def brand(arch: str, words: Sequence[int]) -> str:
         return arm_core(words[_MIDR])
     name = struct.pack("<12I", *words[_BRAND:_XCR0]).decode("ascii", "replace").strip("\0 ")
     return f"{name} ({words[_SIGNATURE]:x})"
+
+
+def core_of(cpu: str) -> str:
+    """LLVM's name for the core of the CPU with that `brand`, or nothing if we do not know it."""
+    if not (found := re.search(r"\(([0-9a-f]+)\)$", cpu)):
+        return cpu if cpu in _ARM_CORES.values() else ""
+    word = int(found[1], 16)
+    family, model = (word >> 8 & 0xF) + (word >> 20 & 0xFF), word >> 4 & 0xF | word >> 12 & 0xF0
+    fitting = (
+        name for name, (own, models) in _X86_CORES.items() if own == family and model in models
+    )
+    return next(fitting, "")
 
 
 def arm_core(midr: int) -> str:

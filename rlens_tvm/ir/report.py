@@ -17,10 +17,26 @@ class Counts(NamedTuple):
     latency: float
     throughput: float
     cycles: float
+    work: float
+    wide: float
+    vector_copies: float
+    vector_loads: float
+    vector_stores: float
+    branches: float
+    calls: float
 
     @property
     def stack_traffic(self) -> float:
         return self.spills + self.reloads
+
+
+class Core(NamedTuple):
+    """The CPU whose scheduling model gave a report's cycles."""
+
+    name: str
+    width: int  # micro-operations a cycle
+    window: int  # of them in flight
+    load_latency: int
 
 
 class Pressure(NamedTuple):
@@ -82,6 +98,7 @@ class Report:
     registers: dict[str, list[str]]  # of each class, in the order that LLVM tries them
     loops: list[dict[str, int]]
     listing: Listing
+    core: Core
     reloaded: int = 0
 
     @classmethod
@@ -99,6 +116,7 @@ class Report:
             registers=regalloc["registers"],
             loops=data.get("unroll", {}).get("loops", []),
             listing=Listing(**listing | {"lines": [ListedLine(**x) for x in listing["lines"]]}),
+            core=Core(**data["core"]),
             reloaded=data.get("reloaded", 0),
         )
 

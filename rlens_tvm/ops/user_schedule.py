@@ -8,7 +8,10 @@ from rlens_tvm.ops.workload import Workload
 
 @dataclass(frozen=True)
 class UserSchedule(Workload):
-    """A Python file that makes a TVM schedule. What it computes is known only once it has run."""
+    """A Python file that makes a TVM schedule, or a task in a MetaSchedule work directory.
+
+    What it computes is known only once TVM has read it.
+    """
 
     kind, language = "user", "schedule"
 
@@ -16,6 +19,8 @@ class UserSchedule(Workload):
     fingerprint: str = ""
     buffers: tuple[Tensor, ...] = ()
     operations: int = 0
+    task: int | None = None
+    label: str = ""  # in place of its path
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
@@ -30,4 +35,4 @@ class UserSchedule(Workload):
         return self.operations
 
     def __str__(self) -> str:
-        return self.path
+        return self.label or (self.path if self.task is None else f"{self.path}#{self.task}")

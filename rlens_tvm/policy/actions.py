@@ -19,7 +19,10 @@ SWITCHES: Sequence[Sequence[str]] = (
     ("", "disable-machine-licm=true"),
     ("", "sink-insts-to-avoid-spills=true"),
     ("", "greedy-reverse-local-assignment=true"),
-    ("", "split-spill-mode=default", "split-spill-mode=size"),
+    (
+        *("", "split-spill-mode=default", "split-spill-mode=size"),
+        *("next-use-spills=tight", "next-use-spills=clean", "next-use-spills=loose"),
+    ),
 )
 EVICTIONS = (None, 0, 1, 2)
 WEIGHT_SCALES = (1.0, 0.01, 100.0)
@@ -35,6 +38,13 @@ GROUP_CHOICES = np.array([*RANGE_CHOICES[:3], 2])
 def to_switches(choices: Sequence[int] | Array) -> Switches:
     chosen = (values[n].partition("=") for values, n in zip(SWITCHES, choices, strict=True) if n)
     return tuple(sorted((name, value) for name, _, value in chosen))
+
+
+def from_switches(switches: Switches) -> list[int] | None:
+    """None if they are not among the policy's choices."""
+    given = {f"{name}={value}" for name, value in switches}
+    choices = [next((n for n, each in enumerate(own) if each in given), 0) for own in SWITCHES]
+    return choices if to_switches(choices) == switches else None
 
 
 def legal_for_switches(report: Report) -> Array:
@@ -87,6 +97,20 @@ def to_range_hints(report: Report, choices: Array) -> tuple[RangeHint, ...]:
         )
         if evict or weight or priority or prefer
     )
+
+
+def from_range_hints(report: Report, hints: Sequence[RangeHint]) -> Array:
+    """A row for each visible range. Any preference is 1, and what the policy cannot choose is 0."""
+    by_range, rows = {hint.live_range: hint for hint in hints}, []
+    for live in visible_ranges(report):
+        hint = by_range.get(live.id, RangeHint(live.id))
+        kinds = (
+            (EVICTIONS, hint.evict),
+            (WEIGHT_SCALES, hint.weight_scale),
+            (PRIORITIES, hint.priority),
+        )
+        rows.append([*(own.index(v) if v in own else 0 for own, v in kinds), bool(hint.prefer)])  # type: ignore[arg-type]
+    return np.array(rows, np.int64).reshape(-1, len(RANGE_CHOICES))
 
 
 def _registers(report: Report, register_class: str) -> list[str]:

@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from functools import cached_property
 from typing import Protocol
 
+import numpy as np
+
 from rlens_tvm.backends.built import Built
 from rlens_tvm.backends.llc import Advisor
 from rlens_tvm.ir.decisions import Advice, Hints
@@ -64,3 +66,11 @@ class View:
         choices = actions.spread(self.seen, self._legal, group_choices)
         hints = actions.to_range_hints(self.report, choices)
         return Advice(self.advice.function, self.advice.switches, hints)
+
+    def choices_of(self, advice: Advice) -> Array:
+        """The group choices that come nearest to that advice."""
+        choices = np.zeros_like(self.legal)
+        np.maximum.at(
+            choices, self.seen.group, actions.from_range_hints(self.report, advice.regalloc)
+        )
+        return np.asarray(np.where(choices < self.legal, choices, 0))

@@ -14,12 +14,13 @@ from safetensors.numpy import save
 
 from rlens_tvm.ir.dtypes import Array
 from rlens_tvm.ir.target import Target
+from rlens_tvm.policy.header import KEY
+from rlens_tvm.policy.header import SHIPPED as _SHIPPED
 from rlens_tvm.policy.network import initial_weights
 from rlens_tvm.support.errors import InputError, quote, suggest
 
-FORMAT = 1  # covers the features, the actions and the networks' shapes
-SHIPPED = Path(__file__).with_name("model") / "policy.safetensors"
-_KEY = "rlens_tvm"
+FORMAT = 2  # covers the features, the actions and the networks' shapes
+SHIPPED = Path(_SHIPPED)
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,11 @@ class Checkpoint:
     weights: Mapping[str, Array]
     about: Mapping[str, Any] = field(default_factory=dict)  # how it was trained
     state: Mapping[str, Array] = field(default_factory=dict)  # what training resumes from
+    models: Mapping[str, Any] = field(default_factory=dict)  # as JSON: of `time`, and of `moves`
 
     @property
     def fingerprint(self) -> str:
-        return _digest(self.weights)[:12]
+        return _digest(self.weights, self.models)[:12]
 
     def require_fit(self, target: Target) -> None:
         if (cpu := self.about.get("mcpu")) not in (None, target.mcpu):
@@ -39,9 +41,10 @@ class Checkpoint:
     def save(self, path: Path) -> None:
         """A crash leaves the old file whole."""
         tensors = {**self.weights, **{f"state.{name}": v for name, v in self.state.items()}}
-        header = {"format": FORMAT, "about": self.about, "digest": _digest(tensors)}
+        header = {"format": FORMAT, "about": self.about, "models": self.models}
+        header["digest"] = _digest(tensors, self.models)
         partial = path.with_suffix(".partial")
-        partial.write_bytes(save(tensors, {_KEY: json.dumps(header)}))
+        partial.write_bytes(save(tensors, {KEY: json.dumps(header)}))
         partial.replace(path)
 
 
@@ -59,14 +62,15 @@ def find_checkpoint(given: str | Path, others: Sequence[str]) -> Checkpoint | No
 def read_checkpoint(path: Path) -> Checkpoint:
     try:
         with safe_open(path, "np") as file:
-            header = json.loads((file.metadata() or {})[_KEY])
+            header = json.loads((file.metadata() or {})[KEY])
             if header["format"] > FORMAT:
                 raise InputError(
                     f"{quote(path)} is in policy format {header['format']}, and this release reads "
                     f"up to {FORMAT}; upgrade rlens_tvm"
                 )
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        about, intact = dict(header["about"]), header["digest"] == _digest(tensors)
+        about, models = dict(header["about"]), dict(header.get("models", {}))
+        intact = header["digest"] == _digest(tensors, models)
     except InputError:
         raise
     except OSError as error:
@@ -77,11 +81,11 @@ def read_checkpoint(path: Path) -> Checkpoint:
     shapes = [{k: v.shape for k, v in each.items()} for each in (tensors, initial_weights(0))]
     if not intact or shapes[0] != shapes[1]:
         raise InputError(f"{quote(path)} is damaged: its weights are not those that were saved")
-    return Checkpoint(tensors, about, state)
+    return Checkpoint(tensors, about, state, models)
 
 
-def _digest(tensors: Mapping[str, Array]) -> str:
-    digest = hashlib.sha256()
+def _digest(tensors: Mapping[str, Array], models: Mapping[str, Any]) -> str:
+    digest = hashlib.sha256(json.dumps(models).encode() if models else b"")
     for name in sorted(tensors):
         digest.update(name.encode() + np.ascontiguousarray(tensors[name]).tobytes())
     return digest.hexdigest()

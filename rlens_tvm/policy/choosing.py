@@ -30,6 +30,12 @@ class Step(NamedTuple):
         return self.choices[_SWITCHES:].reshape(_NO_HINTS.shape)
 
 
+def unchosen(function: Array, groups: Array, legal: Array) -> Step:
+    """A step that leaves all to LLVM. `legal` is for the switches, or else for the groups."""
+    parts = (legal, _NO_HINTS) if legal.ndim == 1 else (np.ones_like(SWITCH_CHOICES), legal)
+    return Step(function, groups, legal := np.append(*parts), np.zeros_like(legal))
+
+
 def choose(
     weights: network.Weights,
     seen: Observation,
@@ -38,11 +44,10 @@ def choose(
     temperature: float = 1.0,
 ) -> Step:
     """Switches or hints, whichever `legal` is for. With no `random`, the likeliest."""
-    parts = (legal, _NO_HINTS) if legal.ndim == 1 else (np.ones_like(SWITCH_CHOICES), legal)
-    legal = np.append(*parts)
+    step = unchosen(seen.function, seen.groups, legal)
     switches, hints = network.logits(weights, seen.function, seen.groups)
     scores = np.vstack([switches, hints.reshape(-1, network.OPTIONS)])
     if random is not None:
         scores = scores + random.gumbel(0, temperature, scores.shape)
-    scores[np.arange(network.OPTIONS) >= legal[:, None]] = -np.inf
-    return Step(seen.function, seen.groups, legal, scores.argmax(1))
+    scores[np.arange(network.OPTIONS) >= step.legal[:, None]] = -np.inf
+    return step._replace(choices=scores.argmax(1))

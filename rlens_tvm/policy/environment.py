@@ -1,6 +1,5 @@
 """The gymnasium environment: choose a function's switches, look again, then hint its ranges."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,7 +15,7 @@ from rlens_tvm.policy import actions, observation
 from rlens_tvm.policy.base import Hintable
 from rlens_tvm.policy.observation import MAX_RANGES, Observation
 from rlens_tvm.policy.rewards import Reward
-from rlens_tvm.support.errors import InputError, quote
+from rlens_tvm.support.errors import quote
 
 FAILURE = -1.0  # the reward of a step whose code is wrong, crashes or cannot be built
 _SWITCHES = len(actions.SWITCHES)
@@ -78,7 +77,7 @@ class HintEnv(gymnasium.Env[Arrays, Array]):
         if trial.reason is not None:
             self._turn = 2
             return self._observe(), FAILURE, True, False, {"trial": trial}
-        before, self._score = self._score, self._scored(trial)
+        before, self._score = self._score, self._reward.of(trial)
         self._report = self._kernel.look(self._advice) or self._report
         self._turn += 1
         return self._observe(), self._score - before, self._turn == 2, False, {"trial": trial}
@@ -94,15 +93,6 @@ class HintEnv(gymnasium.Env[Arrays, Array]):
     def _try(self, hints: Hints) -> Measurement:
         outcome = self._time(self._kernel, hints) if self._reward.timed else None
         return self._kernel.describe(hints, outcome)
-
-    def _scored(self, trial: Measurement) -> float:
-        try:
-            score = float(self._reward.score(trial))
-        except Exception as error:
-            raise InputError(f"the reward {self._reward.name} failed: {error!r}") from error
-        if not math.isfinite(score):
-            raise InputError(f"the reward {self._reward.name} gave {score}, not a finite number")
-        return score
 
     def _observe(self) -> Arrays:
         seen = observation.observe(self._kernel.stock.hot, self._report)

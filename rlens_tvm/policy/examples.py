@@ -15,6 +15,16 @@ from rlens_tvm.policy.choosing import Step
 
 KEPT = 3  # for each turn on each kernel
 CLUTTER = 0.01  # the worth that each departure from LLVM's own choice has to earn
+SMALL_GAIN, LOSS_SHARE = 0.1, 0.1
+
+
+def worth_of(scores: Array) -> Array:
+    """What a score is worth to a policy whose proposals are judged or timed before one is kept.
+
+    A loss is thrown away, so it counts for little, and bold choices pay. Large gains are damped, or
+    they would drown all that can be learned from kernels with a few percent to give.
+    """
+    return np.asarray(np.arcsinh(scores / SMALL_GAIN) * np.where(scores < 0, LOSS_SHARE, 1))
 
 
 class _Example(NamedTuple):

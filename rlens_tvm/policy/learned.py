@@ -1,11 +1,13 @@
 """The learned policy in a search: it starts from a checkpoint and adapts to one kernel."""
 
 from collections import deque
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from rlens_tvm.ir.decisions import Hints
+from rlens_tvm.ir.dtypes import Array
 from rlens_tvm.ir.report import Report
 from rlens_tvm.policy import one_pass
 from rlens_tvm.policy.base import Hintable, Policy
@@ -13,6 +15,7 @@ from rlens_tvm.policy.checkpoint import Checkpoint
 from rlens_tvm.policy.learner import Learner
 from rlens_tvm.policy.observation import code_features
 from rlens_tvm.policy.one_pass import Proposal, Proposer
+from rlens_tvm.policy.reward_model import RewardModel
 
 DRAWS = 5  # for each trial; the reward model picks which of their results is timed
 MAX_DRAWS = 16
@@ -22,28 +25,31 @@ BATCH = 16  # the latest trials; each is reused, because a trial costs far more 
 WARM_UP = 4
 LEARNING_RATE = 5e-4
 NOISE = 0.01  # reward differences below this are mostly the machine's
+NEAR = 0.15  # in shares of the stock instructions: codes this alike are misjudged alike
 
 
 class LearnedPolicy(Policy):
     def __init__(self, kernel: Hintable, seed: int, start: Checkpoint) -> None:
         self._kernel, self._random = kernel, np.random.default_rng(seed)
-        self._learner = Learner(start.weights, {})
+        self._learner, self._reward_model = Learner(start.weights, {}), RewardModel(start)
+        self._start = start
         stock = kernel.stock.hot
         self._proposer = Proposer(self._learner.weights, kernel.function, stock, kernel.look)
         self._untried: list[Proposal] = []
         self._tried = {_outline(stock)}
         self._history: deque[tuple[Proposal, float]] = deque(maxlen=BATCH)
         self._unrewarded: dict[Hints, Proposal] = {}
+        self._misses: list[tuple[Array, float]] = []  # of the reward model, on this kernel
         self._trials = 0
 
     @property
     def name(self) -> str:  # type: ignore[override]
-        return f"learned:{Checkpoint(self._learner.weights).fingerprint}"
+        return f"learned:{replace(self._start, weights=self._learner.weights).fingerprint}"
 
     def act(self) -> Hints:
         self._trials += 1
         if self._trials == 1:
-            return self._kernel.consult(partial(one_pass.advise, self._learner.weights))
+            return self._kernel.consult(partial(one_pass.advise, self._start))
         for draw in range(MAX_DRAWS):
             temperature = 1 + min(HEAT * self._trials, MAX_HEAT) + draw // DRAWS
             self._untried += filter(None, self._proposer.draw(self._random, temperature))
@@ -61,7 +67,10 @@ class LearnedPolicy(Policy):
     def reward(self, hints: Hints, log_speedup: float) -> None:
         if hints not in self._unrewarded:
             return
-        self._history.append((self._unrewarded.pop(hints), log_speedup))
+        proposal, stock = self._unrewarded.pop(hints), self._proposer.stock
+        self._history.append((proposal, log_speedup))
+        missed = log_speedup - self._reward_model.predict(stock, proposal.report).reward
+        self._misses.append((code_features(stock, proposal.report), missed))
         if len(self._history) < WARM_UP:
             return
         proposals = [proposal for proposal, _ in self._history]
@@ -73,12 +82,13 @@ class LearnedPolicy(Policy):
             epochs=1,
             rate=LEARNING_RATE,
         )
-        features = [code_features(self._proposer.stock, p.report) for p in proposals]
-        self._learner.fit_reward_model(np.stack(features), rewards, epochs=1)
 
     def _promise(self, proposal: Proposal) -> float:
-        gain, error = self._proposer.predict_reward(proposal.report)
-        return gain + OPTIMISM * error
+        guess = self._reward_model.predict(self._proposer.stock, proposal.report)
+        own = code_features(self._proposer.stock, proposal.report)
+        likeness = np.exp([-(((own - other) / NEAR) ** 2).sum() for other, _ in self._misses])
+        correction = likeness @ [missed for _, missed in self._misses] / (likeness.sum() + 1)
+        return float(guess.reward + correction + OPTIMISM * guess.error)
 
 
 def _outline(report: Report) -> object:

@@ -75,6 +75,12 @@ class Learner:
         return float(entropy.item())
 
     @_own_torch_state()
+    def imitate(self, examples: Sequence[Step]) -> None:
+        table, chosen = self._log_probabilities(*_batch(examples))
+        objective = IMITATION * chosen.sum() - ENTROPY_BONUS * (table.exp() * table).sum()
+        self._descend("policy", -objective / len(examples), 2e-3)
+
+    @_own_torch_state()
     def fit_baseline(self, steps: Sequence[Step], returns: Array, *, epochs: int) -> float:
         function, groups, _, _ = _batch(steps)
         wanted = torch.tensor(returns, dtype=torch.float32)

@@ -16,10 +16,11 @@ MAX_RANGES = 512  # in a larger function, the shortest ranges and those outside 
 MAX_GROUPS = 32
 BOUND = 4.0  # on every feature's size
 
-_BANKS = ("vector", "general")
+_BANKS = ("vector", "general")  # whose pressure is among a function's features
+_FILES = {"general": 0.0, "mask": 0.5, "vector": 1.0}  # whose ranges are shown, and by what number
 _ROLES = ("carried", "invariant", "passing", "local", "outside")
 
-CODE_FEATURES = len(Counts._fields)
+CODE_FEATURES = Counts._fields.index("cycles") + 1
 # The stock code, the code so far, and then the pressure and the hot loop.
 FUNCTION_FEATURES = 2 * CODE_FEATURES + 5 * len(_BANKS) + 6
 RANGE_FEATURES = len(_ROLES) + 19
@@ -57,8 +58,12 @@ def observe(stock: Report, now: Report) -> Observation:
 
 
 def code_features(stock: Report, now: Report) -> Array:
+    return count_features(stock.weighted, now.weighted)
+
+
+def count_features(stock: Counts, now: Counts) -> Array:
     """What one call of each runs, as a share of stock's instructions."""
-    counts = [*stock.weighted, *now.weighted]
+    counts = [*stock[:CODE_FEATURES], *now[:CODE_FEATURES]]
     return np.array(np.minimum(np.divide(counts, max(counts[0], 1e-9)), BOUND), np.float32)
 
 
@@ -84,7 +89,7 @@ def _function_features(stock: Report, now: Report, ranges: list[Range]) -> Array
 def visible_ranges(report: Report) -> list[Range]:
     """The ranges of register files that are nearly full, cheapest to spill first."""
     pressure = report.pressure
-    full = [b for b in _BANKS if b in pressure and pressure[b].peak > pressure[b].limit - 2]
+    full = [b for b in _FILES if b in pressure and pressure[b].peak > pressure[b].limit - 2]
     ranges = report.ranges
     found = [live for live in ranges if live.bank in full and live.weight is not None]
     found.sort(key=lambda live: (not live.hot_pressure, -live.size))
@@ -115,7 +120,7 @@ def _describe(live: Range, report: Report) -> list[float]:
     counts = [*live.uses, live.hot_uses, live.hot_defs, live.copies]
     return [
         *(float(role == other) for other in _ROLES),
-        *(float(live.bank == "vector"), float(live.remat), float(live.loaded)),
+        *(_FILES[live.bank], float(live.remat), float(live.loaded)),
         *(math.log1p(count) / 2 for count in counts),
         math.log1p(live.size) / 4,
         min(2.0, live.size / loop),

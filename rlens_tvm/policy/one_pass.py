@@ -14,15 +14,19 @@ from rlens_tvm.ir.decisions import Advice
 from rlens_tvm.ir.report import Report
 from rlens_tvm.policy import actions, network
 from rlens_tvm.policy.base import View
+from rlens_tvm.policy.checkpoint import Checkpoint
 from rlens_tvm.policy.choosing import Step, choose
-from rlens_tvm.policy.observation import code_features
+from rlens_tvm.policy.reward_model import RewardModel
 
-# A function may cost this many instructions' worth of looks, and a look costs its size and a bit.
-# The limit is not in seconds, so that the same input always gives the same bytes.
-ALLOWANCE, LOOK_OVERHEAD = 3000, 200
+# A small function may cost this many instructions' worth of looks, and a look costs its size and a
+# bit. The limit is not in seconds, so that the same input always gives the same bytes.
+ALLOWANCE, LOOK_OVERHEAD = 4000, 200
+FEWEST_LOOKS = 5  # however long the function, so the cost of advice is in proportion to it
 TOO_SMALL = 16  # IR instructions
-MAX_DRAWS = 8
-CAUTION = 1.5  # the expected gain must exceed this many times the reward model's own expected error
+STRAINED = (
+    0.03  # the share of all that runs from which spills outside the hot loop are worth a look
+)
+MAX_DRAWS, TEMPERATURE = 16, 1.0
 
 
 class Proposal(NamedTuple):
@@ -63,32 +67,27 @@ class Proposer:
             report = self._look(advice)
             yield Proposal(advice, report, steps) if report else None
 
-    def predict_reward(self, report: Report) -> tuple[float, float]:
-        """The reward to expect, and the error to expect of that."""
-        gain, doubt = network.predict_reward(self.weights, code_features(self.stock, report))
-        return float(gain), float(doubt)
 
-
-def advise(weights: network.Weights, function: str, size: int, look: Look) -> Advice:
+def advise(policy: Checkpoint, function: str, size: int, look: Look) -> Advice:
     best, best_gain = Advice(function), 0.0
-    if size < TOO_SMALL or 2 * (size + LOOK_OVERHEAD) > ALLOWANCE:
+    if size < TOO_SMALL or (stock := look(best)) is None:
         return best
-    stock = look(best)
-    if stock is None or not stock.hot_spills:
+    if (
+        not stock.hot_spills
+        and stock.weighted.stack_traffic <= STRAINED * stock.weighted.instructions
+    ):
         return best
-    proposer, random = Proposer(weights, function, stock, look), np.random.default_rng(0)
+    proposer, random = Proposer(policy.weights, function, stock, look), np.random.default_rng(0)
 
     def proposals() -> Iterator[Proposal | None]:
         yield from proposer.draw(None)
         yield from proposer.draw(None, switches=False)
         for _ in range(MAX_DRAWS):
-            yield from proposer.draw(random)
+            yield from proposer.draw(random, TEMPERATURE)
 
+    reward_model = RewardModel(policy)
     looks = ALLOWANCE // (max(size, int(stock.code.instructions)) + LOOK_OVERHEAD) - 1
-    for _, proposal in zip(range(looks), proposals(), strict=False):
-        if proposal is None:
-            continue
-        gain, error = proposer.predict_reward(proposal.report)
-        if gain - CAUTION * error > best_gain:
-            best, best_gain = proposal.advice, gain - CAUTION * error
+    for _, proposal in zip(range(max(looks, FEWEST_LOOKS)), proposals(), strict=False):
+        if proposal and (gain := reward_model.predict(stock, proposal.report).assured) > best_gain:
+            best, best_gain = proposal.advice, gain
     return best

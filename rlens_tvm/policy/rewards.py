@@ -16,6 +16,19 @@ class Reward(NamedTuple):
     score: Score
     timed: bool
 
+    def of(self, trial: Measurement) -> float:
+        try:
+            score = float(self.score(trial))
+        except Exception as error:
+            raise InputError(f"the reward {self.name} failed: {error!r}") from error
+        if not math.isfinite(score):
+            raise InputError(f"the reward {self.name} gave {score}, not a finite number")
+        return score
+
+    @property
+    def is_time(self) -> bool:
+        return self.score is _cycles
+
 
 def _cycles(trial: Measurement) -> float:
     return math.log(trial.speedup or 1)

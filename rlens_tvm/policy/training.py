@@ -13,12 +13,11 @@ from rlens_tvm.policy import actions, network
 from rlens_tvm.policy.checkpoint import Checkpoint
 from rlens_tvm.policy.choosing import Step, choose
 from rlens_tvm.policy.environment import HintEnv, range_part, unpadded
-from rlens_tvm.policy.examples import Examples
+from rlens_tvm.policy.examples import Examples, worth_of
 from rlens_tvm.policy.learner import Learner
 from rlens_tvm.policy.observation import CODE_FEATURES
 
 LEARNING_RATE = 1.5e-3
-SMALL_GAIN, LOSS_SHARE = 0.1, 0.1
 OUTCOMES_KEPT = 50_000
 
 
@@ -56,7 +55,7 @@ def train(
         steps = [step for episode in episodes for step in episode.steps]
 
         # 2. Credit each step with its episode's rewards, or only with those from it onwards.
-        credits = [np.diff(_worth(np.cumsum(e.rewards)), prepend=0) for e in episodes]
+        credits = [np.diff(worth_of(np.cumsum(e.rewards)), prepend=0) for e in episodes]
         returns = np.concatenate(
             [
                 np.cumsum(c[::-1])[::-1] if method.reward_to_go else [sum(c)] * len(c)
@@ -107,16 +106,7 @@ def train(
         }
         about = {**start.about, "iteration": iteration}
         state = {**learner.state, **examples.state, "outcomes": outcomes}
-        yield figures, Checkpoint(learner.weights, about, state)
-
-
-def _worth(scores: Array) -> Array:
-    """What a score is worth to a policy whose proposals are judged or timed before one is kept.
-
-    A loss is thrown away, so it counts for little, and bold choices pay. Large gains are damped, or
-    they would drown all that can be learned from kernels with a few percent to give.
-    """
-    return np.asarray(np.arcsinh(scores / SMALL_GAIN) * np.where(scores < 0, LOSS_SHARE, 1))
+        yield figures, Checkpoint(learner.weights, about, state, start.models)
 
 
 def _play(

@@ -105,7 +105,7 @@ def _back_end(
     def advisor(function: str, size: int, look: Look) -> Advice:
         assert policy is not None
         start = time.monotonic()
-        advice = one_pass.advise(policy.weights, function, size, look)
+        advice = one_pass.advise(policy, function, size, look)
         spent[function] = time.monotonic() - start
         return advice
 

@@ -7,13 +7,10 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from rlens_tvm.programs.jobs import Compile, as_ours, list_jobs
+from rlens_tvm.programs.one_compile import compile_with_policy
 from rlens_tvm.programs.unit import Compiled, Refused, compile_unit, encode
 from rlens_tvm.support.errors import InputError, quote
 from rlens_tvm.support.toolchain import OLDEST_GLIBC, ZIG
-
-# Asking the policy costs more than the rest of a compile, so it is asked only about a function
-# whose hot loop has this share of spills and reloads.
-_STRAINED = 0.125
 
 
 class Driver:
@@ -26,7 +23,7 @@ class Driver:
         default = "stock" if self._hints_file else "learned"
         self._policy = os.environ.get("RLENS_POLICY", "").strip() or default
         if self._policy.lower() not in ("learned", "stock"):
-            from rlens_tvm.programs.one_compile import find_policy
+            from rlens_tvm.programs.allocating import find_policy
 
             find_policy(self._policy)
 
@@ -119,13 +116,7 @@ class Driver:
                 return self._with_advice(own, request, advice)
         if self._policy.lower() == "stock":
             return compile_unit(request)
-        compiled = compile_unit(request | {"ask": ["bitcode"]})
-        strained = [name for name, share in compiled.spilling.items() if share >= _STRAINED]
-        if not strained:
-            return compiled
-        from rlens_tvm.programs.one_compile import with_policy
-
-        return with_policy(self._policy, own.request, compiled, strained)
+        return compile_with_policy(self._policy, request)
 
     def _with_advice(
         self, own: Compile, request: dict[str, Any], advice: dict[str, Any]

@@ -42,6 +42,7 @@ class ProgramHints(NamedTuple):
     hot_count: int = 0
     align_branches: bool = False
     function: Sequence[FunctionHints] = []
+    options: Table = {}  # noqa: RUF012
 
     def request_for(self, file: str) -> dict[str, Any]:
         """What to tell rlens-llc when it compiles a source of that name."""
@@ -50,7 +51,7 @@ class ProgramHints(NamedTuple):
             del source["file"]
             source["counts"] = [int(count) for count in source.get("counts", "").split()]
         whole = {"hot_count": self.hot_count, "align_branches": self.align_branches}
-        return {"sources": sources, **whole} if sources else {}
+        return {"sources": sources, "options": self.options, **whole} if sources else {}
 
     def replacing(self, changed: FunctionHints) -> Self:
         return self._replace(

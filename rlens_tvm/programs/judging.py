@@ -19,17 +19,20 @@ SMALLEST_GAIN = 0.006
 PADDINGS = tuple(336 * n for n in range(12))
 
 
+def error_of(timing: Timing) -> float:
+    """The standard error of its log, from a measure of spread that a disturbed pair cannot move."""
+    logs, middle = [math.log(ratio) for ratio in timing.ratios], math.log(timing.speedup)
+    return 1.86 * statistics.median(abs(log - middle) for log in logs) / math.sqrt(len(logs))
+
+
 def verdict(timing: Timing) -> bool | None:
     """Whether it gains, or None while more pairs are worth their time."""
-    logs = [math.log(ratio) for ratio in timing.ratios]
-    middle = statistics.median(logs)
-    # The standard error of a median, from a measure of spread that a disturbed pair cannot move.
-    error = 1.86 * statistics.median(abs(log - middle) for log in logs) / math.sqrt(len(logs))
+    pairs, middle = len(timing.rounds), math.log(timing.speedup)
     if middle < SMALLEST_GAIN:
         return False
     # As the pairs run out, a likely gain is better kept than lost. The finals check them all.
-    needed = 2.5 if len(logs) < 16 else 2.0 if len(logs) < 32 else 1.3
-    return True if len(logs) >= FEWEST_PAIRS and middle > needed * error else None
+    needed = 2.5 if pairs < 16 else 2.0 if pairs < 32 else 1.3
+    return True if pairs >= FEWEST_PAIRS and middle > needed * error_of(timing) else None
 
 
 def race(runner: ProgramRunner, own: Files, baseline: Files) -> Timing | Failure:

@@ -1,44 +1,23 @@
-"""The learned policy in rlens-cc. It is slow to load, so only a file that spills loads it."""
+"""What the policy does for one file of a program, with no counts and no timing."""
 
-import os
-from contextlib import closing
 from typing import Any
 
-from rlens_tvm.programs.unit import Compiled, Refused, compile_unit
-from rlens_tvm.support.errors import InputError
+from rlens_tvm.policy.header import SHIPPED, read_header
+from rlens_tvm.programs.unit import Compiled, compile_unit
 
-os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # a build has its own use for the other cores
-
-from rlens_tvm.backends.llc import BUILD_TIMEOUT, Llc, Look
-from rlens_tvm.ir.decisions import Advice
-from rlens_tvm.ir.target import Target
-from rlens_tvm.policy import one_pass
-from rlens_tvm.policy.checkpoint import Checkpoint, find_checkpoint
-from rlens_tvm.support.process import WorkerError
+# Asking about the allocator costs more than the rest of a compile, so it is asked only about a
+# function whose hot loop has this share of spills and reloads.
+_STRAINED = 0.125
 
 
-def find_policy(name: str) -> Checkpoint:
-    try:
-        policy = find_checkpoint(name, ["stock"])
-    except InputError as error:
-        raise InputError(str(error).replace("--policy", "RLENS_POLICY")) from None
-    assert policy is not None
-    return policy
+def compile_with_policy(name: str, request: dict[str, Any]) -> Compiled:
+    """`name` is "learned", or a policy file that has been checked."""
+    models = read_header(SHIPPED if name.lower() == "learned" else name).get("models", {})
+    request = request | models.get("moves", {}).get("whole_files", {}).get(request["cpu"], {})
+    compiled = compile_unit(request | {"optimize": True, "ask": ["bitcode"]})
+    strained = [function for function, share in compiled.spilling.items() if share >= _STRAINED]
+    if not strained:
+        return compiled
+    from rlens_tvm.programs.allocating import with_policy
 
-
-def with_policy(
-    name: str, request: dict[str, Any], stock: Compiled, functions: list[str]
-) -> Compiled:
-    policy, target = find_policy(name), Target(request["triple"].partition("-")[0], request["cpu"])
-    policy.require_fit(target)
-    request = {**request, "bitcode": stock.bitcode}
-
-    def advisor(function: str, size: int, look: Look) -> Advice:
-        return one_pass.advise(policy.weights, function, size, look)
-
-    try:
-        with closing(Llc(BUILD_TIMEOUT)) as llc:
-            _, hints = llc.converse("", target, advisor, only=functions, **request)
-        return stock._replace(code=compile_unit(request | hints.to_json()).code) if hints else stock
-    except (WorkerError, Refused):
-        return stock
+    return with_policy(name, request, compiled, strained)

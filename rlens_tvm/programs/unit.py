@@ -62,6 +62,7 @@ class Compiled(NamedTuple):
     emitted: list[Optimized]
     changed_by: dict[str, list[str]]  # the passes that could be skipped, and did something
     spilling: dict[str, float]  # the share of each hot loop that is spills and reloads, if any
+    reports: dict[str, dict[str, Any]]  # as rlens-llc gives them, by function
     bitcode: str  # optimised, in base64, if it was asked for
 
 
@@ -93,5 +94,6 @@ def compile_unit(request: dict[str, Any], timeout: float | None = None) -> Compi
         [Optimized(**function) for function in reply.get("emitted", ())],
         reply.get("changed_by", {}),
         {name: n / loops[name]["instructions"] for name, n in traffic.items() if n},
+        reply["functions"],
         reply.get("bitcode", ""),
     )

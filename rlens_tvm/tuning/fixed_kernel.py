@@ -44,8 +44,8 @@ class FixedKernel(Generic[Candidates]):
 
     def consult(self, advisor: Advisor) -> Hints:
         """What `advisor` settles on in one compile, as `compile` would run it."""
-        lowered = self.stock.lowered
-        return self.runner.tools.llc.converse(lowered.ir, lowered.target, advisor)[1]
+        lowered, runner = self.stock.lowered, self.runner
+        return runner.tools.llc.converse(lowered.ir, lowered.target, advisor, **runner.fields)[1]
 
     def time(self: "FixedKernel[Runner]", hints: Hints, effort: Effort) -> Timing | Failure:
         return self.runner.time(Candidate(self.schedule, hints), Candidate(self.schedule), effort)

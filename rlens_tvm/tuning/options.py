@@ -19,7 +19,9 @@ T = TypeVar("T")
 _Seconds = Annotated[float, Field(gt=0, le=1e6, allow_inf_nan=False)]
 _Budget = Annotated[float, Field(ge=0, le=1e6, allow_inf_nan=False)]
 _Count = Annotated[int, Field(ge=1, le=MAX_NUMBER)]
-_OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) else value or [])
+_OneOrMore = BeforeValidator(
+    lambda given: [given] if isinstance(given, str | Path) else given or []
+)
 _Names = Annotated[list[str], _OneOrMore]
 
 # Which options each kind of command or function takes.
@@ -27,7 +29,7 @@ DEVICE = "target tracker key threads seed timeout wait"
 SEARCH = f"{DEVICE} budget policy db winograd"
 TUNE = f"{SEARCH} trials schedule out arch require_gpu fast_math input output shape"
 EXPORT = f"{SEARCH} input output shape"
-TRAIN = f"{DEVICE} n b e rtg dna exp_name epochs imitate one_target out db"
+TRAIN = f"{DEVICE} n b e rtg dna exp_name epochs imitate one_target out db learn_from start survey"
 
 
 def option(default: Any, text: str, metavar: str | None = None, flags: str = "") -> Any:
@@ -113,7 +115,9 @@ class DoctorOptions(Options):
 
 
 class TrainingOptions(Options):
-    n: _Count = option(100, "Iterations in all.", flags="-n --n_iter")
+    n: Annotated[int, Field(ge=0, le=MAX_NUMBER)] = option(
+        100, "Iterations in all; 0 with --from or --survey plays no episode.", flags="-n --n_iter"
+    )
     b: Annotated[int, Field(ge=1, le=100_000)] = option(
         256, "Steps in a batch; two a kernel.", flags="-b --batch_size"
     )
@@ -131,6 +135,14 @@ class TrainingOptions(Options):
     imitate: bool = option(True, "Also imitate each kernel's best steps so far.")
     one_target: bool = option(
         False, "Keep the policy to the CPU that it is trained for.", flags="--one-target"
+    )
+
+    learn_from: Annotated[list[Path], _OneOrMore] = option(
+        None, "Also learn from this store or measurement file.", "FILE", "--from"
+    )
+    start: str | Path | None = option(None, "Begin with this policy's weights.", "POLICY")
+    survey: _Seconds | None = option(
+        None, "Time the optimiser's choices for this long on each program.", "SECONDS"
     )
 
     @property

@@ -3,22 +3,21 @@
 import itertools
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
 
 from rlens_tvm.backends.builder import Builder
 from rlens_tvm.backends.built import Built, Lowered
 from rlens_tvm.backends.cpu.backend import BuiltForCpu
-from rlens_tvm.backends.llc import Advisor
 from rlens_tvm.farm.commands import Files
 from rlens_tvm.farm.request import Effort
 from rlens_tvm.ir.binary import Layout
+from rlens_tvm.ir.cpu import core_of
 from rlens_tvm.ir.decisions import Hints
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ir.timing import Failure, Fault, Timing
-from rlens_tvm.programs.counting import take_profile
+from rlens_tvm.programs.drafts import Drafts
 from rlens_tvm.programs.judging import PADDINGS
 from rlens_tvm.programs.runner import ProgramRunner
-from rlens_tvm.programs.search import PROGRAM, shares_of
+from rlens_tvm.programs.search import PROGRAM
 from rlens_tvm.programs.unit import Refused
 from rlens_tvm.support.errors import InputError, quote
 from rlens_tvm.support.process import WorkerError
@@ -42,10 +41,11 @@ class FunctionRunner(Runner):
     ) -> None:
         self.workload = replace(program.program, name=f"{program.program.name}:{name}")
         self.target, self.tools, self.pool = target, tools, program.pool
-        self.fields: dict[str, Any] = {
+        self.fields = {
             **program.project.units[unit].request,
             "bitcode": bitcode,
             "only": [name],
+            "core": core_of(program.pool.device.cpu),
         }
         self._lowered = Lowered("", target, Layout("", "", 0, 0), name, 1.0)
         self._program, self._unit, self._paddings = program, unit, itertools.cycle(PADDINGS)
@@ -75,21 +75,12 @@ class FunctionRunner(Runner):
         return self._program.link(self._program.compile({self._unit: fields}), padding)
 
 
-class HotFunction(FixedKernel[Runner]):
-    def __init__(self, runner: FunctionRunner) -> None:
-        super().__init__(runner, PROGRAM)
-        self._fields = runner.fields
-
-    def consult(self, advisor: Advisor) -> Hints:
-        return self.runner.tools.llc.converse("", self.runner.target, advisor, **self._fields)[1]
-
-
-def hot_functions(program: ProgramRunner, tools: Builder, target: Target) -> list[HotFunction]:
+def hot_functions(
+    program: ProgramRunner, tools: Builder, target: Target
+) -> list[FixedKernel[Runner]]:
     """As rlens-cc meets them with no hints file. The counts only choose among them."""
-    profile, found = take_profile(program), list[HotFunction]()
-    shares, units = shares_of(
-        program, program.compile(program.requests(profile.hints, profile.ran))
-    )
+    drafts, found = Drafts(program), list[FixedKernel[Runner]]()
+    shares, units = drafts.shares, drafts.units
     for key in sorted(shares, key=lambda key: -shares[key])[:MAX_FUNCTIONS]:
         if found and shares[key] < SMALLEST_SHARE:
             break
@@ -97,7 +88,7 @@ def hot_functions(program: ProgramRunner, tools: Builder, target: Target) -> lis
         runner = FunctionRunner(program, tools, target, units[key], stock.bitcode, key[1])
         built = runner.build(Candidate(PROGRAM))
         if isinstance(built, BuiltForCpu) and key[1] in built.functions:
-            found.append(HotFunction(runner))
+            found.append(FixedKernel(runner, PROGRAM))
     if not found:
         raise InputError(f"every hot function of {quote(program.program.name)} is inlined away")
     return found

@@ -10,21 +10,25 @@ from functools import cache
 from typing import Any
 
 from rlens_tvm.farm.statistics import NO_GAIN, gain
-from rlens_tvm.ir.decisions import Advice
 from rlens_tvm.ir.result import Result
 from rlens_tvm.ir.timing import Failure, Timing
 from rlens_tvm.policy.base import Policy
+from rlens_tvm.policy.checkpoint import SHIPPED, read_checkpoint
+from rlens_tvm.policy.move_model import MoveModel
 from rlens_tvm.programs import judging
-from rlens_tvm.programs.counting import Key, take_profile
+from rlens_tvm.programs.counting import take_profile
+from rlens_tvm.programs.drafts import Drafts
 from rlens_tvm.programs.hints_file import ProgramHints, format_hints
+from rlens_tvm.programs.ordering import Guided, Order, shuffled
 from rlens_tvm.programs.recording import digest
 from rlens_tvm.programs.runner import ProgramRunner
-from rlens_tvm.programs.search import ProgramSearch, without_stale_ranges
+from rlens_tvm.programs.search import PROGRAM, ProgramSearch, without_stale_ranges
 from rlens_tvm.programs.unit import Refused
 from rlens_tvm.support.errors import FarmError
 from rlens_tvm.support.files import replace_files
+from rlens_tvm.tuning.fixed_kernel import FixedKernel
 from rlens_tvm.tuning.job import TuningContext
-from rlens_tvm.tuning.program_functions import FunctionRunner, HotFunction
+from rlens_tvm.tuning.program_functions import FunctionRunner
 from rlens_tvm.tuning.publishing import Publisher, run_key
 from rlens_tvm.tuning.runner import CandidateBuilder
 from rlens_tvm.tuning.tasks import Task, program_flags
@@ -75,17 +79,15 @@ class ProgramJob:
         on_trial(0, 0.0)
         if context.policies.name == "stock":
             return self._confirmed(ProgramHints())
-        began, profile = time.monotonic(), take_profile(runner)
+        began = time.monotonic()
         if context.device.emulated:
-            return self._confirmed(profile.hints)
-        earlier = context.store.trials(self._run)
-        search = self._search = ProgramSearch(
-            runner, profile, self._propose, earlier, allocator_only=self._allocator_only
-        )
+            return self._confirmed(take_profile(runner).hints)
+        drafts, earlier = Drafts(runner), context.store.trials(self._run)
+        search = self._search = ProgramSearch(runner, drafts, self._policy, earlier)
         pairs = len(judging.PADDINGS) * judging.pairs_for_each_placement(runner)
-        finals = 2 * search.compile_seconds + 2 * pairs * (runner.seconds + 0.01)
+        finals = 2 * drafts.compile_seconds + 2 * pairs * (runner.seconds + 0.01)
         finals += 2 * len(judging.PADDINGS) * runner.link_seconds
-        for trial in search.steps():
+        for trial in search.steps(self._order(drafts), counts=not self._allocator_only):
             if trial:
                 context.store.add_trial(self._run, trial)
             spent = time.monotonic() - began - self._start_up + search.replayed_seconds
@@ -97,6 +99,15 @@ class ProgramJob:
             if done >= 1 and len(search.trials) >= len(earlier):
                 break
         return self._confirmed(search.hints)
+
+    def _order(self, drafts: Drafts) -> Order:
+        moves = drafts.moves(drafts.profile.hints)
+        moves = [move for move in moves if move.is_allocators or not self._allocator_only]
+        if (policies := self._context.policies).name == "random":
+            return shuffled(moves, self._context.options.seed)
+        # A policy that has surveyed no program has nothing to say about the optimiser.
+        own = policies.checkpoint and policies.checkpoint.models.get("moves")
+        return Guided(moves, MoveModel(**own or read_checkpoint(SHIPPED).models["moves"]), drafts)
 
     def _confirmed(self, hints: ProgramHints) -> Result:
         """Compiles whole files, as rlens-cc will. The hints stay only if new runs show a gain."""
@@ -157,10 +168,6 @@ class ProgramJob:
         fields |= {"hints_file": str(options.out.absolute() / name), "functions": rows}
         return self._publisher.result(status, timing, trials=len(trials), **fields)
 
-    def _propose(self, key: Key, unit: str, bitcode: str) -> Advice | None:
-        hints = self._policy(key[1], unit, bitcode).act()
-        return hints.functions[0] if hints and hints.functions else None
-
     def _new_policy(self, name: str, unit: str, bitcode: str) -> Policy:
         context, began = self._context, time.monotonic()
         context.policies.load()
@@ -168,4 +175,4 @@ class ProgramJob:
         runner = FunctionRunner(
             self._runner, context.builder, self._task.target, unit, bitcode, name
         )
-        return context.policies.make(HotFunction(runner), context.options.seed)
+        return context.policies.make(FixedKernel(runner, PROGRAM), context.options.seed)

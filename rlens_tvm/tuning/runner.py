@@ -3,12 +3,13 @@
 import itertools
 from collections.abc import Callable
 from functools import cached_property, lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rlens_tvm.backends.builder import Builder
 from rlens_tvm.backends.built import Built
 from rlens_tvm.farm.harness import Harness
 from rlens_tvm.farm.request import Effort
+from rlens_tvm.ir.cpu import core_of
 from rlens_tvm.ir.decisions import STOCK, Hints, Schedule
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ir.timing import Failure, Fault, Timing
@@ -35,10 +36,13 @@ class Choice(NamedTuple):
 
 
 class CandidateBuilder:
-    """Builds candidates for one workload and target."""
+    """Builds candidates for one workload and target. Reports model `core`, or else the target."""
 
-    def __init__(self, builder: Builder, workload: Workload, target: Target) -> None:
+    def __init__(
+        self, builder: Builder, workload: Workload, target: Target, core: str = ""
+    ) -> None:
         self.workload, self.target, self.tools = workload, target, builder
+        self.fields: dict[str, Any] = {"core": core}  # of every request to rlens-llc
         self._lower = lru_cache(32)(lambda schedule: builder.lower(workload, target, schedule))
         self.build = lru_cache(24)(self._build)
 
@@ -52,7 +56,7 @@ class CandidateBuilder:
             hinted = any(advice.regalloc for advice in candidate.hints.functions)
             # Live ranges are worth their cost only while hints for them are still to be chosen.
             ask = [] if hinted else ["regalloc"]
-            return self.tools.emit(lowered, candidate.hints, ask=ask)
+            return self.tools.emit(lowered, candidate.hints, ask=ask, **self.fields)
         except WorkerTimeout as error:
             return Failure(Fault.TIMEOUT, f"{error} (--timeout)")
         except WorkerError as error:
@@ -65,7 +69,7 @@ class Runner(CandidateBuilder):
     def __init__(
         self, builder: Builder, harness: Harness, workload: Workload, target: Target, seed: int
     ) -> None:
-        super().__init__(builder, workload, target)
+        super().__init__(builder, workload, target, core_of(harness.pool.device.cpu))
         self.pool, self._harness, self._seed = harness.pool, harness, seed
         self._digests: dict[str, str | Failure] = {}
         self._timings = itertools.count(seed)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rlens_tvm.ops.operators import OPERATORS, parse_workload
 from rlens_tvm.ops.user_schedule import UserSchedule
+from rlens_tvm.ops.work_folder import best_records
 from rlens_tvm.support.errors import InputError, quote
 from rlens_tvm.tuning.config import Entry, parse_config
 
@@ -55,6 +56,9 @@ def read_entries(sources: Iterable[Source]) -> list[Entry]:
     for source in sources:
         if _is_spec(source):
             entries.append(Entry(parse_workload(str(source))))
+        elif os.path.isdir(source):
+            folder = Path(source)
+            entries += (Entry(UserSchedule(str(folder), task=n)) for n in best_records(folder))
         elif not _is_schedule(source):
             entries += _read_list(Path(source))
         elif os.path.isfile(source):

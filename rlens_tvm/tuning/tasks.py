@@ -117,11 +117,23 @@ def prepare(
             if not left_out or len(entries) == left_out:
                 raise
             print(f"leaving out {left_out} of the kernels: {error}", file=sys.stderr)
-    tasks = [
-        Task(entry, _inspected(entry, target, builder), target, fixed_schedule(entry, options))
-        for entry in entries
-        if (target := targets.get(entry.target or options.target))
-    ]
+    tasks, unusable = list[Task](), list[InputError]()
+    for entry in entries:
+        if not (target := targets.get(entry.target or options.target)):
+            continue
+        try:
+            workload = _inspected(entry, target, builder)
+        except InputError as error:
+            # A model's work directory has tasks of every kind, and the user chose none of them.
+            if getattr(entry.workload, "task", None) is None:
+                raise
+            unusable.append(error)
+        else:
+            tasks.append(Task(entry, workload, target, fixed_schedule(entry, options)))
+    if unusable and not tasks:
+        raise unusable[0]
+    for problem in unusable:
+        print(f"leaving out a task: {problem}", file=sys.stderr)
     if not tasks:
         raise InputError(f"{quote(device.key)} can run none of the kernels")
     for task in tasks:
@@ -176,6 +188,34 @@ def _target(request: TargetRequest, must_run: bool, device: Device, builder: Bui
     return backend.offline_target(request, builder)
 
 
+@contextmanager
+def open_tasks(
+    entries: Sequence[Entry], options: Options
+) -> Iterator[tuple[Builder, Pool, list[Task]]]:
+    """For one kind of device, which must be there."""
+    require_sense(entries, options)
+    if len(set(options.key)) > 1:
+        raise InputError("this measures on one kind of device at a time; give one --key")
+    with ExitStack() as stack:
+        builder = stack.enter_context(closing(Builder(options.timeout)))
+        if not all(isinstance(entry.workload, Program) for entry in entries):
+            builder.start()
+        tracker, (key,) = stack.enter_context(open_farm(options))
+        pool = stack.enter_context(closing(open_pool(tracker, key, entries, options, builder)))
+        yield builder, pool, prepare(entries, options, pool.device, builder, must_run=True)
+
+
+def for_each_key(options: Options) -> list[Options]:
+    return [options.model_copy(update={"key": [k]}) for k in dict.fromkeys(options.key)] or [
+        options
+    ]
+
+
+def require_real(device: Device, what: str) -> None:
+    if device.emulated:
+        raise InputError(f"{quote(device.key)} is emulated, so its times cannot be {what}")
+
+
 class OpenKernels(NamedTuple):
     device: Device
     tasks: list[Task]
@@ -188,17 +228,10 @@ def open_kernels(entries: Sequence[Entry], options: Options) -> Iterator[OpenKer
 
     A program stands for its hottest functions.
     """
-    require_sense(entries, options)
-    if len(set(options.key)) > 1:
-        raise InputError("hints are measured on one kind of device at a time; give one --key")
     with ExitStack() as stack:
-        builder = stack.enter_context(closing(Builder(options.timeout)))
-        builder.start()
-        tracker, (key,) = stack.enter_context(open_farm(options))
-        pool = stack.enter_context(closing(open_pool(tracker, key, entries, options, builder)))
-        device = pool.device
+        builder, pool, prepared = stack.enter_context(open_tasks(entries, options))
         tasks, kernels = list[Task](), list[FixedKernel[Runner]]()
-        for task in prepare(entries, options, device, builder, must_run=True):
+        for task in prepared:
             _, workload, target, fixed = task
             if isinstance(workload, Program):
                 program = stack.enter_context(open_program(task, options, pool))
@@ -213,7 +246,7 @@ def open_kernels(entries: Sequence[Entry], options: Options) -> Iterator[OpenKer
             kernels.append(
                 FixedKernel(Runner(builder, harness, workload, target, options.seed), fixed)
             )
-        yield OpenKernels(device, tasks, kernels)
+        yield OpenKernels(pool.device, tasks, kernels)
 
 
 def require_llvm_hints(entries: Sequence[Entry], options: Options) -> None:

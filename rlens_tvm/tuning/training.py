@@ -2,25 +2,28 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from rlens_tvm.ir.result import SCHEMA
 from rlens_tvm.ir.timing import Failure
-from rlens_tvm.policy.checkpoint import Checkpoint, read_checkpoint
+from rlens_tvm.policy.checkpoint import Checkpoint, find_checkpoint, read_checkpoint
 from rlens_tvm.policy.environment import HintEnv
+from rlens_tvm.policy.measurements import joined
 from rlens_tvm.policy.network import initial_weights
 from rlens_tvm.policy.rewards import Reward, Score, find_reward
 from rlens_tvm.support.errors import InputError, quote
 from rlens_tvm.support.interrupts import interruptible, uninterrupted
+from rlens_tvm.tuning.config import Entry
+from rlens_tvm.tuning.gathering import gather, survey_programs, with_own_trials
 from rlens_tvm.tuning.options import DEVICE, TRAIN, Options, TrainingOptions, prepare_folder, takes
 from rlens_tvm.tuning.runner import Candidate
 from rlens_tvm.tuning.store import Store
 from rlens_tvm.tuning.suite import Source, as_sources, read_entries
-from rlens_tvm.tuning.tasks import open_kernels, require_llvm_hints
+from rlens_tvm.tuning.tasks import for_each_key, open_kernels, require_llvm_hints, require_real
 from rlens_tvm.tuning.trial_cache import TrialCache
 from rlens_tvm.views.progress import print_iteration
 
@@ -35,33 +38,36 @@ def make_env(
 
     `reward` is "cycles", "spills", "ilp", or a function from a `Measurement` to a number.
     """
-    return _open_env(as_sources(workloads), find_reward(reward), options, options.db)[0]
+    return _open_env(read_entries(as_sources(workloads)), find_reward(reward), options, options.db)[
+        0
+    ]
 
 
 def _open_env(
-    sources: Sequence[Source], reward: Reward, options: Options, db: Path | None
+    entries: Sequence[Entry], reward: Reward, options: Options, db: Path | None
 ) -> tuple[HintEnv, TrialCache]:
-    entries = read_entries(sources)
+    """Each kernel is there once for each key."""
     if not entries:
         raise InputError("give at least one workload")
     require_llvm_hints(entries, options)
     with ExitStack() as stack:
-        device, _, kernels = stack.enter_context(open_kernels(entries, options))
-        if reward.timed and device.emulated:
-            raise InputError(f"{quote(device.key)} is emulated, so its times cannot be rewards")
+        kernels = []
+        for on_key in for_each_key(options):
+            device, _, own = stack.enter_context(open_kernels(entries, on_key))
+            kernels += own
+            if reward.timed:
+                require_real(device, "rewards")
         for kernel in kernels:
             built = kernel.runner.checked(Candidate(kernel.schedule))
             if isinstance(built, Failure):
                 raise InputError(f"no kernel for {kernel.runner.workload}: {built.reason}")
-        trial_cache = TrialCache(
-            stack.enter_context(closing(Store(db))) if db else None, device, options
-        )
+        trial_cache = TrialCache(stack.enter_context(closing(Store(db))) if db else None, options)
         return HintEnv(kernels, reward, trial_cache.time, stack.pop_all().close), trial_cache
 
 
 @takes(TrainingOptions, TRAIN)
 def train_policy(
-    config: Source | Sequence[Source],
+    config: Source | Sequence[Source] = (),
     *,
     reward: str | Score = "cycles",
     quiet: bool = False,
@@ -82,7 +88,57 @@ def train_each(
     sources: Sequence[Source], reward: Reward, options: TrainingOptions
 ) -> Iterator[dict[str, Any]]:
     """Yields the figures of every iteration that was still to do."""
-    env, trial_cache = _open_env(sources, reward, options, options.store if reward.timed else None)
+    entries, start = read_entries(sources), _starting_policy(reward, options)
+    plays = bool(options.n and entries)
+    if not (plays or options.learn_from or options.survey):
+        raise InputError("give a workload to train on, or measurements with --from")
+    earlier = gather(options.learn_from, entries, options)
+    own = survey_programs(entries, options)
+    settings = {"reward": reward.name, "start": start and start.fingerprint}
+    settings["earlier_measurements"] = earlier.fingerprint if earlier.kernels else None
+
+    def first(seed: int) -> Checkpoint:
+        from rlens_tvm.policy.offline import imitate
+
+        blank = replace(start, about={}, state={}) if start else Checkpoint(initial_weights(seed))
+        return imitate(blank, earlier.kernels, reward, seed)
+
+    if plays:
+        yield from _play(entries, reward, options, settings, first)
+        own = with_own_trials(own, entries, options) if reward.timed else own
+    for seed, folder in options.folders.items():
+        prepare_folder(folder)
+        if plays:
+            policy = replace(read_checkpoint(folder / CHECKPOINT), state={})
+        else:
+            policy = replace(first(seed), about=settings)
+        if reward.is_time:
+            from rlens_tvm.policy.offline import with_models
+
+            policy = with_models(policy, joined([earlier, own]), seed)
+        with _writing_to(folder):
+            policy.save(folder / POLICY)
+
+
+def _starting_policy(reward: Reward, options: TrainingOptions) -> Checkpoint | None:
+    if options.one_target and not options.n:
+        raise InputError("--one-target needs iterations on that CPU, and -n is 0")
+    try:
+        start = options.start and find_checkpoint(options.start, [])
+    except InputError as error:
+        raise InputError(str(error).replace("--policy", "--start")) from None
+    # A model of time would overrule what the policy learns of any other reward.
+    return replace(start, models=start.models if reward.is_time else {}) if start else None
+
+
+def _play(
+    entries: Sequence[Entry],
+    reward: Reward,
+    options: TrainingOptions,
+    settings: dict[str, Any],
+    first: Callable[[int], Checkpoint],
+) -> Iterator[dict[str, Any]]:
+    env, trial_cache = _open_env(entries, reward, options, options.store if reward.timed else None)
     with closing(env):
         from rlens_tvm.policy.training import Method, train
 
@@ -93,12 +149,12 @@ def train_each(
         codes = "".join(kernel.stock.code_hash for kernel in env.kernels)
         settings = {
             **asdict(method),
-            "reward": reward.name,
+            **settings,
             "kernels": hashlib.sha256(codes.encode()).hexdigest()[:12],
             "mcpu": cpus.pop() if options.one_target else None,
         }
         for seed, folder in options.folders.items():
-            checkpoint = _resume(folder, settings, seed)
+            checkpoint = _resume(folder, settings) or replace(first(seed), about=settings)
             iterations = train(env, checkpoint, method, seed)
             while checkpoint.about.get("iteration", 0) < options.n:
                 trial_cache.policy = f"learned:{checkpoint.fingerprint}"
@@ -108,10 +164,10 @@ def train_each(
                 yield {**row, "policy": str(folder / POLICY)}
 
 
-def _resume(folder: Path, settings: dict[str, Any], seed: int) -> Checkpoint:
+def _resume(folder: Path, settings: dict[str, Any]) -> Checkpoint | None:
     prepare_folder(folder)
     if not (folder / CHECKPOINT).exists():
-        return Checkpoint(initial_weights(seed), settings)
+        return None
     checkpoint = read_checkpoint(folder / CHECKPOINT)
     for name, value in settings.items():
         if checkpoint.about.get(name) != value:
@@ -126,12 +182,18 @@ def _resume(folder: Path, settings: dict[str, Any], seed: int) -> Checkpoint:
 def _save(folder: Path, checkpoint: Checkpoint, row: dict[str, Any]) -> None:
     """The checkpoint goes last: until it is there, the iteration is done again."""
     log = folder / LOG
-    try:
+    with _writing_to(folder):
         earlier = log.read_bytes().splitlines(keepends=True) if log.exists() else []
         log.write_bytes(
             b"".join([*earlier[: row["iteration"] - 1], f"{json.dumps(row)}\n".encode()])
         )
         replace(checkpoint, state={}).save(folder / POLICY)
         checkpoint.save(folder / CHECKPOINT)
+
+
+@contextmanager
+def _writing_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise InputError(f"cannot write to {quote(folder)}: {error.strerror}") from None

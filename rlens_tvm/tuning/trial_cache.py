@@ -4,7 +4,6 @@ import time
 
 from rlens_tvm.farm.request import Effort
 from rlens_tvm.ir.decisions import Hints
-from rlens_tvm.ir.target import Device
 from rlens_tvm.ir.timing import Failure, Tie, Timing, Trial
 from rlens_tvm.tuning.fixed_kernel import FixedKernel
 from rlens_tvm.tuning.options import Options
@@ -13,13 +12,13 @@ from rlens_tvm.tuning.runner import Runner
 from rlens_tvm.tuning.store import Store
 
 # Many rough rewards teach more than a few exact ones.
-EFFORT = Effort(rounds=4, seconds=0.01)
+EFFORT = Effort(rounds=4, seconds=0.02)
 
 
 class TrialCache:
-    def __init__(self, store: Store | None, device: Device, options: Options) -> None:
+    def __init__(self, store: Store | None, options: Options) -> None:
         self.policy = "environment"  # stored with each trial
-        self._store, self._device, self._options = store, device, options
+        self._store, self._options = store, options
         self._known: dict[FixedKernel[Runner], tuple[int, dict[str, Timing | Failure]]] = {}
 
     def time(self, kernel: FixedKernel[Runner], hints: Hints) -> Timing | Failure:
@@ -38,7 +37,9 @@ class TrialCache:
         run, trials = 0, []
         if self._store:
             fixed = {"schedule": str(kernel.schedule)}
-            key = run_key(kernel.runner, self._device, self._options, "training", fixed)
+            key = run_key(
+                kernel.runner, kernel.runner.pool.device, self._options, "training", fixed
+            )
             trials = self._store.trials(run := self._store.run(key))
         outcomes = {t.code_hash: t.outcome for t in trials if not isinstance(t.outcome, Tie)}
         return self._known.setdefault(kernel, (run, outcomes))

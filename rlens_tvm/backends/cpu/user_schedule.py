@@ -14,13 +14,46 @@ from tvm import s_tir, tirx
 from rlens_tvm.backends.cpu.code import Arguments, Code
 from rlens_tvm.ir.dtypes import KERNEL_DTYPES, Array, DType
 from rlens_tvm.ir.tensor import MAX_RANK, MAX_TENSORS, Tensor
+from rlens_tvm.ops.work_folder import best_records
 
 _STACK_BYTES = 16 << 10  # larger buffers move to scratch memory
 _RUNTIME_PASSES = ("MakePackedAPI", "FP8StorageLegalize", "BF16StorageLegalize")
 
 
-def read_function(path: str) -> Any:
-    """Runs the file for TVM's current target, and returns its schedule's function."""
+def read_function(path: str, task: int | None) -> Any:
+    """The scheduled function of a file, for TVM's current target, or of a work directory's task."""
+    schedule = _run_file(path) if task is None else _replay_best(Path(path), task)
+    functions = list(schedule.mod.functions.values())
+    if len(functions) != 1:
+        raise ValueError(f"the schedule has {len(functions)} functions, not one")
+    return functions[0].with_attr("global_symbol", "main")
+
+
+def _replay_best(folder: Path, task: int) -> Any:
+    from tvm.s_tir.meta_schedule import database
+
+    best = best_records(folder)[task]
+    workload = database.Workload.from_json(best.workload)
+    for function in workload.mod.functions.values():
+        *inputs, _ = (buffer.name for buffer in tensors_of(function))
+        if outputs := sorted(_written(function) & set(inputs)):
+            raise ValueError(f"it writes {outputs[0]}, and only its last buffer may be an output")
+    return database.TuningRecord.from_json(best.record, workload).as_measure_candidate().sch
+
+
+def _written(function: Any) -> set[str]:
+    names = set()
+
+    def note(store: Any) -> Any:
+        if any(store.buffer.same_as(buffer) for buffer in function.params):
+            names.add(store.buffer.name)
+        return store
+
+    tvm_ffi.structural_map(function.body, [(tirx.BufferStore, note)])
+    return names
+
+
+def _run_file(path: str) -> Any:
     if (folder := str(Path(path).resolve().parent)) not in sys.path:
         sys.path.append(folder)  # as for a script, the modules beside it can be imported
     make = runpy.run_path(path).get("schedule")
@@ -29,10 +62,7 @@ def read_function(path: str) -> Any:
     schedule = make(tvm.target.Target.current())
     if not isinstance(schedule, s_tir.Schedule):
         raise TypeError(f"schedule() returned {type(schedule).__name__}, not a tvm.s_tir.Schedule")
-    functions = list(schedule.mod.functions.values())
-    if len(functions) != 1:
-        raise ValueError(f"the schedule has {len(functions)} functions, not one")
-    return functions[0].with_attr("global_symbol", "main")
+    return schedule
 
 
 def tensors_of(function: Any) -> list[Tensor]:

@@ -25,7 +25,8 @@ xz.except := %_mt.c %/outqueue.c %/hardware_cputhreads.c %/hardware_physmem.c %/
 xz.flags := $(addprefix -I,$(wildcard src/liblzma/*/) src/common) -DHAVE_STDBOOL_H -DHAVE_STDINT_H \
 	-DHAVE_INTTYPES_H -DHAVE_LIMITS_H -DHAVE_STRING_H -DHAVE_CHECK_CRC32 -DHAVE_CHECK_CRC64 \
 	-DHAVE_ENCODER_LZMA1 -DHAVE_ENCODER_LZMA2 -DHAVE_DECODER_LZMA1 -DHAVE_DECODER_LZMA2 \
-	-DHAVE_MF_HC3 -DHAVE_MF_HC4 -DHAVE_MF_BT4 -DTUKLIB_FAST_UNALIGNED_ACCESS -DHAVE_VISIBILITY=0
+	-DHAVE_MF_HC3 -DHAVE_MF_HC4 -DHAVE_MF_BT4 -DTUKLIB_FAST_UNALIGNED_ACCESS -DHAVE_VISIBILITY=0 \
+	-U__PCLMUL__
 xz.input := text 200
 
 snappy := snappy.cc snappy-sinksource.cc snappy-stubs-internal.cc

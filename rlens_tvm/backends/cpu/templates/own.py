@@ -47,4 +47,6 @@ class Own(Foreign[UserSchedule | Function]):
     def run(self, code: Code, arguments: Arguments) -> None:
         from rlens_tvm.backends.cpu import user_schedule
 
-        user_schedule.write_run(code, arguments, user_schedule.read_function(self.workload.path))
+        own = self.workload
+        assert isinstance(own, UserSchedule)
+        user_schedule.write_run(code, arguments, user_schedule.read_function(own.path, own.task))
