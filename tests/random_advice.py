@@ -78,7 +78,7 @@ def crowded_program(draw):
     lines += ["  vs[i] = (vec){i, n, 3, qs[i]} * 2654435761u;"]
     for number, name in enumerate(names):
         lines += [f"{kinds[name[0]]} {name} = {'vs' if name[0] == 'v' else 'qs'}[{number}];"]
-    lines += ["for (int turn = 0; turn < 3 * n; turn++) {"]
+    lines += ["for (int i = 0; i < 3 * n; i++) {"]
     for _ in range(draw.randint(1, 3)):
         body = (statement() for _ in range(draw.randrange(10, 90)))
         lines += ["for (int i = 0; i < 50 + n; i++) {", *body, "}", statement()]
@@ -167,6 +167,7 @@ def compare(seed, folder, llc, cpu="native", patience=1):
     target = Target(HOST, request["cpu"])
     optimized = compile_unit(request | {"ask": ["bitcode"]})
     back_end = ours.request | {"bitcode": optimized.bitcode, "ask": ["regalloc"]}
+    back_end["options"] = request.get("options", {})
     named = {f.name: f.hash for f in optimized.emitted}
     switches = {s["name"]: {"switches": s["switches"]} for s in sources if s["name"] in named}
     reports = llc._call("compile", target, functions=switches, **back_end)["functions"]

@@ -1,5 +1,6 @@
 #include "reload.h"
 
+#include "llvm/CodeGen/MachineFrameInfo.h"
 #include "llvm/CodeGen/MachineRegisterInfo.h"
 #include "llvm/CodeGen/TargetInstrInfo.h"
 
@@ -17,6 +18,9 @@ static std::optional<SmallVector<Register>> addressOf(const MachineInstr &Load) 
   const MachineRegisterInfo &Registers = Load.getMF()->getRegInfo();
   SmallVector<Register> Address;
   for (const MachineOperand &Operand : drop_begin(Load.operands())) {
+    // After its last reload, a spill slot may be given to another value.
+    if (Operand.isFI() && Load.getMF()->getFrameInfo().isSpillSlotObjectIndex(Operand.getIndex()))
+      return std::nullopt;
     if (!Operand.isReg() || !Operand.getReg())
       continue;
     Register Reg = Operand.getReg();

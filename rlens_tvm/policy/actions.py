@@ -109,7 +109,7 @@ def from_range_hints(report: Report, hints: Sequence[RangeHint]) -> Array:
             (WEIGHT_SCALES, hint.weight_scale),
             (PRIORITIES, hint.priority),
         )
-        rows.append([*(own.index(v) if v in own else 0 for own, v in kinds), bool(hint.prefer)])  # type: ignore[arg-type]
+        rows.append([*(own.index(v) if v in own else 0 for own, v in kinds), bool(hint.prefer)])
     return np.array(rows, np.int64).reshape(-1, len(RANGE_CHOICES))
 
 

@@ -34,9 +34,8 @@ def fit_time_model(records: Sequence[KernelRecord], seed: int) -> TimeModel:
     for number in range(count):
         left_out = fold == number
         used = ~left_out if count > 1 else left_out
-        members.append(
-            _fit(*(Terms(*(part[used] for part in t)) for t in (before, after)), measured[used])
-        )
+        was, became = (Terms(each.limits[used], each.extras[used]) for each in (before, after))
+        members.append(_fit(was, became, measured[used]))
         missed[left_out] = np.abs(time_model.gains(members[-1], before, after) - measured)[left_out]
         if len(others := sample[np.tile(used, 2)[sample]]):
             strange[left_out] = time_model.strangeness(mixes[len(rows) :][left_out], mixes[others])

@@ -74,7 +74,7 @@ def counts_of(
     compiled: Mapping[str, Compiled], units: Mapping[Key, str], keys: Sequence[Key]
 ) -> Counts | None:
     """For one call, if `keys` name one function, and it is not inlined away."""
-    if len(keys) != 1 or (unit := units.get(keys[0])) not in compiled:
+    if len(keys) != 1 or (unit := units.get(keys[0], "")) not in compiled:
         return None
     report = compiled[unit].reports.get(keys[0][1])
     return Counts(**report["weighted"]) if report else None
