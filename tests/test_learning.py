@@ -68,10 +68,10 @@ def test_doubt_grows_on_another_core_and_on_strange_code(shipped):
     assert error > gain > 0
 
 
-@pytest.mark.parametrize("price", [0, 0.5])
-def test_the_time_model_learns_what_a_copy_costs(price):
+@pytest.mark.parametrize("width", [3, 12], ids=["copies cost", "copies are hidden"])
+def test_the_time_model_learns_which_limit_binds(width):
     def cycles(counts):
-        return 8 + price * counts.copies
+        return max(counts.work, counts.instructions / width)
 
     def record(family):
         stock = tile(copies=8 + family)
@@ -86,7 +86,7 @@ def test_the_time_model_learns_what_a_copy_costs(price):
 
     model = fit_time_model([record(family) for family in range(3)], 0)
     wanted = np.log(cycles(tile(10)) / cycles(tile(2)))
-    assert predicted(model, tile(10), tile(2))[0] == pytest.approx(wanted, abs=0.1)
+    assert predicted(model, tile(10), tile(2))[0] == pytest.approx(wanted, abs=0.05)
 
 
 def test_the_move_model_finds_planted_gains_under_noise():
@@ -171,9 +171,7 @@ def test_measurements_in_format_1_open_and_count_once():
         (lzma.compress(b'{"format": 9, "kernels": 1}'), "format 9.*upgrade"),
         (lzma.compress(b'{"format": 1}'), "holds no timed hints"),
         (
-            lzma.compress(
-                lzma.decompress(SAMPLE.read_bytes()).replace(b'"sight":0', b'"sight":99')
-            ),
+            lzma.compress(lzma.decompress(SAMPLE.read_bytes()).replace(b'"sight":', b'"sight":99')),
             "damaged",
         ),
     ],

@@ -89,7 +89,11 @@ def _record(
         if seen := see(advice.switches):
             hints = seen[1].choices_of(advice)[: len(sights[seen[0]].groups)].tolist()
             counts, gain = rounded(built.hot.weighted), round(math.log(trial.speedup), 4)
-            found.append(HintTrial(sight=seen[0], hints=hints * bool(advice.regalloc), counts=counts, gain=gain))
+            found.append(
+                HintTrial(
+                    sight=seen[0], hints=hints * bool(advice.regalloc), counts=counts, gain=gain
+                )
+            )
     if not found:
         return None
     workload, target = kernel.runner.workload, kernel.runner.target
