@@ -20,6 +20,7 @@ from rlens_tvm.policy.checkpoint import read_checkpoint
 from rlens_tvm.policy.measurements import read_measurements
 from rlens_tvm.programs import judging
 from rlens_tvm.programs.counting import take_profile
+from rlens_tvm.programs.drafts import Drafts
 from rlens_tvm.programs.hints_file import read_hints
 from rlens_tvm.programs.project import Project
 from rlens_tvm.programs.runner import ProgramRunner
@@ -78,6 +79,10 @@ def plant(monkeypatch, gains):
 @pytest.mark.long
 def test_planted_gains_add_up_and_a_clean_build_elsewhere_has_them(demo, tmp_path, monkeypatch):
     plant(monkeypatch, {"['unroll']": 1.2, "'align_loops': 32": 1.1, "ext-tsp": 0.8})
+    moves, kinds = Drafts.moves, ("skip unroll", "align_loops 32", "enable-ext-tsp", "policy")
+    monkeypatch.setattr(
+        Drafts, "moves", lambda *given: [m for m in moves(*given) if m.kind.startswith(kinds)]
+    )
     succeed(demo, "make", "CC=gcc")  # what an earlier build left must not stand in for ours
     before = {path: path.read_bytes() for path in demo.iterdir()}
     options = {"trials": 16, "out": tmp_path / "out", "quiet": True}
@@ -99,8 +104,9 @@ def test_planted_gains_add_up_and_a_clean_build_elsewhere_has_them(demo, tmp_pat
     succeed(other, "make", "-B", f"CC={CC}")
     assert tuned != (other / "words.o").read_bytes()
 
+    trials = stored(tmp_path / "out/trials.db")
     (again,) = rlens_tvm.autotune(demo / "demo.toml", **options)
-    assert (again.functions, len(stored(tmp_path / "out/trials.db"))) == (result.functions, 16)
+    assert (again.functions, stored(tmp_path / "out/trials.db")) == (result.functions, trials)
     page = again._repr_html_()
     assert "skip unroll 1.200×" in page
     assert not any(word in page for word in ("Schedule", "schedule gain", "GFLOP", "library"))

@@ -5,6 +5,7 @@
 #include "evict.h"
 #include "listing.h"
 #include "program.h"
+#include "rounding.h"
 #include "switches.h"
 #include "unroll.h"
 
@@ -166,7 +167,6 @@ json::Object compile(Request R) {
     setOption("verify-machineinstrs", "true");
     setOption("verify-regalloc", "true");
   }
-  setFileOptions(R);
   if (R.AlignBranches && Triple(R.Triple).isX86())
     setOption("x86-branches-within-32B-boundaries", "true");
 
@@ -175,6 +175,8 @@ json::Object compile(Request R) {
   Context.setDiagnosticHandler(std::make_unique<WarningWatch>(R, Reply));
   std::unique_ptr<TargetMachine> Machine = createMachine(R);
   std::unique_ptr<Module> Source = parseModule(R, *Machine, Context);
+  if (!R.Options.empty() && (!R.Optimize || isExact(*Source)))
+    setFileOptions(R);
   // LLVM would optimise for size what did not run, but that may run on the next input.
   if (R.HotCount || Source->getProfileSummary(/*IsCS=*/false))
     setOption("pgso", "false");

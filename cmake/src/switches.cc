@@ -31,7 +31,13 @@ constexpr StringLiteral AllowedSwitches[] = {"pre-RA-sched",
                                              "x86-cmov-converter"};
 
 // Nor can these, which hold for a whole file.
-constexpr StringLiteral FileOptions[] = {"inline-threshold", "tail-dup-size",
+constexpr StringLiteral FileOptions[] = {"inline-threshold",
+                                         "inlinehint-threshold",
+                                         "unroll-threshold-aggressive",
+                                         "slp-threshold",
+                                         "force-precise-rotation-cost",
+                                         "tail-dup-size",
+                                         "tail-dup-placement-aggressive-threshold",
                                          "x86-pad-max-prefix-size"};
 
 struct SwitchPass final : FunctionPass, OptPassGate {

@@ -45,7 +45,9 @@ def distance(a: Properties, b: Properties) -> float:
     return sum(abs(x - y) / max(x, y) for x, y in zip(a[:-1], b[:-1], strict=True)) * 0.6
 
 
-def names_like(core: Core) -> list[str]:
-    """Its own, and those of other cores with the same properties."""
-    like = [name for name, known in _KNOWN.items() if known == _KNOWN.get(core.name)]
-    return like or [core.name]
+def names_like(core: Core) -> tuple[str, ...]:
+    """The CPUs for which whole files are best compiled as for this core. Only jumps part them."""
+    if not (own := _KNOWN.get(core.name)):
+        return (core.name,)
+    baselines = dict.fromkeys(("x86-64", "x86-64-v2", "x86-64-v3", "x86-64-v4"), _ANY_X86)
+    return tuple(name for name, p in (_KNOWN | baselines).items() if p.slow_jumps == own.slow_jumps)

@@ -17,6 +17,7 @@ from rlens_tvm.policy.move_model import (
     Features,
     MoveModel,
     features_of,
+    options_in,
 )
 
 PLACEMENT = 0.008  # what moving the code does to a program's time, which no error shows
@@ -71,17 +72,20 @@ def _fit(rows: Sequence[tuple[Features, MoveTrial]]) -> dict[str, list[float]]:
 
 
 def _for_whole_files(programs: Sequence[ProgramRecord]) -> dict[str, dict[str, Any]]:
-    """Nothing will time these, so they hold only for cores like the one that was measured."""
-    gains = defaultdict(list)
+    """Nothing will time these, so they must have gained over all programs, on cores like it."""
+    gains = defaultdict[tuple[str, ...], dict[str, list[float]]](lambda: defaultdict(list))
     for program in programs:
         for trial in (trial for trial in program.trials if not trial.functions):
-            gains[program.core, trial.kind].append(trial.gain)
-    chosen: dict[str, dict[str, Any]] = {}
-    for (core, kind), own in gains.items():
-        is_sure = len(own) >= FEWEST_PROGRAMS and np.mean(own) > SURE * stats.sem(own)
-        for fields in (chosen.setdefault(name, {}) for name in names_like(core) if is_sure):
-            if kind == ALIGN_BRANCHES:
-                fields["align_branches"] = True
-            else:
-                fields.setdefault("options", {}).update([kind.split("=", 1)])
+            gains[names_like(program.core)][trial.kind].append(trial.gain)
+    chosen = {}
+    for names, by_kind in gains.items():
+        tried = {kind: own for kind, own in by_kind.items() if len(own) >= FEWEST_PROGRAMS}
+        assured = {kind: np.mean(own) - SURE * stats.sem(own) for kind, own in tried.items()}
+        fields: dict[str, Any] = {}
+        if assured.pop(ALIGN_BRANCHES, 0) > 0:
+            fields["align_branches"] = True
+        # Two sets of options were never timed together.
+        if assured and assured[best := max(assured, key=assured.__getitem__)] > 0:
+            fields["options"] = options_in(best)
+        chosen |= dict.fromkeys(names, fields)
     return chosen

@@ -26,6 +26,11 @@ class Change(NamedTuple):
     function: Counts | None = None  # of one call, if it changes one
 
 
+def options_in(kind: str) -> dict[str, str]:
+    """A move that sets LLVM's options for whole files is named by them."""
+    return dict(word.split("=", 1) for word in kind.split() if "=" in word)
+
+
 def features_of(change: Change, core: Properties) -> Features:
     kind = change.kind
     if kind.startswith(_ABOUT_JUMPS) and not core.slow_jumps:

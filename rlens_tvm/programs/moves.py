@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from rlens_tvm.policy.move_model import ALIGN_BRANCHES
+from rlens_tvm.policy.move_model import ALIGN_BRANCHES, options_in
 from rlens_tvm.programs.counting import Key, Profile
 from rlens_tvm.programs.hints_file import FunctionHints, ProgramHints
 from rlens_tvm.programs.unit import Loop, Source
@@ -22,7 +22,13 @@ _SWITCHES = (
     *("enable-ext-tsp-block-placement=true", "next-use-spills=tight"),
 )
 _X86_SWITCHES = "x86-cmov-converter=false", "pre-RA-sched=list-ilp"
-_OPTIONS = "inline-threshold=600", "inline-threshold=1500", "tail-dup-size=6"
+# Each of these gains too little to be seen alone, and together they gain on most programs.
+_TOGETHER = (
+    "inline-threshold=450 inlinehint-threshold=800 unroll-threshold-aggressive=600 "
+    "force-precise-rotation-cost=true tail-dup-size=12 tail-dup-placement-aggressive-threshold=24 "
+    "slp-threshold=12"
+)
+_OPTIONS = _TOGETHER, "inline-threshold=1500"
 _X86_OPTIONS = ("x86-pad-max-prefix-size=5",)
 _VECTORISERS = {"slp", "vectorize"}
 
@@ -100,7 +106,7 @@ def for_whole_files(x86: bool) -> Iterator[Move]:
     if x86:
         yield Move((), ALIGN_BRANCHES, partial(_with_field, "align_branches", True), 1.0)
     for option in _OPTIONS + _X86_OPTIONS * x86:
-        yield Move((), option, partial(_with_option, option), 1.0)
+        yield Move((), option, partial(_with_options, options_in(option)), 1.0)
 
 
 def skipping(keys: tuple[Key, ...], name: str, share: float) -> Move:
@@ -150,9 +156,8 @@ def _with_field(field: str, value: Any, hints: Any) -> Any:
     return hints._replace(**{field: value})
 
 
-def _with_option(option: str, hints: ProgramHints) -> ProgramHints:
-    name, _, value = option.partition("=")
-    return hints._replace(options={**hints.options, name: value})
+def _with_options(options: dict[str, str], hints: ProgramHints) -> ProgramHints:
+    return hints._replace(options={**hints.options, **options})
 
 
 def _toggled(counts: str, hints: FunctionHints) -> FunctionHints:

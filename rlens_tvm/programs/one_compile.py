@@ -13,7 +13,8 @@ _STRAINED = 0.125
 def compile_with_policy(name: str, request: dict[str, Any]) -> Compiled:
     """`name` is "learned", or a policy file that has been checked."""
     models = read_header(SHIPPED if name.lower() == "learned" else name).get("models", {})
-    request = request | models.get("moves", {}).get("whole_files", {}).get(request["cpu"], {})
+    if request["flags"]["level"] > 1:  # -O1 asks for a quick compile
+        request = request | models.get("moves", {}).get("whole_files", {}).get(request["cpu"], {})
     compiled = compile_unit(request | {"optimize": True, "ask": ["bitcode"]})
     strained = [function for function, share in compiled.spilling.items() if share >= _STRAINED]
     if not strained:

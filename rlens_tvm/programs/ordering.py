@@ -5,7 +5,7 @@ import random
 from collections import defaultdict
 
 from rlens_tvm.ir.cores import properties_of
-from rlens_tvm.policy.move_model import ALIGN_BRANCHES, Change, MoveModel
+from rlens_tvm.policy.move_model import ALIGN_BRANCHES, Change, MoveModel, options_in
 from rlens_tvm.programs.counting import Key
 from rlens_tvm.programs.drafts import Drafts, counts_of
 from rlens_tvm.programs.moves import POLICY, Move
@@ -39,7 +39,7 @@ class Guided(Order):
         core, counted = drafts.core, drafts.compile(drafts.profile.hints)
         files = {key[0]: unit for key, unit in drafts.units.items()}
         fields = model.whole_files.get(core.name, {})
-        sure = {f"{name}={value}" for name, value in fields.get("options", {}).items()}
+        sure = {move.kind for move in moves if options_in(move.kind) == fields.get("options")}
         sure |= {ALIGN_BRANCHES} if fields.get("align_branches") else set()
 
         def worth(move: Move) -> float:

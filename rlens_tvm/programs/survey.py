@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 
 from rlens_tvm.farm.commands import Files
+from rlens_tvm.ir.cores import properties_of
 from rlens_tvm.ir.report import Counts
 from rlens_tvm.ir.timing import Clock, Failure, Round, Timing
 from rlens_tvm.policy.measurements import MoveTrial, ProgramRecord, rounded
@@ -18,15 +19,14 @@ from rlens_tvm.programs.moves import Move
 from rlens_tvm.programs.runner import CORES, ProgramRunner
 from rlens_tvm.programs.unit import Compiled, Refused
 
-SECONDS = 0.5  # of timing at each placement
-PLACEMENTS = 3  # for a change to whole files, which moves all the code
+SECONDS = 0.5  # of timing, for a change to one function
 SKIPS_WITHOUT_COUNTS = 4
 
 
 class Survey:
     def __init__(self, runner: ProgramRunner) -> None:
         self._runner, self._drafts = runner, Drafts(runner)
-        self._link = lru_cache(2 * PLACEMENTS)(self._linked)
+        self._link = lru_cache(2 * len(judging.PADDINGS))(self._linked)
         self._builds: dict[str, Mapping[str, Compiled]] = {}
 
     def record(self, seconds: float, seed: int) -> ProgramRecord:
@@ -36,8 +36,9 @@ class Survey:
     def _trials(self, seconds: float, seed: int) -> Iterator[MoveTrial]:
         """First all that one compile could choose, and then the search's moves for `seconds`."""
         drafts, draw = self._drafts, random.Random(seed)
-        counted = drafts.profile.hints._replace(align_branches=drafts.is_x86)
-        bare = drafts.bare._replace(align_branches=drafts.is_x86)
+        aligned = properties_of(drafts.core).slow_jumps  # or the jumps' luck would hide the rest
+        counted = drafts.profile.hints._replace(align_branches=aligned)
+        bare = drafts.bare._replace(align_branches=aligned)
         whole = list(moves.for_whole_files(drafts.is_x86))
         yield from self._each([m for m in whole if m.kind == ALIGN_BRANCHES], drafts.bare)
         every = tuple(function.key for function in bare.function)
@@ -90,8 +91,10 @@ class Survey:
         if code_of(after) == code_of(before):
             return trial.model_copy(update={"tie": True})
         self._builds[code_of(before)], rounds = before, list[Round]()
-        pairs = 2 * max(1, round(SECONDS / (4 * self._runner.seconds)))
-        for padding in judging.PADDINGS[: PLACEMENTS if move.share == 1 else 1]:
+        # One compile may make a change to whole files untimed, so it is timed as the finals are.
+        paddings = judging.PADDINGS[:1] if move.keys else judging.PADDINGS
+        pairs = 2 * max(1, round(SECONDS / (4 * self._runner.seconds * len(paddings))))
+        for padding in paddings:
             files = self._runner.link(after, padding), self._link(code_of(before), padding)
             if isinstance(timing := self._runner.time(*files, pairs), Failure):
                 raise Refused(timing.reason)

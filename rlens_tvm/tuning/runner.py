@@ -69,7 +69,9 @@ class Runner(CandidateBuilder):
     def __init__(
         self, builder: Builder, harness: Harness, workload: Workload, target: Target, seed: int
     ) -> None:
-        super().__init__(builder, workload, target, core_of(harness.pool.device.cpu))
+        device = harness.pool.device
+        core = core_of(device.cpu) if device.arch == target.arch else ""
+        super().__init__(builder, workload, target, core)
         self.pool, self._harness, self._seed = harness.pool, harness, seed
         self._digests: dict[str, str | Failure] = {}
         self._timings = itertools.count(seed)

@@ -91,7 +91,8 @@ def train_each(
     entries, start = read_entries(sources), _starting_policy(reward, options)
     plays = bool(options.n and entries)
     if not (plays or options.learn_from or options.survey):
-        raise InputError("give a workload to train on, or measurements with --from")
+        cause = "-n should be 1 or more" if entries else "give a workload to train on"
+        raise InputError(f"{cause}, unless there are measurements: --from, or --survey")
     earlier = gather(options.learn_from, entries, options)
     own = survey_programs(entries, options)
     settings = {"reward": reward.name, "start": start and start.fingerprint}
