@@ -16,7 +16,9 @@ from rlens_tvm.backends.llc import Llc
 from rlens_tvm.ir.report import Report
 from rlens_tvm.ir.target import Target
 from rlens_tvm.policy.actions import SWITCHES
+from rlens_tvm.policy.move_model import options_in
 from rlens_tvm.programs.jobs import as_ours, list_jobs
+from rlens_tvm.programs.moves import for_whole_files
 from rlens_tvm.programs.unit import compile_unit, encode
 from rlens_tvm.support.toolchain import HOST, clang
 
@@ -162,8 +164,8 @@ def compare(seed, folder, llc, cpu="native", patience=1):
         given |= advice_for(source, draw) | ({"counts": []} if draw.random() < 0.5 else {})
         if seed % 4 == 2:
             given["switches"]["next-use-spills"] = draw.choice(["tight", "loose", "clean"])
-    if draw.random() < 0.3:
-        request["options"] = {"inline-threshold": "1500", "tail-dup-size": "6"}
+    if draw.random() < 0.5:
+        request["options"] = options_in(draw.choice(list(for_whole_files(x86=False))).kind)
     target = Target(HOST, request["cpu"])
     optimized = compile_unit(request | {"ask": ["bitcode"]})
     back_end = ours.request | {"bitcode": optimized.bitcode, "ask": ["regalloc"]}

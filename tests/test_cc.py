@@ -157,12 +157,20 @@ def test_the_policy_hints_a_spilling_tile_unless_it_is_switched_off(tmp_path):
     assert "RLENS_POLICY 'lerned'" in call(tmp_path, *words, "x", RLENS_POLICY="lerned").stderr
 
 
-def test_one_compile_moves_jumps_only_for_a_core_that_is_slowed_by_them(demo):
-    def is_stock(cpu):
-        request = request_for(demo / "words.c", f"-march={cpu}")
-        return compile_with_policy("learned", request).code == compile_unit(request).code
+def test_one_compile_suits_the_core_and_leaves_loose_code_alone(tmp_path):
+    def code(policy, *flags, pragma=""):
+        (path := tmp_path / "f.c").write_text(
+            "void f(float *restrict a, float *b) { a[0] += b[0], a[1] += b[1]; }\n"
+            f"float g(float *a) {{\n{pragma}\nreturn a[0] + a[1] + a[2]; }}"
+        )
+        request = request_for(path, *flags)
+        done = compile_with_policy("learned", request) if policy is None else None
+        return (done or compile_unit(request | policy)).code
 
-    assert [is_stock(cpu) for cpu in ("cascadelake", "znver4", "x86-64-v3")] == [False, True, True]
+    assert code(None, "-march=cascadelake") == code({"align_branches": True}, "-march=cascadelake")
+    assert code(None, "-march=znver5") != code({}, "-march=znver5")
+    loose = {"pragma": "#pragma clang fp reassociate(on)"}
+    assert code(None, "-march=znver5", **loose) == code({}, "-march=znver5", **loose)
 
 
 def test_with_no_advice_the_code_is_stock_llvms(demo):

@@ -5,12 +5,13 @@ from typing import NamedTuple
 import numpy as np
 
 from rlens_tvm.ir.cores import distance, properties_of
-from rlens_tvm.ir.report import Report
+from rlens_tvm.ir.report import Counts, Report
 from rlens_tvm.policy import network
 from rlens_tvm.policy.checkpoint import Checkpoint
 from rlens_tvm.policy.observation import code_features
 from rlens_tvm.policy.time_model import TimeModel
 
+CAUTION = 0.6  # expected errors, by which a gain must be above 0
 PRICES_CAUTION = 1.5  # prices know nothing of the CPU, or of code unlike what they have met
 
 
@@ -35,6 +36,15 @@ class RewardModel:
             return Guess(reward, error, reward - PRICES_CAUTION * error)
         core = properties_of(stock.core)
         model = min(self._times, key=lambda model: distance(model.core, core))
-        found = model.predict(np.array([stock.weighted]), np.array([now.weighted]), core)
-        reward, error = (float(each[0]) for each in found)
-        return Guess(reward, error, reward - error)
+        codes = np.array([now.weighted, _no_shorter(now.weighted, stock.weighted)])
+        (reward, plain), (error, _) = model.predict(np.array([stock.weighted] * 2), codes, core)
+        # Cores shorten chains in ways that LLVM's model lacks, so some gain must lie elsewhere.
+        is_backed = bool(plain > CAUTION / 2 * error)
+        return Guess(float(reward), float(error), float(reward - CAUTION * error) * is_backed)
+
+
+def _no_shorter(now: Counts, stock: Counts) -> Counts:
+    """As if its longest chain of dependences were at least stock's."""
+    latency = max(now.latency, stock.latency)
+    longer = max(latency, now.throughput) - max(now.latency, now.throughput)
+    return now._replace(latency=latency, cycles=now.cycles + longer)
