@@ -1,9 +1,9 @@
 """Tunes six workloads with TVM's own MetaSchedule, and leaves its work directory for `tune`.
 
-python docs/metaschedule.py FOLDER [TRIALS [NAME...]]
+python docs/metaschedule.py FOLDER [--trials N] [--cpu CPU] [--only NAME...]
 """
 
-import sys
+import argparse
 
 import tvm
 from tvm import te, topi
@@ -31,11 +31,10 @@ def build(module, target, _):
     return tvm.tirx.build(strip(module), target)
 
 
-def main(folder, trials="64", *names):
-    cpu = tvm.target.codegen.llvm_get_system_cpu()
+def main(folder, trials, cpu, only):
     target = tvm.target.Target({"kind": "llvm", "mcpu": cpu, "num-cores": 1})
     builder = meta_schedule.builder.LocalBuilder(f_build=build, timeout_sec=60)
-    for name in names or WORKLOADS:
+    for name in only:
         compute, *shapes = WORKLOADS[name]
         inputs = [te.placeholder(shape) for shape in shapes]
         function = te.create_prim_func([*inputs, compute(*inputs)])
@@ -44,7 +43,7 @@ def main(folder, trials="64", *names):
                 function,
                 target,
                 folder,
-                int(trials),
+                trials,
                 num_trials_per_iter=32,
                 builder=builder,
                 seed=1,
@@ -52,4 +51,9 @@ def main(folder, trials="64", *names):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder")
+    parser.add_argument("--trials", type=int, default=64)
+    parser.add_argument("--cpu", default=tvm.target.codegen.llvm_get_system_cpu())
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    main(**vars(parser.parse_args()))
