@@ -209,7 +209,7 @@ def test_only_a_steady_gain_passes():
 def test_train_and_evaluate_take_a_program(demo, monkeypatch):
     flags = {"n": 1, "b": 4, "survey": 0.1, "out": demo.parent, "quiet": True}
     monkeypatch.setattr("rlens_tvm.programs.survey.SECONDS", 0)
-    monkeypatch.setattr("rlens_tvm.programs.survey.PLACEMENTS", 1)
+    monkeypatch.setattr(judging, "PADDINGS", (0,))
     (policy,) = rlens_tvm.train_policy(demo / "demo.toml", **flags)
     (surveyed,) = read_measurements(demo.parent / "policy/measurements.json.xz").programs
     assert {trial.counted for trial in surveyed.trials} == {False, True}

@@ -19,7 +19,7 @@ from rlens_tvm.views.progress import counted
 
 
 def gather(
-    paths: Sequence[Path], entries: Sequence[Entry], options: TrainingOptions
+    paths: Sequence[Path], entries: Sequence[Entry], options: TrainingOptions, quiet: bool
 ) -> Measurements:
     """Each path is a measurement file, a folder of them, or a store."""
     parts = []
@@ -29,7 +29,7 @@ def gather(
         elif path.suffix.lower() == ".xz":
             part = read_measurements(path)
         else:
-            part = _from_store(path, entries, options)
+            part = _from_store(path, entries, options, quiet)
         if not (part.kernels or part.programs):
             raise InputError(
                 f"--from {quote(path)} holds no timed hints that this release can build again; "
@@ -39,7 +39,9 @@ def gather(
     return joined(parts)
 
 
-def survey_programs(entries: Sequence[Entry], options: TrainingOptions) -> Measurements:
+def survey_programs(
+    entries: Sequence[Entry], options: TrainingOptions, quiet: bool
+) -> Measurements:
     """What the run has surveyed so far, and with --survey the programs that are still to do."""
     path, programs = _own_file(options), [e for e in entries if isinstance(e.workload, Program)]
     if options.survey and not programs:
@@ -49,7 +51,7 @@ def survey_programs(entries: Sequence[Entry], options: TrainingOptions) -> Measu
         prepare_folder(path.parent)
         with open_tasks(programs, on_key) as (_, pool, tasks):
             require_real(pool.device, "measurements")
-            for task in counted(tasks, "programs"):
+            for task in counted(tasks, "programs", quiet=quiet):
                 if (str(task.workload), pool.device.cpu) in {(p.name, p.cpu) for p in own.programs}:
                     continue
                 with open_program(task, on_key, pool) as runner:
@@ -59,19 +61,22 @@ def survey_programs(entries: Sequence[Entry], options: TrainingOptions) -> Measu
 
 
 def with_own_trials(
-    own: Measurements, entries: Sequence[Entry], options: TrainingOptions
+    own: Measurements, entries: Sequence[Entry], options: TrainingOptions, quiet: bool
 ) -> Measurements:
     """Adds the trials in the run's store, and writes all to the run's measurement file."""
-    (whole := joined([own, _from_store(options.store, entries, options)])).save(_own_file(options))
+    whole = joined([own, _from_store(options.store, entries, options, quiet)])
+    whole.save(_own_file(options))
     return whole
 
 
-def _from_store(path: Path, entries: Sequence[Entry], options: TrainingOptions) -> Measurements:
+def _from_store(
+    path: Path, entries: Sequence[Entry], options: TrainingOptions, quiet: bool
+) -> Measurements:
     with (
         closing(Store(path, read_only=True)) as store,
         closing(Builder(options.timeout)) as builder,
     ):
-        return Measurements(kernels=list(recall(store, entries, builder)))
+        return Measurements(kernels=list(recall(store, entries, builder, quiet)))
 
 
 def _own_file(options: TrainingOptions) -> Path:

@@ -30,7 +30,9 @@ from rlens_tvm.tuning.store import Store
 from rlens_tvm.views.progress import counted
 
 
-def recall(store: Store, entries: Sequence[Entry], builder: Builder) -> Iterator[KernelRecord]:
+def recall(
+    store: Store, entries: Sequence[Entry], builder: Builder, quiet: bool
+) -> Iterator[KernelRecord]:
     """A spec names its own code. A user's file is found only if one of `entries` names it."""
     trials = defaultdict[tuple[str, str, str, str, Schedule], list[Trial]](list)
     for run in store.runs():
@@ -38,7 +40,8 @@ def recall(store: Store, entries: Sequence[Entry], builder: Builder) -> Iterator
         for trial in run.trials:
             if trial.hints and isinstance(trial.outcome, Timing):
                 trials[(*place, run.key.cpu, trial.schedule)].append(trial)
-    for (name, fingerprint, fields, cpu, schedule), own in counted([*trials.items()], "kernels"):
+    kernels = counted([*trials.items()], "kernels", quiet=quiet)
+    for (name, fingerprint, fields, cpu, schedule), own in kernels:
         if (target := Target.from_fields(json.loads(fields))).gpu:
             continue
         for entry in _entries_for(name, fingerprint, target, entries, builder):

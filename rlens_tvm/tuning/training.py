@@ -78,14 +78,14 @@ def train_policy(
     After Ctrl-C, the same call goes on from the last finished iteration.
     """
     with interruptible():
-        for figures in train_each(as_sources(config), find_reward(reward), options):
+        for figures in train_each(as_sources(config), find_reward(reward), options, quiet=quiet):
             if not quiet:
                 print_iteration(figures)
     return [folder / POLICY for folder in options.folders.values()]
 
 
 def train_each(
-    sources: Sequence[Source], reward: Reward, options: TrainingOptions
+    sources: Sequence[Source], reward: Reward, options: TrainingOptions, *, quiet: bool = False
 ) -> Iterator[dict[str, Any]]:
     """Yields the figures of every iteration that was still to do."""
     entries, start = read_entries(sources), _starting_policy(reward, options)
@@ -93,8 +93,8 @@ def train_each(
     if not (plays or options.learn_from or options.survey):
         cause = "-n should be 1 or more" if entries else "give a workload to train on"
         raise InputError(f"{cause}, unless there are measurements: --from, or --survey")
-    earlier = gather(options.learn_from, entries, options)
-    own = survey_programs(entries, options)
+    earlier = gather(options.learn_from, entries, options, quiet)
+    own = survey_programs(entries, options, quiet)
     settings = {"reward": reward.name, "start": start and start.fingerprint}
     settings["earlier_measurements"] = earlier.fingerprint if earlier.kernels else None
 
@@ -106,7 +106,7 @@ def train_each(
 
     if plays:
         yield from _play(entries, reward, options, settings, first)
-        own = with_own_trials(own, entries, options) if reward.timed else own
+        own = with_own_trials(own, entries, options, quiet) if reward.timed else own
     for seed, folder in options.folders.items():
         prepare_folder(folder)
         if plays:

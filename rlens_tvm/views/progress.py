@@ -11,7 +11,9 @@ from rich.table import Column
 T = TypeVar("T")
 
 
-def counted(items: Sequence[T], title: str) -> Iterable[T]:
+def counted(items: Sequence[T], title: str, *, quiet: bool = False) -> Iterable[T]:
+    if quiet:
+        return items
     return track(items, title, auto_refresh=False, console=Console(stderr=True))
 
 
