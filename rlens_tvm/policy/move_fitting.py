@@ -77,7 +77,7 @@ def _for_whole_files(programs: Sequence[ProgramRecord]) -> dict[str, dict[str, A
     for program in programs:
         for trial in (trial for trial in program.trials if not trial.functions):
             gains[names_like(program.core)][trial.kind].append(trial.gain)
-    chosen = {}
+    chosen: dict[str, dict[str, Any]] = {}
     for names, by_kind in gains.items():
         tried = {kind: own for kind, own in by_kind.items() if len(own) >= FEWEST_PROGRAMS}
         assured = {kind: np.mean(own) - SURE * stats.sem(own) for kind, own in tried.items()}
