@@ -53,7 +53,7 @@ def print_results(results: Sequence[Result]) -> None:
         status = "" if result.status == "ok" else f", {result.status.replace('_', ' ')}"
         tried = f"{result.trials} trials on {result.device['key']} ({chip(result)}){status}"
         lines = [None if result.candidates else tried]
-        lines += [result.schedule if is_tensor_code(result) else None]
+        lines += [result.schedule if is_tensor_code(result) and result.schedule != "own:" else None]
         lines += [result.artifact or result.hints_file]
         if result.measured and "per_thread" in result.registers:
             lines += [
