@@ -2,6 +2,7 @@
 
 import json
 import lzma
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -23,6 +24,7 @@ from rlens_tvm.policy.measurements import (
 )
 from rlens_tvm.policy.move_fitting import fit_move_model
 from rlens_tvm.policy.move_model import Change
+from rlens_tvm.policy.reward_model import RewardModel
 from rlens_tvm.policy.time_fitting import fit_time_model
 from rlens_tvm.policy.time_model import TimeModel
 
@@ -56,6 +58,16 @@ def test_a_spill_on_a_carried_chain_is_a_loss_though_the_counts_fall(shipped):
     stock = tile(copies=6, spills=2)
     assert predicted(shipped, stock, tile(spills=2))[0] > 0
     assert predicted(shipped, stock, tile(spills=2, chain=30))[0] < 0
+
+
+def test_a_shorter_chain_is_trusted_only_if_the_code_is_shorter_too():
+    def report(counts):
+        return SimpleNamespace(weighted=counts, core=Core("znver3", 6, 256, 4))
+
+    model, stock = RewardModel(read_checkpoint(SHIPPED)), report(tile(4, 3, chain=24))
+    moved, removed = (model.predict(stock, report(tile(n, 3, chain=14))) for n in (4, 0))
+    assert moved.reward > 3 * moved.error
+    assert moved.assured == 0 < removed.assured
 
 
 def test_doubt_grows_on_another_core_and_on_strange_code(shipped):

@@ -12,6 +12,7 @@ from rlens_tvm.policy.observation import code_features
 from rlens_tvm.policy.time_model import TimeModel
 
 CAUTION = 0.6  # expected errors, by which a gain must be above 0
+CHAIN_CAUTION, SHORTER = 1.5, 0.95
 PRICES_CAUTION = 1.5  # prices know nothing of the CPU, or of code unlike what they have met
 
 
@@ -38,9 +39,15 @@ class RewardModel:
         model = min(self._times, key=lambda model: distance(model.core, core))
         codes = np.array([now.weighted, _no_shorter(now.weighted, stock.weighted)])
         (reward, plain), (error, _) = model.predict(np.array([stock.weighted] * 2), codes, core)
-        # Cores shorten chains in ways that LLVM's model lacks, so some gain must lie elsewhere.
-        is_backed = bool(plain > CAUTION / 2 * error)
-        return Guess(float(reward), float(error), float(reward - CAUTION * error) * is_backed)
+        # Cores shorten chains in ways that LLVM's model lacks. A gain that lies only in a chain is
+        # believed if instructions were taken out of it, and not if they were just moved.
+        if plain > CAUTION / 2 * error:
+            assured = reward - CAUTION * error
+        elif now.weighted.instructions < SHORTER * stock.weighted.instructions:
+            assured = reward - CHAIN_CAUTION * error
+        else:
+            assured = 0
+        return Guess(float(reward), float(error), float(assured))
 
 
 def _no_shorter(now: Counts, stock: Counts) -> Counts:
