@@ -12,7 +12,8 @@ from rlens_tvm.policy.observation import code_features
 from rlens_tvm.policy.time_model import TimeModel
 
 CAUTION = 0.6  # expected errors, by which a gain must be above 0
-CHAIN_CAUTION, SHORTER = 1.5, 0.95
+CHAIN_CAUTION = 1.5  # the same, for a gain that lies only in a chain of dependences
+SHORTER = 0.95  # the share of stock's instructions that such code must be under
 PRICES_CAUTION = 1.5  # prices know nothing of the CPU, or of code unlike what they have met
 
 
