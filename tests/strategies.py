@@ -5,31 +5,38 @@ from hypothesis import strategies as st
 from rlens_tvm.backends.catalog import FAMILIES
 from rlens_tvm.ops.operators import parse_workload
 
-SMALL_KNOBS = {"mr": 9, "nv": 3, "kc": 40, "mc": 30, "nc": 70, "band": 5, "unroll": 4}
+SMALL_KNOBS = {"mr": 9, "nv": 3, "kc": 40, "mc": 30, "nc": 70, "band": 5, "split": 3, "unroll": 4}
 SMALL_KNOBS |= {"tm": 8, "tn": 8, "ty": 8, "tx": 8, "bk": 16, "stages": 3}
 SMALL_KNOBS |= dict.fromkeys(("wm", "wn", "wy", "wx", "wk"), 2)
+FLOATS, IEEE, INT8 = ("float32", "float16", "bfloat16"), ("float32", "float16"), ("int8",)
 _RESIDUAL = st.sampled_from(["", "", ",residual=1"])
 
 
 @st.composite
-def _common(draw):
-    types = st.sampled_from(["float32", "float16"])
-    act = draw(st.sampled_from(["none", "relu", "relu6", "gelu"]))
-    bias, const = draw(st.integers(0, 1)), draw(st.integers(0, 1))
-    return f"dtype={draw(types)},out={draw(types)},bias={bias},act={act},const={const}"
+def _common(draw, types, residual):
+    def some(*names):
+        return "".join(f",{name}={draw(st.integers(0, 1))}" for name in names)
+
+    dtype, acts = draw(st.sampled_from(types)), ["none", "relu", "relu6", "gelu", "silu"]
+    if dtype != "int8":
+        out, more = draw(st.sampled_from(IEEE if types == IEEE else FLOATS)), ""
+    else:
+        out = draw(st.sampled_from(["int32", "int32", "float32", "int8", "uint8"]))
+        more = f",a={draw(st.sampled_from(['int8', 'uint8']))}{some('zero_a', 'zero_b')}"
+        acts = acts if out == "float32" else acts[:2]
+    more += some("zero_out") if "int8" in out else draw(_RESIDUAL) * residual
+    return f"dtype={dtype},out={out},act={draw(st.sampled_from(acts))}{some('bias', 'const')}{more}"
 
 
 @st.composite
-def matmuls(draw):
+def matmuls(draw, types=FLOATS):
     m, n, k = (draw(st.sampled_from([1, 2, 3, 4, 7, 16, 17, 31, 48, 53, 83])) for _ in range(3))
     batch, ta, tb = draw(st.integers(1, 3)), draw(st.integers(0, 1)), draw(st.integers(0, 1))
-    return (
-        f"matmul:M={m},N={n},K={k},batch={batch},ta={ta},tb={tb},{draw(_common())}{draw(_RESIDUAL)}"
-    )
+    return f"matmul:M={m},N={n},K={k},batch={batch},ta={ta},tb={tb},{draw(_common(types, True))}"
 
 
 @st.composite
-def convs(draw, kind):
+def convs(draw, kind, types=FLOATS):
     def pair(low, high):
         return draw(st.integers(low, high)), draw(st.integers(low, high))
 
@@ -49,11 +56,11 @@ def convs(draw, kind):
     )
     shape = {"stride": stride, "pad": pad, "dilation": dilation}
     shape["trail"] = (0, 0) if kind == "pointwise" else pair(0, 1)
-    residual = draw(_RESIDUAL) if layout == "nhwc" else ""
+    common = draw(_common(types, layout == "nhwc"))
     return (
         f"conv2d:N={draw(st.integers(1, 2))},C={c * groups},H={h},W={w},K={k * groups},"
         f"R={size[0]},S={size[1]},{','.join(f'{name}={a}x{b}' for name, (a, b) in shape.items())},"
-        f"groups={groups},layout={layout},{draw(_common())}{residual}"
+        f"groups={groups},layout={layout},{common}"
     )
 
 
@@ -64,6 +71,15 @@ def softmaxes():
         st.integers(1, 150),
         st.integers(0, 1),
     )
+
+
+@st.composite
+def attentions(draw):
+    t, s = (draw(st.sampled_from([1, 2, 5, 16, 17, 40, 67])) for _ in range(2))
+    d, groups = draw(st.sampled_from([1, 3, 8, 20, 32, 35])), draw(st.integers(1, 2))
+    heads = f"B={draw(st.integers(1, 2))},H={groups * draw(st.integers(1, 3))},G={groups}"
+    flags = f"causal={draw(st.integers(0, 1))},mask={draw(st.integers(0, 1))}"
+    return f"attention:{heads},T={t},S={s},D={d},{flags}"
 
 
 @st.composite
@@ -86,4 +102,15 @@ FAMILY_CASES = {
     "winograd": scheduled(convs("winograd"), "winograd"),
     "dot": scheduled(matmuls(), "dot"),
     "softmax": scheduled(softmaxes(), "rows"),
+    "flash": scheduled(attentions(), "flash"),
+    "decode": scheduled(attentions(), "decode"),
+    "int8 depthwise": scheduled(convs("depthwise", INT8), "depthwise"),
+    "int8 gemm": scheduled(matmuls(INT8) | convs("pointwise", INT8), "narrow_gemm"),
+    "int8 direct": scheduled(convs("any", INT8), "narrow_direct"),
 }
+
+
+def word_cases(dtype):
+    """For the families that use dot-product instructions."""
+    gemm = scheduled(matmuls((dtype,)), "narrow_gemm")
+    return gemm | scheduled(convs("any", (dtype,)), "narrow_direct")

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import torch
 
@@ -20,8 +21,10 @@ from rlens_tvm.backends.cpu.targets import describe
 from rlens_tvm.farm.harness import Harness
 from rlens_tvm.farm.pool import Pool
 from rlens_tvm.ir.target import Device, Target
+from rlens_tvm.ops.attention import Attention
 from rlens_tvm.ops.matmul import Matmul
 from rlens_tvm.ops.operators import parse_workload
+from rlens_tvm.ops.reference import expect
 from rlens_tvm.ops.softmax import Softmax
 from rlens_tvm.runtime.kernel import Kernel
 from rlens_tvm.tuning.config import Entry
@@ -53,6 +56,9 @@ class Workshop:
     def isa(self, name):
         return describe(Target(*CPUS[name]), self.builder.llc)
 
+    def cpu(self, name, arch="x86_64"):
+        return describe(Target(arch, name), self.builder.llc)
+
     @property
     def runnable(self):
         """This machine's own target, and each plainer one that it can run."""
@@ -73,8 +79,11 @@ class Workshop:
             library.write_bytes(built.binary.library)
         return Kernel(spec, parse_workload(spec).tensors, library, built.binary.layout, threads)
 
+    def build(self, spec, schedule=None, target=None):
+        return self.builder.emit(self.lower(spec, schedule, target))
+
     def kernel(self, spec, schedule=None, target=None, threads=1):
-        return self.load(spec, self.builder.emit(self.lower(spec, schedule, target)), threads)
+        return self.load(spec, self.build(spec, schedule, target), threads)
 
     def harness(self, spec, threads=1, timeout=30):
         return Harness(self.pool, parse_workload(spec), threads, timeout)
@@ -114,37 +123,77 @@ def corpus(part):
 
 
 def random_inputs(spec, seed=0):
-    random = np.random.default_rng(seed)
-    tensors = parse_workload(spec).tensors[:-1]
-    return [random.uniform(-1, 1, tensor.shape).astype(tensor.dtype) for tensor in tensors]
+    """Integers take any value, and one in four is an extreme. bfloat16 is ml_dtypes's."""
+    random, workload = np.random.default_rng(seed), parse_workload(spec)
+
+    def draw(number, tensor):
+        if number in workload.given:
+            return workload.given[number]
+        if tensor.dtype.is_float:
+            dtype = ml_dtypes.bfloat16 if tensor.dtype == "bfloat16" else tensor.dtype
+            return random.uniform(-1, 1, tensor.shape).astype(dtype)
+        low, high = {"int8": (-128, 127), "uint8": (0, 255), "int32": (-9999, 9999)}[tensor.dtype]
+        values = random.integers(low - 40, high + 40, tensor.shape, endpoint=True)
+        return values.clip(low, high).astype(tensor.dtype)
+
+    return [draw(*pair) for pair in enumerate(workload.tensors[:-1])]
 
 
 def torch_answer(spec, inputs):
-    """The whole output in float64, by torch and by none of our code."""
-    w = parse_workload(spec)
+    """The whole output in float64, before any rounding, by torch and by none of our code."""
+    w, named = parse_workload(spec), {}
+    for tensor, array in zip(w.tensors, inputs, strict=False):
+        array = array.view(ml_dtypes.bfloat16) if tensor.dtype == "bfloat16" else array
+        named[tensor.name] = torch.from_numpy(array.astype(np.float64))
+    x, *others = named.values()
     if isinstance(w, Softmax) and w.backward:
-        y, dy = (torch.from_numpy(array).double() for array in inputs)
-        return torch._softmax_backward_data(dy, y, -1, y.dtype).numpy()
+        return torch._softmax_backward_data(others[0], x, -1, x.dtype).numpy()
     if isinstance(w, Softmax):
-        return torch.softmax(torch.from_numpy(inputs[0]).double(), -1).numpy()
-    x, weights, *bias = (torch.from_numpy(array.astype(np.float64)) for array in inputs)
-    residual = bias.pop() if w.residual else 0
+        return torch.softmax(x, -1).numpy()
+    if isinstance(w, Attention):
+        return torch_attention(w, x, *others).numpy()
+    x, weights, zero_b = x - named.get("zero_a", 0), others[0], named.get("zero_b", torch.zeros(1))
     if isinstance(w, Matmul):
-        out = (x.mT if w.ta else x) @ (weights.mT if w.tb else weights) + (bias[0] if bias else 0)
+        out = (x.mT if w.ta else x) @ ((weights.mT if w.tb else weights) - zero_b)
     else:
         x = x.permute(0, 3, 1, 2) if w.layout == "nhwc" else x
-        x = torch.nn.functional.pad(x, (0, w.trail[1], 0, w.trail[0]))
-        out = torch.conv2d(x, weights, *bias or [None], w.stride, w.pad, w.dilation, w.groups)
-        out = out.permute(0, 2, 3, 1) if w.layout == "nhwc" else out
-    activate = torch.clone if w.act == "none" else getattr(torch.nn.functional, w.act)
-    return activate(out + residual).numpy()
+        x, weights = (
+            torch.nn.functional.pad(x, (0, w.trail[1], 0, w.trail[0])),
+            weights - zero_b.view(-1, 1, 1, 1),
+        )
+        out = torch.conv2d(x, weights, None, w.stride, w.pad, w.dilation, w.groups).movedim(1, -1)
+    bias, scale, requantizes = (
+        named.get("bias", 0),
+        named.get("scale", 1),
+        w.out in ("int8", "uint8"),
+    )
+    out = ((out + bias) * scale if requantizes else out * scale + bias) + named.get("residual", 0)
+    out = out if w.act == "none" else getattr(torch.nn.functional, w.act)(out)
+    if requantizes:
+        out = (out + named.get("zero_out", 0)).clip(np.iinfo(w.out).min, np.iinfo(w.out).max)
+    return (out.movedim(-1, 1) if getattr(w, "layout", "") == "nchw" else out).numpy()
+
+
+def torch_attention(w, q, k, v, mask=0):
+    hidden = torch.full((w.T, w.S), -np.inf if w.causal else 0, dtype=q.dtype).triu(w.S - w.T + 1)
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, hidden + mask, enable_gqa=True)
 
 
 def assert_computes(spec, kernel, atol=5e-5):
-    inputs = random_inputs(spec)
-    got = kernel(*inputs)
-    rtol = 1e-3 if got.dtype == np.float16 else 1e-5
+    inputs, out = random_inputs(spec), parse_workload(spec).tensors[-1].dtype
+    got = kernel(*inputs).view(ml_dtypes.bfloat16 if out == "bfloat16" else out).astype(np.float64)
+    rtol = {"float32": 1e-5, "float16": 1e-3, "bfloat16": 4e-3}.get(out, 0)
+    atol = {"int32": 0, "int8": 0.5001, "uint8": 0.5001}.get(out, atol)
     np.testing.assert_allclose(got, torch_answer(spec, inputs), rtol=rtol, atol=atol)
+
+
+def assert_right_and_in_bounds(shop, spec, built, threads=1):
+    # On the device first: there a stray access fails this test and not the whole process.
+    expected, slack = expect(parse_workload(spec), 3), built.lowered.slack
+    digest = shop.harness(spec, threads).check(built.binary, expected, slack)
+    assert isinstance(digest, str), digest
+    if shop.device.is_this_machine and not shop.device.emulated:
+        assert_computes(spec, shop.load(spec, built, threads), atol=5e-5 * slack)
 
 
 def run_command(name, folder, *arguments, **options):

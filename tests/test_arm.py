@@ -12,14 +12,25 @@ import pytest
 from farms import DEVICES, Farm, kernel
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from strategies import FAMILY_CASES
-from support import ROOT, corpus, json_lines, refusal, run_command, run_tune, stored
+from strategies import FAMILY_CASES, word_cases
+from support import (
+    ROOT,
+    assert_right_and_in_bounds,
+    corpus,
+    json_lines,
+    refusal,
+    run_command,
+    run_tune,
+    stored,
+)
 
 import rlens_tvm
 from rlens_tvm import InputError
 from rlens_tvm.backends.base import TargetRequest
 from rlens_tvm.backends.built import Built
+from rlens_tvm.backends.cpu.targets import describe
 from rlens_tvm.backends.targets import choose_target
+from rlens_tvm.ir.target import Target
 from rlens_tvm.ops.function import Function
 from rlens_tvm.ops.operators import parse_workload
 from rlens_tvm.ops.reference import expect
@@ -85,10 +96,27 @@ def test_the_spill_pattern_finds_spills(arm):
 @given(data=st.data(), threads=st.integers(1, 3))
 def test_every_family_computes_on_arm(arm, family, data, threads):
     spec, schedule = data.draw(FAMILY_CASES[family])
-    built = arm.builder.emit(arm.lower(spec, schedule))
-    expected = expect(parse_workload(spec), 3)
-    digest = arm.harness(spec, threads).check(built.binary, expected, built.lowered.slack)
-    assert isinstance(digest, str), digest
+    assert_right_and_in_bounds(arm, spec, arm.build(spec, schedule), threads)
+
+
+@pytest.fixture(scope="module")
+def newest_arm(shop, bundle, tmp_path_factory):
+    with closing(Farm(tmp_path_factory.mktemp("max"))) as farm:
+        emulate(farm, "max", bundle, "--cpu", "max")
+        pool = farm.pool("max")
+        yield replace(shop, pool=pool, device=pool.device)
+        farm.reset()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "features"), [("int8", ()), ("int8", ("+dotprod", "+i8mm")), ("bfloat16", ("+bf16",))]
+)
+@settings(max_examples=12)
+@given(data=st.data())
+def test_each_dot_product_computes_on_arm(newest_arm, dtype, features, data):
+    spec, schedule = data.draw(word_cases(dtype))
+    target = describe(Target("aarch64", "generic", features), newest_arm.builder.llc)
+    assert_right_and_in_bounds(newest_arm, spec, newest_arm.build(spec, schedule, target))
 
 
 def test_the_check_on_arm_can_fail(arm):

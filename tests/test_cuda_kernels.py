@@ -11,7 +11,7 @@ import pytest
 from gpus import gpu_target, on_threads
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from strategies import convs, matmuls, scheduled, softmaxes
+from strategies import IEEE, convs, matmuls, scheduled, softmaxes
 from support import assert_computes
 
 from rlens_tvm.backends import catalog
@@ -26,7 +26,7 @@ from rlens_tvm.tuning.corpus import draw_gpu_workload
 PTXAS = metadata.distribution("nvidia-cuda-nvcc-cu12").locate_file("nvidia/cuda_nvcc/bin/ptxas")
 LARGE = "matmul:M=1024,N=1024,K=1024"
 HALF_CONV = "conv2d:N=2,C=16,H=9,W=7,K=24,R=3,S=3,pad=1,layout=nhwc,dtype=float16,bias=1,act=gelu"
-PRODUCTS = matmuls() | convs("any") | convs("pointwise") | convs("depthwise")
+PRODUCTS = st.one_of(matmuls(IEEE), *(convs(k, IEEE) for k in ("any", "pointwise", "depthwise")))
 FILES = itertools.count()
 
 

@@ -3,10 +3,10 @@ import subprocess
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from strategies import FAMILY_CASES, convs, matmuls, softmaxes
-from support import CPUS, assert_computes, random_inputs, torch_answer
+from strategies import FAMILY_CASES, INT8, attentions, convs, matmuls, softmaxes
+from support import CPUS, assert_right_and_in_bounds, random_inputs, torch_answer
 
 from rlens_tvm.backends import catalog
 from rlens_tvm.ops.operators import parse_workload
@@ -21,23 +21,13 @@ VECTOR_MULTIPLY = {
 }
 
 
-def assert_right_and_in_bounds(shop, spec, schedule=None, target=None, threads=1):
-    lowered = shop.lower(spec, schedule, target)
-    built = shop.builder.emit(lowered)
-    # On the device first: there a stray access fails this test and not the whole process.
-    expected = expect(parse_workload(spec), 3)
-    digest = shop.harness(spec, threads).check(built.binary, expected, lowered.slack)
-    assert isinstance(digest, str), digest
-    assert_computes(spec, shop.load(spec, built, threads), atol=5e-5 * lowered.slack)
-
-
 @pytest.mark.long
 @pytest.mark.parametrize("family", FAMILY_CASES)
 @given(data=st.data(), threads=st.integers(1, 5))
 def test_any_schedule_computes_any_workload(shop, family, data, threads):
     spec, schedule = data.draw(FAMILY_CASES[family])
     target = data.draw(st.sampled_from(shop.runnable))
-    assert_right_and_in_bounds(shop, spec, schedule, target, threads)
+    assert_right_and_in_bounds(shop, spec, shop.build(spec, schedule, target), threads)
 
 
 @pytest.mark.parametrize(
@@ -53,7 +43,7 @@ def test_any_schedule_computes_any_workload(shop, family, data, threads):
 )
 def test_awkward_sizes(shop, spec):
     for target in shop.runnable:
-        assert_right_and_in_bounds(shop, spec, target=target)
+        assert_right_and_in_bounds(shop, spec, shop.build(spec, target=target))
 
 
 @pytest.mark.parametrize("isa", CPUS)
@@ -114,11 +104,12 @@ def test_every_float16_converts_as_numpy_does(shop):
             np.testing.assert_array_equal(kernel(np.full((1, 1), factor), halves), wanted)
 
 
-def test_gelu_over_its_whole_range(shop):
-    spec = "matmul:M=1,N=4003,K=1,act=gelu"
-    x = np.float32([[*np.linspace(-12, 12, 4000), 1e30, -1e30, np.nan]])
+@pytest.mark.parametrize(("act", "end", "rtol"), [("gelu", 12, 2e-7), ("silu", 100, 4e-7)])
+def test_an_activation_over_its_whole_range(shop, act, end, rtol):
+    spec = f"matmul:M=1,N=4003,K=1,act={act}"
+    x = np.float32([[*np.linspace(-end, end, 4000), 1e30, -1e30, np.nan]])
     inputs = [np.ones((1, 1), np.float32), x]
-    np.testing.assert_allclose(shop.kernel(spec)(*inputs), torch_answer(spec, inputs), 2e-7, 4e-7)
+    np.testing.assert_allclose(shop.kernel(spec)(*inputs), torch_answer(spec, inputs), rtol, 4e-7)
 
 
 def test_softmax_of_large_masked_and_missing_values(shop):
@@ -131,7 +122,8 @@ def test_softmax_of_large_masked_and_missing_values(shop):
         np.testing.assert_allclose(got, torch_answer(spec, [x]), rtol=1e-6)
 
 
-@given(st.one_of(matmuls(), convs("any"), softmaxes()))
+@settings(max_examples=120)
+@given(matmuls() | matmuls(INT8) | convs("any") | convs("any", INT8) | softmaxes() | attentions())
 def test_the_judge_agrees_with_torch(spec):
     workload = parse_workload(spec)
     expected, whole = expect(workload, 5), torch_answer(spec, make_inputs(workload, 5))
@@ -155,6 +147,8 @@ def test_winograd_keeps_to_its_stated_error(shop, m, error):
         "conv2d:N=8,C=64,H=1024,W=128,K=64,R=3,S=3,pad=1,const=1",
         "conv2d:N=8,C=64,H=1024,W=128,K=64,R=5,S=5,stride=2,const=1,layout=nhwc",
         "conv2d:N=8,C=64,H=1024,W=128,K=64,R=3,S=3,groups=64",
+        "matmul:M=9180,N=1913,K=30490,dtype=int8,out=int8",
+        "attention:B=1,H=2,T=200000,D=64,causal=1,mask=1",
     ],
 )
 def test_scratch_is_a_few_cache_blocks_however_large_the_arrays(shop, spec):

@@ -31,7 +31,8 @@ static void prepare(Function &F, bool Exported) {
   if (!Exported)
     F.setLinkage(GlobalValue::InternalLinkage);
   // A register tile stays a function of its own, so that outer loops add nothing to its pressure.
-  F.addFnAttr(Attribute::NoInline);
+  if (!F.hasFnAttribute(Attribute::AlwaysInline))
+    F.addFnAttr(Attribute::NoInline);
   // The frame pointer lets LLVM realign the stack. Without it vector spills are unaligned, and a
   // kernel's speed depends on its caller's stack address.
   F.addFnAttr("frame-pointer", "all");
@@ -55,7 +56,7 @@ json::Object optimize(const Request &R) {
   Pipeline Tools(*Machine);
   ModulePassManager Passes;
   cantFail(Tools.Builder.parsePassPipeline(
-      Passes, "globaldce,function(sroa,early-cse),ipsccp,deadargelim,"
+      Passes, "always-inline,globaldce,function(sroa,early-cse),ipsccp,deadargelim,"
               "function(instcombine<no-verify-fixpoint>,simplifycfg,loop-mssa(loop-rotate,licm),"
               "loop(indvars,loop-deletion),early-cse<memssa>,instcombine<no-verify-fixpoint>,"
               "simplifycfg),globaldce"));

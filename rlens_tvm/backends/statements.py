@@ -28,6 +28,11 @@ class Pointer:
     def __add__(self, elements: Index) -> "Pointer":
         return Pointer(self.buffer, self.dtype, self.offset + elements)
 
+    @property
+    def raw(self) -> "Pointer":
+        """The same memory, read as its bits if its type is one that TVM's buffers lack."""
+        return Pointer(self.buffer, DType(self.dtype.storage), self.offset)
+
 
 def pointer_type(dtype: str, scope: str = "global") -> Any:
     return tvm.ir.PointerType(tvm.ir.PrimType(dtype), scope)

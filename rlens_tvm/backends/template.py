@@ -41,10 +41,11 @@ class HotLoop(NamedTuple):
     streamed: int  # operands that are used as soon as they are loaded
     unroll: int  # steps in one turn of the loop; LLVM may interleave them
     chain: int  # multiply-adds into one accumulator in a turn
+    spare: int = 0  # values that wait in a register on their way to an instruction
 
     @property
     def registers(self) -> int:
-        return self.accumulators + self.held + 1
+        return self.accumulators + self.held + 1 + self.spare
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Template(ABC, Generic[W]):
     """One schedule of one workload. Every knob value within its range gives correct code."""
 
     family: ClassVar[str]
+    space_file: ClassVar[str] = ""  # the family whose table of choices it shares
     rounds_more: ClassVar[bool] = False  # than a direct sum does; --no-winograd leaves it out
 
     workload: W
@@ -103,7 +105,7 @@ class Template(ABC, Generic[W]):
     @classmethod
     def choices(cls, target: Target) -> Mapping[str, Any]:
         """This family's table for the target's ISA, from schedules/<family>.toml."""
-        table = _read_space(cls.family)
+        table = _read_space(cls.space_file or cls.family)
         return {**table["any"], **table.get(target.isa, {})}
 
 

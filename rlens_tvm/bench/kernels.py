@@ -57,6 +57,10 @@ def bench_each(
 def _require_peers(w: Workload, metaschedule: bool) -> None:
     if w.language != "template":
         raise InputError(f"no library computes {quote(w)}; use tune for code of your own")
+    if w.is_quantized and not w.is_standard:
+        raise InputError(
+            f"bench compares int8's plain sums, with no epilogue, trail or cold: not {w}"
+        )
     if not w.is_standard:
         raise InputError(
             f"no library offers {w} in one call (none has residual, trail, cold or relu6)"

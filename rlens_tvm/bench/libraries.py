@@ -5,6 +5,7 @@ they are fixed, whichever memory format it prefers, and float32 in place of slow
 """
 
 import importlib.util
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -14,7 +15,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from rlens_tvm.bench.standings import Peer
-from rlens_tvm.ir.dtypes import Array
+from rlens_tvm.ir.dtypes import BFLOAT16, Array
+from rlens_tvm.ops.attention import Attention
 from rlens_tvm.ops.conv2d import Conv2d
 from rlens_tvm.ops.matmul import Matmul
 from rlens_tvm.ops.softmax import Softmax
@@ -64,8 +66,15 @@ def peers(w: Operator, inputs: list[Array], threads: int) -> Iterator[Peer]:
             yield Peer(library, f"{layout} via float32".strip(), _converting(widened, call, narrow))
             if library == "NumPy":
                 yield Peer("NumPy on float32", layout, call, ranked=False)
-            if library == "torch" and w.tensors[0].dtype == out and w.flops < _SLOW_NARROW_FLOPS:
+            if w.tensors[0].dtype == out and _takes_narrow(library, w):
                 yield Peer(library, f"{layout} {out}".strip(), form(w, tensors), rounds=True)
+
+
+def _takes_narrow(library: str, w: Operator) -> bool:
+    mkldnn = torch.backends.mkldnn.is_available()
+    if w.tensors[0].dtype == BFLOAT16 and mkldnn and torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        return library in ("torch", "oneDNN")
+    return library == "torch" and w.flops < _SLOW_NARROW_FLOPS
 
 
 def as_tensors(w: Operator, arrays: list[Array]) -> list[Tensor]:
@@ -106,7 +115,7 @@ def _converting(
 def _then_activate(w: WeightedSum, call: Callable[[], Tensor]) -> Callable[[], Tensor]:
     if w.act == "none":
         return call
-    activate = torch.relu_ if w.act == "relu" else torch.ops.aten.gelu_
+    activate = torch.relu_ if w.act == "relu" else getattr(torch.ops.aten, f"{w.act}_")
     return lambda: activate(call())
 
 
@@ -146,8 +155,25 @@ def _torch_softmax(w: Softmax, tensors: list[Tensor]) -> Callable[[], Any]:
     return lambda: torch.softmax(tensors[0], -1, out=out)
 
 
+def _attention_layouts(w: Attention, inputs: list[Tensor]) -> Layouts:
+    yield "", inputs
+    if w.sharing > 1 and (w.T == 1 or not (w.causal or w.mask)):
+        yield "heads as queries", [inputs[0].view(w.B, w.G, -1, w.D), *inputs[1:]]
+
+
+def _torch_attention(w: Attention, tensors: list[Tensor]) -> Callable[[], Any]:
+    (q, k, v), mask = tensors[:3], tensors[3] if w.mask else None
+    # Its own flag lines the first query up with the first key, and takes no mask beside it.
+    by_flag = w.causal and w.S == w.T and not w.mask
+    if w.causal and w.T > 1 and not by_flag:
+        hidden = torch.full((w.T, w.S), -math.inf).triu(w.S - w.T + 1)
+        mask = hidden if mask is None else mask + hidden
+    attend, grouped = functional.scaled_dot_product_attention, q.shape[1] > w.G
+    return lambda: attend(q, k, v, mask, is_causal=by_flag, enable_gqa=grouped)
+
+
 def _fusion(w: WeightedSum) -> tuple[str, list[float], str]:
-    return w.act, [], "none" if w.act == "gelu" else ""
+    return "swish" if w.act == "silu" else w.act, [], "none" if w.act == "gelu" else ""
 
 
 def _onednn_matmul(w: Matmul, tensors: list[Tensor]) -> Callable[[], Any]:
@@ -183,4 +209,5 @@ LIBRARIES = {
         lambda w, result: result.permute(0, 2, 3, 1) if w.layout == "nhwc" else result,
     ),
     "softmax": Libraries(lambda _: {"torch": _torch_softmax}, "torch"),
+    "attention": Libraries(lambda _: {"torch": _torch_attention}, "torch", _attention_layouts),
 }

@@ -13,6 +13,7 @@ import threadpoolctl
 import torch
 
 from rlens_tvm.bench.cuda import race_on_gpu
+from rlens_tvm.bench.integers import integer_peers
 from rlens_tvm.bench.libraries import LIBRARIES, peers
 from rlens_tvm.bench.peak import peak_loop
 from rlens_tvm.bench.standings import (
@@ -23,7 +24,10 @@ from rlens_tvm.bench.standings import (
     interleave,
     standings,
 )
+from rlens_tvm.ir.dtypes import FLOAT32
 from rlens_tvm.ir.target import Target
+from rlens_tvm.ops.conv2d import Conv2d
+from rlens_tvm.ops.matmul import Matmul
 from rlens_tvm.ops.operators import parse_workload
 from rlens_tvm.ops.reference import expect, make_inputs
 from rlens_tvm.ops.workload import Operator
@@ -59,7 +63,7 @@ def race(request: Message) -> Message:
         return race_on_gpu(workload, load(artifact), request["seconds"])
     threadpoolctl.threadpool_limits(threads, user_api="blas")
     tuner = (target, threads, artifact / "metaschedule") if request["metaschedule"] else None
-    entrants = _fastest_forms(workload, load(artifact), threads, tuner)
+    entrants, inexact = _fastest_forms(workload, load(artifact), threads, tuner)
     loop, loop_flops = peak_loop(target)
     entrants["peak"] = _sample(loop, 1, 0, 1), Peer("peak", "", loop)
 
@@ -73,6 +77,7 @@ def race(request: Message) -> Message:
     return standings(samples, {name: peer for name, (_, peer) in entrants.items()}) | {
         # The best sample, because a neighbour on the same physical core can only slow the loop.
         "peak_gflops": threads * loop_flops / min(peak) / 1e9,
+        "left_out": inexact,
         "blas": " ".join(f"{info['internal_api']} {info.get('architecture', '')}" for info in blas),
     }
 
@@ -91,8 +96,11 @@ def race_calls(peers: Sequence[Peer], seconds: float, threads: int) -> Message:
 
 def _fastest_forms(
     workload: Operator, kernel: Kernel, threads: int, tuner: tuple[Target, int, Path] | None
-) -> dict[str, tuple[float, Peer]]:
-    """Checks every entrant's result, and keeps each library's fastest form with its rough time."""
+) -> tuple[dict[str, tuple[float, Peer]], list[str]]:
+    """Checks every entrant's result, and keeps each library's fastest form with its rough time.
+
+    The forms whose integer sums saturate are named apart.
+    """
     inputs, expected = make_inputs(workload, seed=1), expect(workload, seed=1)
     out = np.empty((result := workload.tensors[-1]).shape, result.dtype.storage)
     out.view(np.uint8)[...] = 0xFF  # not a number
@@ -103,14 +111,22 @@ def _fastest_forms(
 
         native.append(Peer("MetaSchedule", "", tuned_call(workload, inputs, *tuner), ranked=False))
     fastest: dict[str, tuple[float, Peer]] = {}
-    for peer in itertools.chain(native, peers(workload, inputs, threads)):
+    others, inexact = peers(workload, inputs, threads), []
+    if isinstance(workload, Matmul | Conv2d) and workload.is_quantized:
+        others = integer_peers(workload, inputs, threads, np.abs(expected.values).max())
+    for peer in itertools.chain(native, others):
         got = torch.as_tensor(peer.call())
         if peer in native:
             got = got.view(getattr(torch, result.dtype))
         else:
             got = LIBRARIES[workload.kind].as_output(workload, got)
         sampled = got.flatten()[expected.positions].double().numpy()
-        if problem := expected.mismatch(sampled, NARROW_SLACK if peer.rounds else SLACK):
+        if workload.is_quantized and peer not in native:
+            sampled = (sampled - 128) * peer.unit if peer.unit else sampled
+            if not np.allclose(sampled, expected.values, FLOAT32.epsilon, peer.unit):
+                inexact.append(f"{peer.library} {peer.form}")
+                continue
+        elif problem := expected.mismatch(sampled, NARROW_SLACK if peer.rounds else SLACK):
             raise ValueError(f"{peer.library} {peer.form}: {problem}")
         seconds = _sample(peer.call, 1, LONG_CALL_SECONDS, 1)
         if seconds < LONG_CALL_SECONDS:
@@ -118,7 +134,7 @@ def _fastest_forms(
             seconds = min(_sample(peer.call, calls, seconds, n) for n in (threads, 1, 1))
         if peer.library not in fastest or seconds < fastest[peer.library][0]:
             fastest[peer.library] = seconds, peer
-    return fastest
+    return fastest, inexact
 
 
 def keep_freed_memory() -> None:

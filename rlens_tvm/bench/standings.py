@@ -20,6 +20,7 @@ class Peer(NamedTuple):
     call: Callable[[], Any]
     ranked: bool = True  # False for a yardstick that is no way to compute the workload
     rounds: bool = False  # whether it sums in a narrow type
+    unit: float = 0  # if it can only write int8, what one step of that stands for
 
 
 def interleave(timers: Mapping[str, Callable[[], float]], seconds: float) -> dict[str, list[float]]:

@@ -4,6 +4,7 @@ import signal
 import struct
 from collections.abc import Sequence
 from enum import IntEnum
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -97,15 +98,16 @@ def kernel_request(
         *(workload.alignment, on_gpu, workload.cold),
     )
     end = KERNELS_AT + 2 * _KERNEL.size + positions.nbytes
+    given = {n: array.tobytes() for n, array in workload.given.items()} | dict(enumerate(inputs))
+    starts = dict(zip(given, accumulate(map(len, given.values()), initial=end), strict=False))
     for number, (t, role) in enumerate(zip(workload.tensors, workload.roles, strict=True)):
         kinds = t.dtype.mantissa, role != "out", role != "in", workload.bounds[number]
-        given = end + sum(map(len, inputs[:number])) if number < len(inputs) else 0
-        content += _TENSOR.pack(t.size, t.dtype.nbytes, *kinds, given)
+        content += _TENSOR.pack(t.size, t.dtype.nbytes, *kinds, starts.get(number, 0))
     content = (
         content.ljust(KERNELS_AT, b"\0") + kernel_spec(binaries[0]) + kernel_spec(binaries[-1])
     )
     libraries = {f"{binary.name}.so": binary.library for binary in binaries}
-    return Request(content + positions.tobytes() + b"".join(inputs), libraries, limit)
+    return Request(content + positions.tobytes() + b"".join(given.values()), libraries, limit)
 
 
 def kernel_spec(binary: Binary) -> bytes:

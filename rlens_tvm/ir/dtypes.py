@@ -17,12 +17,13 @@ class DType(StrEnum):
 
     FLOAT32 = "float32", 32, 23, "float", "float", ("fp32", "f32")
     FLOAT16 = "float16", 16, 10, "half", "std::uint16_t", ("fp16", "f16", "half")
+    BFLOAT16 = "bfloat16", 16, 7, "bfloat", "std::uint16_t", ("bf16",)
     FLOAT64 = "float64", 64, 52, "double"
-    INT8 = "int8", 8
+    INT8 = "int8", 8, 0, "", "std::int8_t", ("i8", "s8")
     INT16 = "int16", 16
-    INT32 = "int32", 32
+    INT32 = "int32", 32, 0, "", "std::int32_t", ("i32", "s32")
     INT64 = "int64", 64
-    UINT8 = "uint8", 8
+    UINT8 = "uint8", 8, 0, "", "std::uint8_t", ("u8",)
     UINT16 = "uint16", 16
     UINT32 = "uint32", 32
     UINT64 = "uint64", 64
@@ -43,17 +44,24 @@ class DType(StrEnum):
     ) -> None:
         self.bits, self.nbytes, self.mantissa = bits, bits // 8, mantissa
         self.llvm, self.cpp, self.spellings = llvm or f"i{bits}", cpp, (name, *aliases)
-        self.is_float, self.epsilon = mantissa > 0, 2.0**-mantissa
+        self.is_float, self.epsilon = mantissa > 0, 2.0**-mantissa if mantissa else 0.0
         self.bias = 2 ** (bits - mantissa - 2) - 1  # of a float's exponent
         self.is_narrow = self.is_float and bits < 32  # a kernel widens it, and sums in float32
         # What holds it in NumPy and in TVM's buffers: itself, or else its bits.
-        self.storage = name if name in np.sctypeDict else f"uint{bits}"
+        self.storage = name if hasattr(np, name) else f"uint{bits}"
 
     def __repr__(self) -> str:
         return repr(self.value)
 
+    @property
+    def wide(self) -> "DType":
+        """What a kernel holds it as, in a register."""
+        return DType.FLOAT32 if self.is_float else DType.INT32
+
     def decode(self, bits: Array) -> Array:
-        """A finite float's values, in float64, from its bits."""
+        """Finite values, in float64, from their bits."""
+        if not self.is_float:
+            return bits.astype(self.storage).astype(np.float64)
         wide = bits.astype(np.uint64)
         one = 2**self.mantissa
         exponent = ((wide & 2 ** (self.bits - 1) - 1) // one).astype(np.int32)
@@ -62,6 +70,7 @@ class DType(StrEnum):
         return np.asarray(np.where(wide >> self.bits - 1, -size, size))
 
 
-FLOAT32, FLOAT16 = DType.FLOAT32, DType.FLOAT16
+FLOAT32, FLOAT16, BFLOAT16 = DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16
+INT8, UINT8, INT32 = DType.INT8, DType.UINT8, DType.INT32
 SPELLINGS = {spelling: dtype for dtype in DType for spelling in dtype.spellings}
-KERNEL_DTYPES = tuple(dtype for dtype in DType if dtype.cpp)  # a C function may take any
+FLOAT_DTYPES = FLOAT32, FLOAT16, BFLOAT16  # that kernels take; a C function may take any type

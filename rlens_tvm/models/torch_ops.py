@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlens_tvm.ir.dtypes import KERNEL_DTYPES, DType
+from rlens_tvm.ir.dtypes import FLOAT_DTYPES, DType
 from rlens_tvm.ops.matmul import Matmul
 from rlens_tvm.ops.softmax import Softmax
 from rlens_tvm.ops.workload import Workload
@@ -37,10 +37,10 @@ class TorchOps:
         self._lock, self._kernels = threading.Lock(), cache(self._tune)
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
-        """Like `torch.matmul`, for float32 or float16 tensors of two or more dimensions."""
-        if a.dtype != b.dtype or _dtype(a) not in KERNEL_DTYPES:
+        """Like `torch.matmul`, for float32, float16 or bfloat16 with two or more dimensions."""
+        if a.dtype != b.dtype or _dtype(a) not in FLOAT_DTYPES:
             raise ValueError(
-                f"both must be one of {', '.join(KERNEL_DTYPES)}, not {_dtype(a)} and {_dtype(b)}"
+                f"both must be one of {', '.join(FLOAT_DTYPES)}, not {_dtype(a)} and {_dtype(b)}"
             )
         if min(a.ndim, b.ndim) < 2 or a.shape[-1] != b.shape[-2] or not a.numel() * b.numel():
             raise ValueError(f"cannot multiply matrices of {tuple(a.shape)} and {tuple(b.shape)}")

@@ -42,6 +42,7 @@ class Conv2d(WeightedSum):
                 f"the filter spans {self.span[0]}x{self.span[1]}, more than the padded input's "
                 f"{self.padded[0]}x{self.padded[1]}"
             )
+        super().__post_init__()
 
     @property
     def padded(self) -> Pair:
@@ -70,7 +71,7 @@ class Conv2d(WeightedSum):
             return (self.N, c, h, w) if self.layout == "nchw" else (self.N, h, w, c)
 
         return self._arguments(
-            Tensor("input", image(self.C, self.H, self.W), self.dtype),
+            Tensor("input", image(self.C, self.H, self.W), self.data_dtype),
             Tensor("weights", (self.K, self.C // self.groups, self.R, self.S), self.dtype),
             Tensor("out", image(self.K, self.OH, self.OW), self.out),
         )
@@ -87,7 +88,7 @@ class Conv2d(WeightedSum):
     def is_standard(self) -> bool:
         return super().is_standard and self.trail == (0, 0)
 
-    def products(self, read: Reader, at: list[Array], terms: Array) -> Array:
+    def factors(self, read: Reader, at: list[Array], terms: Array) -> tuple[Array, Array]:
         n, k, oh, ow = at if self.layout == "nchw" else (at[0], at[3], at[1], at[2])
         per_group = self.C // self.groups
         c, r, s = np.unravel_index(terms[0], (per_group, self.R, self.S))
@@ -96,4 +97,4 @@ class Conv2d(WeightedSum):
         x = ow * self.stride[1] + s * self.dilation[1] - self.pad[1]
         inside = (y >= 0) & (y < self.H) & (x >= 0) & (x < self.W)
         data = read(0, *((n, channel, y, x) if self.layout == "nchw" else (n, y, x, channel)))
-        return np.asarray(data * inside * read(1, k, c, r, s))
+        return data * inside, read(1, k, c, r, s)

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from rlens_tvm.ir.dtypes import Array
 from rlens_tvm.ir.spec import flag
 from rlens_tvm.ir.tensor import Tensor
@@ -28,7 +26,7 @@ class Matmul(WeightedSum):
         a = (self.K, self.M) if self.ta else (self.M, self.K)
         b = (self.N, self.K) if self.tb else (self.K, self.N)
         return self._arguments(
-            Tensor("A", lead + a, self.dtype),
+            Tensor("A", lead + a, self.data_dtype),
             Tensor("B", lead + b, self.dtype),
             Tensor("out", (*lead, self.M, self.N), self.out),
         )
@@ -37,8 +35,8 @@ class Matmul(WeightedSum):
     def reduction(self) -> int:
         return self.K
 
-    def products(self, read: Reader, at: list[Array], terms: Array) -> Array:
+    def factors(self, read: Reader, at: list[Array], terms: Array) -> tuple[Array, Array]:
         batch, row, column = at[0], at[-2], at[-1]
         a = read(0, batch, *((terms, row) if self.ta else (row, terms)))
         b = read(1, batch, *((column, terms) if self.tb else (terms, column)))
-        return np.asarray(a * b)
+        return a, b

@@ -3,12 +3,13 @@
 from dataclasses import fields
 
 from rlens_tvm.ir.spec import split_spec
+from rlens_tvm.ops.attention import Attention
 from rlens_tvm.ops.conv2d import Conv2d
 from rlens_tvm.ops.matmul import Matmul
 from rlens_tvm.ops.softmax import Softmax
 from rlens_tvm.ops.workload import Operator
 
-OPERATORS: dict[str, type[Operator]] = {op.kind: op for op in (Matmul, Conv2d, Softmax)}
+OPERATORS: dict[str, type[Operator]] = {op.kind: op for op in (Matmul, Conv2d, Softmax, Attention)}
 
 
 def parse_workload(text: str) -> Operator:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rlens_tvm.ir.dtypes import Array, DType
+from rlens_tvm.ir.dtypes import Array
 from rlens_tvm.ir.tensor import MAX_TENSORS
 from rlens_tvm.ops.workload import Operator, Workload
 
@@ -16,13 +16,19 @@ _CHUNK = 250_000
 MAX_REDUCTION = 1 << 26  # a longer float32 sum may be so far off that no check could fail it
 
 
-def input_bits(seed: int, tensor: int, dtype: DType, index: Array) -> Array:
-    """Elements of a float input by flat index, equal to what native/harness/child.c makes."""
+def input_bits(workload: Workload, seed: int, tensor: int, index: Array) -> Array:
+    """Elements of an input by flat index, equal to what native/harness/child.c makes."""
+    dtype = workload.tensors[tensor].dtype
+    if tensor in workload.given:
+        return np.asarray(workload.given[tensor].view(f"u{dtype.nbytes}")[index])
     stream = (seed * MAX_TENSORS + tensor) * 0x9E3779B9 % 2**32
     h = index.astype(np.uint32) + np.uint32(stream)
     h = (h ^ h >> 16) * np.uint32(0x85EBCA6B)
     h = (h ^ h >> 13) * np.uint32(0xC2B2AE35)
     h ^= h >> 16
+    if not dtype.is_float:
+        below = workload.bounds[tensor] or 1 << dtype.bits
+        return np.asarray((h.astype(np.uint64) << 32 | h) % below)
     sign, size = h >> 31 << dtype.bits - 1, h & (4 << dtype.mantissa) - 1
     return np.asarray(sign | (dtype.bias - 4 << dtype.mantissa) + size)
 
@@ -33,7 +39,7 @@ def make_inputs(workload: Workload, seed: int) -> list[Array]:
         flat = np.empty(tensor.size, f"u{tensor.dtype.nbytes}")
         for start in range(0, tensor.size, _CHUNK):
             index = np.arange(start, min(start + _CHUNK, tensor.size))
-            flat[start : start + _CHUNK] = input_bits(seed, number, tensor.dtype, index)
+            flat[start : start + _CHUNK] = input_bits(workload, seed, number, index)
         inputs.append(flat.view(tensor.dtype.storage).reshape(tensor.shape))
     return inputs
 
@@ -59,9 +65,10 @@ class Expected:
         if not wrong.size:
             return None
         at = np.unravel_index(self.positions[wrong[0]], self.workload.tensors[-1].shape)
+        digits = 6 if self.tolerance else 10
         return (
             f"{wrong.size} of {got.size} sampled outputs are wrong: out{[int(i) for i in at]} is "
-            f"{got[wrong[0]]:.6g}, not {self.values[wrong[0]]:.6g}"
+            f"{got[wrong[0]]:.{digits}g}, not {self.values[wrong[0]]:.{digits}g}"
         )
 
 
@@ -69,7 +76,7 @@ def expect(operator: Operator, seed: int) -> Expected:
     def read(number: int, *index: Array) -> Array:
         _, shape, dtype = operator.tensors[number]
         flat = np.ravel_multi_index(index[-len(shape) :], shape, mode="clip")
-        return dtype.decode(input_bits(seed, number, dtype, np.asarray(flat)))
+        return dtype.decode(input_bits(operator, seed, number, np.asarray(flat)))
 
     positions = sample_positions(operator, seed)
     at = [axis[:, None] for axis in np.unravel_index(positions, operator.tensors[-1].shape)]

@@ -4,32 +4,43 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Self
 
 import numpy as np
 
-from rlens_tvm.ir.dtypes import FLOAT32, KERNEL_DTYPES, Array, DType
+from rlens_tvm.ir.dtypes import FLOAT32, FLOAT_DTYPES, INT8, INT32, SPELLINGS, UINT8, Array, DType
 from rlens_tvm.ir.spec import choice, flag
 from rlens_tvm.ir.tensor import Tensor
 from rlens_tvm.ops.reference import total
 from rlens_tvm.ops.workload import Operator, Reader, key
+from rlens_tvm.support.errors import InputError
 
-_DTYPE = choice({spelling: dtype for dtype in KERNEL_DTYPES for spelling in dtype.spellings})
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "none": lambda x: x,
     "relu": lambda x: x.clip(0),
     "relu6": lambda x: x.clip(0, 6),
     "gelu": lambda x: x * np.vectorize(math.erfc)(-x / math.sqrt(2)) / 2,
+    "silu": lambda x: x * (1 + np.tanh(x / 2)) / 2,
 }
+_ZERO_POINTS = "zero_a", "zero_b", "zero_out"
+
+
+def _one_of(*dtypes: DType) -> Callable[[str, str], object]:
+    return choice({spelling: dtype for dtype in dtypes for spelling in dtype.spellings})
 
 
 @dataclass(frozen=True, kw_only=True)
 class WeightedSum(Operator):
-    """Its tensors are the data, the weights, any bias, any residual and the output."""
+    """Its tensors are the data, the weights, those that its keys ask for, and the output."""
 
-    dtype: DType = key(_DTYPE, FLOAT32)
-    out: DType = key(_DTYPE, FLOAT32)
+    dtype: DType = key(_one_of(*FLOAT_DTYPES, INT8), FLOAT32)
+    a: DType | None = key(_one_of(INT8, UINT8), None)  # the data's type, if it is not `dtype`
+    out: DType = key(_one_of(*FLOAT_DTYPES, INT32, INT8, UINT8), FLOAT32)
     bias: bool = key(flag, False)
+    zero_a: bool = key(flag, False)
+    zero_b: bool = key(flag, False)
+    zero_out: bool = key(flag, False)
     residual: bool = key(flag, False)
     act: str = key(choice({name: name for name in _ACTIVATIONS}), "none")
     const: bool = key(flag, False)
@@ -37,7 +48,31 @@ class WeightedSum(Operator):
 
     @classmethod
     def from_keys(cls, given: dict[str, str]) -> Self:
-        return super().from_keys({**given, "out": given.get("out", given.get("dtype", FLOAT32))})
+        dtype = SPELLINGS.get(given.get("dtype", FLOAT32), FLOAT32)
+        if dtype == INT8 == SPELLINGS.get(given.get("a", "")):
+            given = {name: text for name, text in given.items() if name != "a"}
+        return super().from_keys({**given, "out": given.get("out", _usual_out(dtype))})
+
+    def __post_init__(self) -> None:
+        if not self.is_quantized:
+            for name in filter(partial(getattr, self), ("a", *_ZERO_POINTS)):
+                raise InputError(f"{name} needs dtype=int8")
+            if not self.out.is_float:
+                raise InputError(f"out={self.out} needs dtype=int8")
+            return
+        if self.out.is_narrow:
+            raise InputError(
+                f"with dtype=int8, out is int32, float32, int8 or uint8: not {self.out}"
+            )
+        if self.zero_out and not self.requantizes:
+            raise InputError("zero_out needs out=int8 or out=uint8")
+        if self.residual and self.requantizes:
+            raise InputError("with dtype=int8, residual needs out=int32 or out=float32")
+        if self.act not in ("none", "relu") and self.out != FLOAT32:
+            raise InputError(f"with dtype=int8, act={self.act} needs out=float32")
+        largest = (255 if self.a or self.zero_a else 128) * (255 if self.zero_b else 128)
+        if self.reduction > (most := (2**31 - 1) // largest):
+            raise InputError(f"a sum of {self.reduction:,} terms may overflow int32; {most:,} fit")
 
     @property
     def channel_axis(self) -> int:
@@ -45,8 +80,8 @@ class WeightedSum(Operator):
         return -1
 
     @abstractmethod
-    def products(self, read: Reader, at: list[Array], terms: Array) -> Array:
-        """A row of those terms for each sampled output."""
+    def factors(self, read: Reader, at: list[Array], terms: Array) -> tuple[Array, Array]:
+        """The data and the weights in those terms, a row for each sampled output."""
 
     @property
     def flops(self) -> int:
@@ -54,21 +89,81 @@ class WeightedSum(Operator):
 
     @property
     def is_standard(self) -> bool:
+        if self.is_quantized:
+            return len(self.tensors) == 3 and self.act == "none" and not self.cold
         return not (self.residual or self.cold or self.act == "relu6")
 
+    @property
+    def is_quantized(self) -> bool:
+        return self.dtype == INT8
+
+    @property
+    def requantizes(self) -> bool:
+        return self.out.bits == 8
+
+    @property
+    def data_dtype(self) -> DType:
+        return self.a or self.dtype
+
+    @property
+    def bounds(self) -> tuple[int, ...]:
+        return tuple(1 << 14 if tensor.dtype == INT32 else 0 for tensor in self.tensors)
+
+    @cached_property
+    def given(self) -> dict[int, Array]:
+        """Scales and zero points under which few results saturate, so that errors show."""
+        names = {tensor.name: number for number, tensor in enumerate(self.tensors)}
+        if "scale" not in names:
+            return {}
+        spread = 2.0**14 * math.sqrt(self.reduction)
+        if self.zero_a or self.a:  # then the sums of a channel lean one way
+            spread += 2.0**13 * self.reduction * self.zero_b
+        steps = np.linspace(0.5, 1, self.tensors[names["scale"]].size, dtype=np.float32)
+        given = {names["scale"]: steps * (64 if self.requantizes else 4) / spread}
+        if self.zero_out:
+            given[names["zero_out"]] = np.full(1, np.iinfo(self.out).min + 117, self.out)
+        return given
+
     def reference(self, read: Reader, at: list[Array]) -> tuple[Array, float]:
-        values = total(lambda terms: self.products(read, at, terms), self.reduction, len(at[0]))
-        if self.bias:
-            values += read(2, at[self.channel_axis])
-        if self.residual:
-            values += read(len(self.tensors) - 2, *at)
-        # Summing n terms below 1 in float32 errs by about n * eps / 10; a lost term is about 1/8.
-        return _ACTIVATIONS[self.act](values), 2 * FLOAT32.epsilon * (self.reduction + 8)
+        def optional(name: str, *index: Array, absent: float = 0) -> Array:
+            names = [tensor.name for tensor in self.tensors]
+            return read(names.index(name), *index) if name in names else np.full(1, absent)
+
+        def centred(number: int, *index: Array) -> Array:
+            zero = optional("zero_b", channel) if number else optional("zero_a", first)
+            return np.asarray(read(number, *index) - zero)
+
+        channel, first = at[self.channel_axis], np.zeros(1, int)
+        sums = total(
+            lambda t: np.multiply(*self.factors(centred, at, t)), self.reduction, len(at[0])
+        )
+        scale, bias = optional("scale", channel, absent=1), optional("bias", channel)
+        linear = (sums + bias) * scale if self.requantizes else sums * scale + bias
+        values = _ACTIVATIONS[self.act](linear + optional("residual", *at))
+        if not self.is_quantized:
+            # A float32 sum of n terms below 1 errs by about n * eps / 10; a lost term is near 1/8.
+            return values, 2 * FLOAT32.epsilon * (self.reduction + 8)
+        if self.requantizes:
+            limits = np.iinfo(self.out)
+            return (values + optional("zero_out", first)).clip(limits.min, limits.max), 0.5001
+        return values, 4 * self.out.epsilon * (np.abs(linear).max() + 2)
 
     def _arguments(self, data: Tensor, weights: Tensor, out: Tensor) -> tuple[Tensor, ...]:
-        bias = Tensor("bias", (out.shape[self.channel_axis],), self.dtype)
-        residual = out._replace(name="residual")
-        return data, weights, *[bias] * self.bias, *[residual] * self.residual, out
+        channels = (out.shape[self.channel_axis],)
+        bias = INT32 if self.requantizes else self.out if self.is_quantized else self.dtype
+        optional = [
+            (self.bias, Tensor("bias", channels, bias)),
+            (self.is_quantized and self.out != INT32, Tensor("scale", channels, FLOAT32)),
+            (self.zero_a, Tensor("zero_a", (1,), data.dtype)),
+            (self.zero_b, Tensor("zero_b", channels, weights.dtype)),
+            (self.zero_out, Tensor("zero_out", (1,), out.dtype)),
+            (self.residual, out._replace(name="residual")),
+        ]
+        return data, weights, *(tensor for wanted, tensor in optional if wanted), out
 
     def _is_implied(self, name: str) -> bool:
-        return self.out == self.dtype if name == "out" else super()._is_implied(name)
+        return self.out == _usual_out(self.dtype) if name == "out" else super()._is_implied(name)
+
+
+def _usual_out(dtype: DType) -> DType:
+    return dtype if dtype.is_float else INT32

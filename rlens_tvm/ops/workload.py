@@ -50,6 +50,11 @@ class Workload(ABC):
         return (0,) * len(self.tensors)
 
     @property
+    def given(self) -> dict[int, Array]:
+        """Inputs, by number, for which generated values would make no sense."""
+        return {}
+
+    @property
     def is_standard(self) -> bool:
         """Whether the libraries that we compare with offer it in one call."""
         return False
@@ -57,6 +62,11 @@ class Workload(ABC):
     @property
     def is_narrow(self) -> bool:
         return any(tensor.dtype.is_narrow for tensor in self.tensors)
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether it sums integers. That is exact, so every schedule gives the very same sums."""
+        return False
 
 
 def key(read: Callable[[str, str], Any], default: Any) -> Any:

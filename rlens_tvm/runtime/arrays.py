@@ -30,9 +30,14 @@ def checked(value: Any, tensor: Tensor) -> NDArray[Any]:
         raise ValueError(
             f"{tensor.name} must be a NumPy array or a torch tensor, not {type(value).__name__}"
         )
-    if value.shape != tensor.shape or (from_torch or value.dtype != tensor.dtype.storage):
+    storage = tensor.dtype.storage
+    if value.shape != tensor.shape or (from_torch or value.dtype != storage):
         require_form(value, tensor)
     if from_torch and value.device.type != "cpu":
         raise ValueError(f"{tensor.name} must be on the CPU, not on {value.device}")
-    array: NDArray[Any] = value.detach().numpy() if from_torch else value
+    if from_torch:
+        value = value.detach()
+    if storage != tensor.dtype:
+        value = value.view(getattr(sys.modules["torch"], storage) if from_torch else storage)
+    array: NDArray[Any] = value.numpy() if from_torch else value
     return array

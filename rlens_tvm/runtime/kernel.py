@@ -58,14 +58,17 @@ class Kernel:
         return f"<rlens_tvm.Kernel {self.workload}, threads={self._threads}>"
 
     def __call__(self, *inputs: Any, out: Any = None) -> Any:
-        """Computes from the data, the weights and then any bias and any residual."""
+        """Computes from the data, the weights and then the workload's other inputs."""
         if out is not None and _run(self._plan, None, *inputs, out):
             return out
         self._count(inputs, self._tensors[:-1])
         return self._convert_and_run(None, inputs, out)
 
     def bind(self, *fixed: Any) -> "Layer":
-        """Packs the weights (and bias) once. Later changes to those arrays have no effect."""
+        """Takes all but the data and any residual, and packs the weights once.
+
+        Later changes to those arrays have no effect.
+        """
         self._require_weights(fixed)
         weights, *bias = map(_contiguous, fixed, self._fixed)
         packed = _native.pack(self._plan, weights) if self._packs else None
@@ -103,7 +106,12 @@ class Kernel:
         if target is not None:
             target[...] = result
             return out
-        return sys.modules["torch"].from_numpy(result) if is_torch(inputs[0]) else result
+        if not is_torch(inputs[0]):
+            return (
+                result.view(inputs[0].dtype) if wanted.dtype == self._tensors[0].dtype else result
+            )
+        torch = sys.modules["torch"]
+        return torch.from_numpy(result).view(getattr(torch, wanted.dtype))
 
 
 class Layer:

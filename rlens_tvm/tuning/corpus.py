@@ -42,6 +42,17 @@ def _depthwise(draw: random.Random, layout: str = "nhwc") -> str:
     )
 
 
+def _narrow(draw: random.Random, spec: str) -> str:
+    types = draw.choice(["int8", "int8,a=uint8", "int8,a=uint8,out=uint8,zero_a=1", "bfloat16"])
+    return f"{spec.partition(',dtype=')[0]},dtype={types}"
+
+
+def _attention(draw: random.Random, queries: list[int]) -> str:
+    t, s, d = draw.choice(queries), draw.choice([100, 300, 700]), draw.choice([32, 48, 80, 128])
+    heads = draw.choice(["H=4", "H=8,G=2"])
+    return f"attention:B=1,{heads},T={t},S={max(s, t)},D={d},causal={draw.randrange(2)}"
+
+
 _MAKERS: dict[str, Callable[[random.Random], str]] = {
     "gemm": _gemm,
     "dot": _dot,
@@ -49,6 +60,10 @@ _MAKERS: dict[str, Callable[[random.Random], str]] = {
     "winograd": _winograd,
     "depthwise": _depthwise,
     "planar": lambda draw: _depthwise(draw, "nchw"),
+    "narrow_gemm": lambda draw: _narrow(draw, _gemm(draw)),
+    "narrow_direct": lambda draw: _narrow(draw, _direct(draw)),
+    "flash": lambda draw: _attention(draw, [64, 100, 300]),
+    "decode": lambda draw: _attention(draw, [1, 2, 4]),
 }
 TRAINED_FAMILIES = tuple(_MAKERS)
 

@@ -31,14 +31,15 @@ from rlens_tvm.views.progress import counted
 
 CPUS = (
     *(("x86_64", name) for name in ("znver5", "znver3", "skylake-avx512", "skylake", "x86-64")),
-    ("aarch64", "generic"),
+    *(("aarch64", name) for name in ("generic", "neoverse-n2")),
 )
 NEAR = 4  # registers either side of the limit
 SCORED = 500
 POOL = 30  # schedules timed for each workload
 GOOD_ENOUGH = 0.03
 FOLDS = 6
-_ONE_TILE = ("gemm", "direct", "winograd")  # they share their inner loop
+# They share their inner loop, though the narrow ones have other instructions in it.
+_ONE_TILE = "gemm", "direct", "winograd", "flash", "decode", "narrow_gemm", "narrow_direct"
 
 
 class Compiled(NamedTuple):

@@ -20,6 +20,7 @@ from rlens_tvm.policy.policies import Policies
 from rlens_tvm.support.errors import FarmError
 from rlens_tvm.tuning import finals
 from rlens_tvm.tuning.loop import Limits, Search
+from rlens_tvm.tuning.neighbours import nearby_winners
 from rlens_tvm.tuning.options import Options
 from rlens_tvm.tuning.publishing import Publisher, run_key
 from rlens_tvm.tuning.ranking import Ranking
@@ -63,7 +64,9 @@ class Job:
         seed = options.seed + len(trials)  # a resumed search must not repeat its draws
         ranking.reseed(seed)
         policy = None if policies.name == "stock" else partial(policies.make, seed=seed)
-        self.search = Search(self._runner, ranking, policy, limits, trials, fixed, old_best)
+        openers = [old_best] if old_best else []
+        openers += ranking.closest(nearby_winners(context.store, key, workload))
+        self.search = Search(self._runner, ranking, policy, limits, trials, fixed, openers)
 
     def run(self, on_trial: Callable[[Search], None]) -> Result:
         """An interrupt or the loss of every device ends it early, with the best kernel so far."""

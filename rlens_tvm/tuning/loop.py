@@ -6,7 +6,7 @@ All of its state follows from the list of finished trials, so a stored run simpl
 import math
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from rlens_tvm.farm.dispatch import dispatch
@@ -46,7 +46,10 @@ class Limits:
 
 
 class Search:
-    """With `fixed`, only hints are searched. With no `policy`, only schedules are."""
+    """With `fixed`, only hints are searched. With no `policy`, only schedules are.
+
+    The `openers` are tried straight after the default.
+    """
 
     def __init__(
         self,
@@ -56,9 +59,9 @@ class Search:
         limits: Limits,
         trials: list[Trial],
         fixed: Schedule | None = None,
-        old_best: Schedule | None = None,
+        openers: Sequence[Schedule] = (),
     ) -> None:
-        self.trials, self._old_best = trials, None if fixed else old_best
+        self.trials, self._openers = trials, () if fixed else openers
         self.default = Candidate(ranking.default)
         self._runner, self._ranking, self._policy = runner, ranking, policy
         self._limits, self._fixed = limits, fixed
@@ -144,8 +147,9 @@ class Search:
             return _untried(first)
         if first not in stock_speeds(self.trials):
             return None  # there is nothing to compare with, or not yet
-        if self._old_best and all(trial.schedule != self._old_best for trial in stock):
-            return _untried(self._old_best)
+        for opener in self._openers:
+            if all(trial.schedule != opener for trial in stock):
+                return _untried(opener)
         to_hint, progress = self._schedule_to_hint(), self.progress
         if not self._fixed and (to_hint is None or progress < SCHEDULE_SHARE):
             for_hints = self._policy is not None and STRAINED_FROM < progress < SCHEDULE_SHARE

@@ -4,8 +4,10 @@ The shipped pressure model is the starting point. A few more trees, fitted to th
 correct its spills and speeds for this workload and this device.
 """
 
-from collections.abc import Sequence
-from functools import cached_property
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -17,6 +19,8 @@ from rlens_tvm.ir.timing import Trial
 
 OPENING_TRIALS = 10  # spent on different register tiles, before there is anything to refit on
 REFIT_EVERY = 3
+BORROWED = 3
+_TILE = "mr", "nv"
 _REFIT = {"eta": 0.15, "lambda": 2.0, "min_child_weight": 0}
 
 
@@ -28,6 +32,14 @@ def default_schedule(templates: pressure.Templates, modelled: Array) -> int:
     over = [max(0, t.hot_loop.registers - t.register_limit) for t in templates]
     return int(
         np.lexsort(np.array([-modelled, [t.hot_loop.unroll > 1 for t in templates], over]))[0]
+    )
+
+
+def _unlikeness(knobs: dict[str, int], schedule: Schedule) -> float:
+    """Blocks follow the shape, so it is the register tile that has to match."""
+    return sum(
+        abs(math.log((1 + value) / (1 + knobs.get(name, value)))) * (9 if name in _TILE else 1)
+        for name, value in schedule.knobs
     )
 
 
@@ -50,6 +62,14 @@ class Ranking:
 
     def reseed(self, seed: int) -> None:
         self._random = np.random.default_rng(seed)
+
+    def closest(self, others: Iterable[Schedule]) -> list[Schedule]:
+        """For the first few of other workloads' schedules, the most like it among its own."""
+        found: dict[Schedule, None] = {}
+        for other in itertools.islice(others, BORROWED):
+            if kin := [own for own in self.schedules if own.family == other.family]:
+                found[min(kin, key=partial(_unlikeness, dict(other.knobs)))] = None
+        return list(found)
 
     # The model is consulted only once there is a choice to make.
     @cached_property

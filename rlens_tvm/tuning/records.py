@@ -105,7 +105,11 @@ def _compilers(key: RunKey) -> tuple[str, str]:
 
 def _still_true(trials: Sequence[Trial], builder: CandidateBuilder, first: Schedule) -> list[Trial]:
     """A time is a ratio, so its baseline must be unchanged too."""
-    same = [trial for trial in trials if _is_unchanged(trial, builder)]
+    same = [
+        replace(trial, schedule=catalog.parse_schedule(str(trial.schedule)))  # with any new knobs
+        for trial in trials
+        if _is_unchanged(trial, builder)
+    ]
     baselines = stock_speeds(same)
     if not same or same[0].schedule != first or first not in baselines:
         return []

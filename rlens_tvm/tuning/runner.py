@@ -11,6 +11,7 @@ from rlens_tvm.farm.harness import Harness
 from rlens_tvm.farm.request import Effort
 from rlens_tvm.ir.cpu import core_of
 from rlens_tvm.ir.decisions import STOCK, Hints, Schedule
+from rlens_tvm.ir.dtypes import INT32
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ir.timing import Failure, Fault, Timing
 from rlens_tvm.ops.reference import Expected
@@ -117,6 +118,10 @@ class Runner(CandidateBuilder):
                     return digest
             if self._digests[own.code_hash] != self._digests[stock.code_hash]:
                 return Failure(Fault.WRONG, "its output differs from that of stock allocation")
+            if self.workload.is_quantized and self.workload.tensors[-1].dtype == INT32:
+                first = next(d for d in list(self._digests.values()) if isinstance(d, str))
+                if self._digests[own.code_hash] != first:
+                    return Failure(Fault.WRONG, "its exact sums differ from another schedule's")
             return own
 
         return check

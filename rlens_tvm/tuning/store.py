@@ -127,9 +127,10 @@ class Store:
             for row in self._query("SELECT * FROM runs ORDER BY id")
         ]
 
-    def keys(self, workload: str, threads: int) -> dict[int, RunKey]:
-        """Of the runs on that workload, the newest first."""
-        query = "SELECT * FROM runs WHERE workload = :workload AND threads = :threads"
+    def keys(self, workload: str | None, threads: int) -> dict[int, RunKey]:
+        """Of the runs on that workload, or on any, the newest first."""
+        query = "SELECT * FROM runs WHERE workload = ifnull(:workload, workload)"
+        query += " AND threads = :threads"
         rows = self._query(f"{query} ORDER BY id DESC", {"workload": workload, "threads": threads})
         return {row["id"]: _read_key(row) for row in rows}
 

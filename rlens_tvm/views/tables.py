@@ -177,6 +177,9 @@ def print_bench(rows: Sequence[dict[str, Any]], groups: Sequence[dict[str, Any]]
         else f"NumPy's BLAS: {rows[0]['blas']}"
     )
     console.print(f"Ratios are our speed over the other's. {peers}.")
+    for row in (row for row in rows if row.get("left_out")):
+        forms = ", ".join(row["left_out"])
+        console.print(f"Left out of {row['workload']}, as their sums saturate: {forms}.")
 
 
 def print_program_bench(rows: Sequence[dict[str, Any]]) -> None:

@@ -1,20 +1,21 @@
 """Writes a CPU kernel: functions under the kernel contract, and explicit vectors."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from tvm import tirx
 
 from rlens_tvm.backends.statements import Index, Pointer, Statements, pointer_type
-from rlens_tvm.ir.dtypes import FLOAT32, DType
+from rlens_tvm.ir.dtypes import BFLOAT16, FLOAT32, INT32, DType
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ir.tensor import Tensor
 
 __all__ = ["Arguments", "Cell", "Code", "Index", "Pointer", "Vector"]
 
-Vector = Any  # a float32 vector expression
+Vector = Any  # a vector expression of float32, or of int32
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,15 @@ class Arguments:
     packed: Pointer
     thread: Index
     threads: Index
-    bias: Pointer | None
-    residual: Pointer | None
+    named: Mapping[str, Pointer]
+
+    @property
+    def bias(self) -> Pointer | None:
+        return self.named.get("bias")
+
+    @property
+    def residual(self) -> Pointer | None:
+        return self.named.get("residual")
 
 
 class Cell:
@@ -53,7 +61,7 @@ def _map_parameters(arguments: Sequence[Any], change: Callable[[Any], Any]) -> l
 
 
 class Code(Statements):
-    """A module under construction. Arithmetic is float32; narrower types exist only in memory."""
+    """A module under construction. Arithmetic has 32 bits; narrower types exist only in memory."""
 
     def __init__(self, target: Target) -> None:
         super().__init__("int64")
@@ -82,8 +90,7 @@ class Code(Statements):
                 address = tirx.reinterpret(pointer_type(tensor.dtype.storage), table.buffer[number])
                 pointers.append(self._declare(self.let(address), tensor.dtype))
             named = {t.name: pointer for t, pointer in zip(tensors, pointers, strict=True)}
-            optional = named.get("bias"), named.get("residual")
-            yield Arguments(pointers, packed_weights, thread, threads, *optional)
+            yield Arguments(pointers, packed_weights, thread, threads, named)
 
     def call(self, name: str, body: Callable[..., None], *arguments: Any, work: float = 0) -> None:
         """Calls `body` as a function of its own, written on the first call under that name.
@@ -102,12 +109,16 @@ class Code(Statements):
         values = [self._address(v) if isinstance(v, Pointer) else self._index(v) for v in passed]
         self.add(tirx.Evaluate(tirx.call_extern("void", name, *values)))
 
-    def scratch(self, elements: int) -> Pointer:
-        """Claims float32 elements of the thread's scratch memory, aligned to a cache line."""
+    def scratch(self, elements: int, dtype: DType = FLOAT32) -> Pointer:
+        """Claims some of the thread's scratch memory, aligned to a cache line."""
         assert self._scratch is not None
-        self._scratch, claimed = self._scratch + -(-elements // 16) * 16, self._scratch
+        lines = -(-elements * dtype.nbytes // 64)
+        self._scratch, claimed = self._scratch + lines * 16, self._scratch
         self.scratch_bytes = max(self.scratch_bytes, 4 * self._scratch.offset)
-        return claimed
+        if dtype == FLOAT32:
+            return claimed
+        address = tirx.reinterpret(pointer_type(dtype.storage), self._address(claimed))
+        return self._declare(self.let(address), dtype)
 
     def view(self, buffer: Any, at: Pointer) -> Any:
         """The statement that lays one of TVM's buffers over our memory."""
@@ -138,6 +149,15 @@ class Code(Statements):
             with self.when(True if extent is None else whole * step < extent):
                 yield whole * step, total % step
 
+    def steps(self, count: Index, unroll: int) -> Iterator[tuple[Index, int]]:
+        """Like `tiles`, for a count that is not known here. What is left over goes one by one."""
+        whole, rest = self.divide(count, unroll)
+        with self.loop(whole) as turn:
+            yield turn * unroll, unroll
+        if unroll > 1:
+            with self.loop(rest) as turn:
+                yield whole * unroll + turn, 1
+
     # Values
 
     def select(self, condition: Any, chosen: Vector, other: Vector) -> Vector:
@@ -152,6 +172,22 @@ class Code(Statements):
     def fma(self, a: Vector, b: Vector, c: Vector) -> Vector:
         return tirx.call_llvm_pure_intrin(c.ty, "llvm.fmuladd", a, b, c)
 
+    def instruction(self, name: str, sums: Vector, a: Vector, b: Vector) -> Vector:
+        """One of those in dots.py."""
+        return tirx.call_pure_extern(sums.ty, name, sums, a, b)
+
+    def lane_numbers(self, first: Index = 0) -> Vector:
+        return tirx.Ramp(tirx.Cast("int32", self._index(first)), 1, self.lanes)
+
+    def as_float(self, value: Vector) -> Vector:
+        return self._convert(value, self.dtype_of(value), FLOAT32)
+
+    def as_integer(self, value: Vector) -> Vector:
+        return self._convert(value, self.dtype_of(value), INT32)
+
+    def dtype_of(self, value: Vector) -> DType:
+        return DType(str(value.ty).partition("x")[0])
+
     def absolute(self, value: Vector) -> Vector:
         return tirx.call_llvm_pure_intrin(value.ty, "llvm.fabs", value)
 
@@ -162,7 +198,7 @@ class Code(Statements):
         return self.let(tirx.Shuffle(list(vectors), [tirx.IntImm("int32", i) for i in lanes]))
 
     def cell(self, value: Vector) -> Cell:
-        cell = Cell(self._allocate(1, f"float32x{self.lanes}"))
+        cell = Cell(self._allocate(1, str(value.ty)))
         self.assign(cell, value)
         return cell
 
@@ -171,14 +207,14 @@ class Code(Statements):
 
     # Memory
 
-    def stack(self, elements: int) -> Pointer:
-        return Pointer(self._allocate(elements, FLOAT32.storage), FLOAT32)
+    def stack(self, elements: int, dtype: DType = FLOAT32) -> Pointer:
+        return Pointer(self._allocate(elements, dtype.storage), dtype)
 
     def load(self, source: Pointer, count: int | None = None, skip: int = 0) -> Vector:
         """One vector. Lanes below `skip` and from `count` on are zero, and not read from memory."""
         count = self.lanes if count is None else min(count, self.lanes)
         if count <= max(skip, 0):
-            return self.constant(0)
+            return self.constant(0, source.dtype.wide)
         if count == self.lanes and skip <= 0:
             value = tirx.BufferLoad(source.buffer, [self._ramp(source)])
         else:
@@ -186,19 +222,42 @@ class Code(Statements):
             value = tirx.call_llvm_intrin(
                 zero.ty, "llvm.masked.load", self._address(source), self._mask(count, skip), zero
             )
-        return self.let(self._convert(value, source.dtype, FLOAT32))
+        return self.let(self._convert(value, source.dtype, source.dtype.wide))
 
     def broadcast(self, source: Pointer) -> Vector:
         value = tirx.BufferLoad(source.buffer, [self._index(source.offset)])
-        return self.let(self._convert(tirx.Broadcast(value, self.lanes), source.dtype, FLOAT32))
+        spread = tirx.Broadcast(value, self.lanes)
+        return self.let(self._convert(spread, source.dtype, source.dtype.wide))
 
     def store(self, to: Pointer, value: Vector, count: int | None = None) -> None:
-        value = self._convert(value, FLOAT32, to.dtype)
+        value = self._convert(value, self.dtype_of(value), to.dtype)
         if count is None or count >= self.lanes:
             self.add(tirx.BufferStore(to.buffer, value, [self._ramp(to)]))
+        elif self.target.isa == "avx2":  # AMD's cores take some twenty cycles for a masked store
+            part = self.shuffle([value], range(count))
+            self.add(tirx.BufferStore(to.buffer, part, [self._ramp(to, count)]))
         else:
             arguments = value, self._address(to), self._mask(count)
             self.add(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.masked.store", *arguments)))
+
+    def load_words(self, source: Pointer, words: int, element: DType | None = None) -> Vector:
+        """So many words of 32 bits, as int32. Each holds several values, widened to `element`."""
+        element = element or source.dtype
+        count = words * 4 // element.nbytes
+        value = tirx.BufferLoad(source.buffer, [self._ramp(source, count)])
+        if element != source.dtype:
+            value = tirx.Cast(f"{element}x{count}", value)
+        return self.let(tirx.reinterpret(f"int32x{words}" if words > 1 else "int32", value))
+
+    def spread(self, word: Any) -> Vector:
+        return self.let(tirx.Broadcast(word, self.lanes))
+
+    def store_bits(self, to: Pointer, value: Vector, bits: int = 32) -> None:
+        """Stores the low `bits` of each lane as they are, over as many elements as they fill."""
+        count = self.lanes * bits // to.dtype.bits
+        value = tirx.Cast(f"int{bits}x{self.lanes}", value) if bits < 32 else value
+        value = tirx.reinterpret(f"{to.dtype.storage}x{count}", value)
+        self.add(tirx.BufferStore(to.buffer, value, [self._ramp(to, count)]))
 
     def prefetch(self, at: Pointer, level: int = 1) -> None:
         """Asks for a cache line in L1 or L2. The address need not be valid."""
@@ -206,10 +265,24 @@ class Code(Statements):
         self.add(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", *arguments)))
 
     def _convert(self, value: Vector, have: DType, want: DType) -> Vector:
-        return value if have == want else tirx.Cast(f"{want}x{self.lanes}", value)
+        if have == want:
+            return value
+        if have == BFLOAT16:
+            bits = tirx.Cast(f"uint32x{self.lanes}", value) << self.constant(16, "uint32")
+            return self.reinterpret(FLOAT32, bits)
+        if want != BFLOAT16:
+            return tirx.Cast(f"{want}x{self.lanes}", value)
+        # To the nearest, and a tie to the even one. The carry would turn some NaNs into numbers.
+        number = partial(self.constant, dtype="uint32")
+        bits = self.reinterpret("uint32", value := self.let(value))
+        rounded = (bits + number(0x7FFF) + (bits >> number(16) & number(1))) >> number(16)
+        return tirx.Cast(
+            f"uint16x{self.lanes}", self.select(tirx.EQ(value, value), rounded, number(0x7FC0))
+        )
 
-    def _ramp(self, pointer: Pointer) -> Any:
-        return tirx.Ramp(self._index(pointer.offset), self._index(1), self.lanes)
+    def _ramp(self, pointer: Pointer, count: int | None = None) -> Any:
+        start = self._index(pointer.offset)
+        return start if count == 1 else tirx.Ramp(start, self._index(1), count or self.lanes)
 
     def _mask(self, count: int, skip: int = 0) -> Any:
         lane = tirx.Ramp(0, 1, self.lanes)

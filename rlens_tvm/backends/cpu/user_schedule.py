@@ -12,7 +12,7 @@ import tvm_ffi
 from tvm import s_tir, tirx
 
 from rlens_tvm.backends.cpu.code import Arguments, Code
-from rlens_tvm.ir.dtypes import KERNEL_DTYPES, Array, DType
+from rlens_tvm.ir.dtypes import FLOAT16, FLOAT32, Array, DType
 from rlens_tvm.ir.tensor import MAX_RANK, MAX_TENSORS, Tensor
 from rlens_tvm.ops.work_folder import best_records
 
@@ -70,10 +70,8 @@ def tensors_of(function: Any) -> list[Tensor]:
         raise ValueError(f"its function must take from 2 to {MAX_TENSORS} buffers")
     tensors = []
     for buffer in function.params:
-        if not tirx.is_buffer_var(buffer) or str(buffer.ty.dtype) not in KERNEL_DTYPES:
-            raise ValueError(
-                f"its argument {buffer.name} is not a {' or '.join(KERNEL_DTYPES)} buffer"
-            )
+        if not tirx.is_buffer_var(buffer) or str(buffer.ty.dtype) not in (FLOAT32, FLOAT16):
+            raise ValueError(f"its argument {buffer.name} is not a float32 or float16 buffer")
         shape = buffer.ty.shape
         if not 1 <= len(shape) <= MAX_RANK or not all(isinstance(n, tirx.IntImm) for n in shape):
             raise ValueError(f"{buffer.name} must have from 1 to {MAX_RANK} fixed dimensions")

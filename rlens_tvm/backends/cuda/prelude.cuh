@@ -105,4 +105,5 @@ template <int bytes> HELPER void move(void *to, const void *from, bool valid) {
 
 HELPER float relu(float x) { return x < 0 ? 0 : x; }
 HELPER float relu6(float x) { return x > 6 ? 6 : relu(x); }
+HELPER float silu(float x) { return x / (1 + expf(-x)); }
 HELPER float gelu(float x) { return 0.5f * x * (1 + erff(x * 0.70710678f)); }

@@ -41,6 +41,8 @@ static int guards_intact(const request *r, const char *data, size_t bytes) {
 }
 
 static uint32_t element(const tensor_spec *tensor, const void *data, int64_t i) {
+  if (tensor->element_bytes == 1)
+    return ((const uint8_t *)data)[i];
   return tensor->element_bytes == 2 ? ((const uint16_t *)data)[i] : ((const uint32_t *)data)[i];
 }
 
@@ -123,7 +125,7 @@ void rlens_check(const request *r, kernel k, FILE *reply) {
   const tensor_spec *result = &r->tensors[output];
   uint64_t exponent = (1ull << (8 * result->element_bytes - 1)) - (1ull << result->mantissa_bits);
   long long not_finite = 0;
-  for (int64_t i = 0; r->sample_count && i < result->elements; i++)
+  for (int64_t i = 0; r->sample_count && result->mantissa_bits && i < result->elements; i++)
     not_finite += (element(result, tensors[output], i) & exponent) == exponent;
   fprintf(reply,
           "{\"guards_intact\": %d, \"inputs_intact\": %d, \"not_finite\": %lld, "

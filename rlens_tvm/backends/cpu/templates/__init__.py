@@ -2,10 +2,13 @@
 
 from typing import Any
 
+from rlens_tvm.backends.cpu.templates.decode import Decode
 from rlens_tvm.backends.cpu.templates.depthwise import Depthwise
 from rlens_tvm.backends.cpu.templates.direct import Direct
 from rlens_tvm.backends.cpu.templates.dot import Dot
+from rlens_tvm.backends.cpu.templates.flash import Flash
 from rlens_tvm.backends.cpu.templates.gemm import Gemm
+from rlens_tvm.backends.cpu.templates.narrow import NarrowDirect, NarrowGemm
 from rlens_tvm.backends.cpu.templates.own import Own
 from rlens_tvm.backends.cpu.templates.planar import Planar
 from rlens_tvm.backends.cpu.templates.sampled import Sampled
@@ -24,4 +27,8 @@ FAMILIES: tuple[type[CpuTemplate[Any]], ...] = (
     Own,
     Rows,
     Sampled,
+    NarrowGemm,
+    NarrowDirect,
+    Flash,
+    Decode,
 )

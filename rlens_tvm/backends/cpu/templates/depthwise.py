@@ -2,6 +2,8 @@
 
 A tile is a run of mr pixels by nv vectors. For each filter row it holds that row's weights and
 loads every input pixel once. Padding is free: taps outside the image are left out of the code.
+
+int8 is summed in float32 too, which is exact while a sum stays under 2**24.
 """
 
 from __future__ import annotations
@@ -13,7 +15,7 @@ from typing import TYPE_CHECKING, Self
 
 from rlens_tvm.backends.blocking import ceil_div, combinations, even_block, imbalance, round_up
 from rlens_tvm.backends.cpu.templates import image
-from rlens_tvm.backends.cpu.templates.epilogue import store_tile
+from rlens_tvm.backends.cpu.templates.epilogue import Quantization, store_tile
 from rlens_tvm.backends.cpu.templates.image import Image
 from rlens_tvm.backends.cpu.templates.moves import Block, copy, pack_panel
 from rlens_tvm.backends.cpu.templates.window import Axis, Run, is_depthwise
@@ -23,7 +25,9 @@ from rlens_tvm.ops.conv2d import Conv2d
 from rlens_tvm.ops.workload import Workload
 
 if TYPE_CHECKING:
-    from rlens_tvm.backends.cpu.code import Arguments, Code, Index, Pointer
+    from rlens_tvm.backends.cpu.code import Arguments, Code, Index, Pointer, Vector
+
+_EXACT_TAPS = 2**24 // 255**2
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,8 @@ class Depthwise(CpuTemplate[Conv2d]):
 
     @classmethod
     def applies(cls, workload: Workload) -> bool:
-        return isinstance(workload, Conv2d) and is_depthwise(workload)
+        exact = not workload.is_quantized or workload.reduction <= _EXACT_TAPS
+        return isinstance(workload, Conv2d) and is_depthwise(workload) and exact
 
     @classmethod
     def space(cls, workload: Conv2d, target: Target, threads: int) -> Iterator[Self]:
@@ -60,7 +65,8 @@ class Depthwise(CpuTemplate[Conv2d]):
     @property
     def hot_loop(self) -> HotLoop:
         window = Axis.across(self.workload).window(self.mr)
-        return HotLoop(self.mr * self.nv, self.workload.S, window, self.nv, chain=self.workload.S)
+        held = self.workload.S + self.workload.zero_a + self.workload.zero_b * self.nv
+        return HotLoop(self.mr * self.nv, held, window, self.nv, chain=self.workload.S)
 
     @property
     def packed(self) -> Packed:
@@ -93,7 +99,7 @@ class Depthwise(CpuTemplate[Conv2d]):
         bands, turn = ceil_div(w.OH, band), w.layout == "nchw"
         reach = (band - 1) * w.stride[0] + w.span[0]
         staging = turn and image.claim_band(code, min(reach, w.H), w.W, self.nr)
-        turned = turn and image.claim_band(code, band, w.OW, self.nr)
+        turned = image.claim_turned(code, w, band, self.nr)
         with code.share(w.N * bands, arguments) as task:
             item, number = code.divide(task, bands)
             top = number * band
@@ -107,9 +113,10 @@ class Depthwise(CpuTemplate[Conv2d]):
                     copy(code, staging.pixels, source.moved(first).pixels, count * w.W, width)
                     source = staging.moved(-first)
                 weights, bias = arguments.packed + j * w.reduction, image.channel_bias(arguments, j)
+                coding = Quantization.at(arguments, j)
                 with code.loop(rows) as y:
                     line = (turned or out).moved(y)
-                    self._row(code, source, weights, line, bias, top + y, width)
+                    self._row(code, source, weights, line, bias, coding, top + y, width)
                 if turned:
                     for _, count in code.tiles(w.OH, band, rows):
                         copy(code, out.pixels, turned.pixels, count * w.OW, width)
@@ -121,23 +128,23 @@ class Depthwise(CpuTemplate[Conv2d]):
         weights: Pointer,
         out: Image,
         bias: Block | None,
+        coding: Quantization,
         y: Index,
         width: int,
     ) -> None:
-        w, gap = self.workload, self.workload.dilation[0]
-        top = code.let(y * w.stride[0] - w.pad[0])
-        first = code.divide(code.maximum(-top, 0) + gap - 1, gap)[0]
-        end = code.minimum(code.divide(code.maximum(w.H - top, 0) + gap - 1, gap)[0], w.R)
-        across = Axis.across(w)
+        w, across = self.workload, Axis.across(self.workload)
+        first, filter_rows = image.filter_rows(code, w, y)
+        top = Axis.down(w).first(y) + first * w.dilation[0]
         for x, run, repeats in across.runs(code, self.mr):
             code.call(
                 f"tile_{run}_by_{width}",
                 partial(self._tile, code, run, width),
-                source.moved(top + first * gap, across.first(x)),
+                source.moved(top, across.first(x)),
                 weights + first * (w.S * self.nr),
                 out.moved(x=x).pixels,
                 bias,
-                end - first,
+                coding,
+                filter_rows,
                 work=repeats * run.outputs * width,
             )
 
@@ -150,6 +157,7 @@ class Depthwise(CpuTemplate[Conv2d]):
         weights: Pointer,
         out: Block,
         bias: Block | None,
+        coding: Quantization,
         filter_rows: Index,
     ) -> None:
         w, channels = self.workload, range(0, width, code.lanes)
@@ -159,9 +167,19 @@ class Depthwise(CpuTemplate[Conv2d]):
             taps = Block(weights + r * (w.S * self.nr), self.nr)
             line = source.moved(r * w.dilation[0])
             for v, c in enumerate(channels):
-                held = [code.load(taps.at(s, c)) for s in range(w.S)]
+                zero_a = coding.zero_a and code.broadcast(coding.zero_a)
+                zero_b = coding.zero_b and code.load(coding.zero_b + c, width - c)
+                held = [_centred(code, code.load(taps.at(s, c)), zero_b) for s in range(w.S)]
                 for column, pairs in users.items():
                     value = code.load(line.moved(0, column, c).start, width - c)
+                    value = _centred(code, value, zero_a)
                     for pixel, s in pairs:
                         code.assign(sums[pixel][v], code.fma(value, held[s], sums[pixel][v].value))
-        store_tile(code, [[cell.value for cell in row] for row in sums], out, width, bias, w.act)
+        finish = code.as_integer if w.is_quantized else code.as_float
+        values = [[finish(cell.value) for cell in row] for row in sums]
+        store_tile(code, values, out, width, bias, w.act, None, coding)
+
+
+def _centred(code: Code, value: Vector, zero: Vector) -> Vector:
+    value = code.as_float(value)
+    return code.let(value if zero is None else value - code.as_float(zero))

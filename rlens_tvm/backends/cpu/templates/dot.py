@@ -6,14 +6,14 @@ The large operand streams through once, unpacked. The small one is copied to scr
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Self
 
 from rlens_tvm.backends.blocking import ceil_div, combinations, even_block, imbalance, round_up
 from rlens_tvm.backends.cpu.templates.epilogue import store_tile
-from rlens_tvm.backends.cpu.templates.moves import Block, copy, exchange
+from rlens_tvm.backends.cpu.templates.moves import Block, copy, totals
 from rlens_tvm.backends.cpu.templates.product import Product, as_product
 from rlens_tvm.backends.cpu.templates.tile import LINE_BYTES
 from rlens_tvm.backends.template import CpuTemplate, HotLoop, knob
@@ -22,7 +22,7 @@ from rlens_tvm.ops.weighted_sum import WeightedSum
 from rlens_tvm.ops.workload import Workload
 
 if TYPE_CHECKING:
-    from rlens_tvm.backends.cpu.code import Arguments, Code, Vector
+    from rlens_tvm.backends.cpu.code import Arguments, Code
 
 _FEW = 4
 
@@ -43,7 +43,9 @@ class Dot(CpuTemplate[WeightedSum]):
     @classmethod
     def applies(cls, workload: Workload) -> bool:
         p = as_product(workload)
-        if p is None or p.bias_per_row or "residual" in (t.name for t in workload.tensors):
+        if p is None or p.bias_per_row or workload.is_quantized:
+            return False
+        if "residual" in (t.name for t in workload.tensors):
             return False
         return _streams_a(p) or (p.m <= _FEW and p.b.row == 1)
 
@@ -122,26 +124,13 @@ class Dot(CpuTemplate[WeightedSum]):
                         code.assign(cell, code.fma(value, vector, cell.value))
         values = [[cell.value for cell in row] for row in sums]
         if not _streams_a(p):
-            totals = [_totals(code, column) for column in zip(*values, strict=True)]
-            store_tile(code, totals, out, rows, bias, act)
+            rows_of_sums = [totals(code, column) for column in zip(*values, strict=True)]
+            store_tile(code, rows_of_sums, out, rows, bias, act)
             return
         # The tile's rows of the output lie end to end, so they are stored as one.
-        flat = _totals(code, list(itertools.chain(*values)))
+        flat = totals(code, list(itertools.chain(*values)))
         if bias is not None:
             each = code.load(bias.start, few)
             for number, first in enumerate(range(0, rows * few, lanes)):
                 flat[number] += code.shuffle([each], [(first + i) % few for i in range(lanes)])
         store_tile(code, [flat], out, rows * few, None, act)
-
-
-def _totals(code: Code, vectors: Sequence[Vector]) -> list[Vector]:
-    """Sums each vector's lanes, and returns the sums side by side in vectors."""
-    out = []
-    for first in range(0, len(vectors), code.lanes):
-        group, span = list(vectors[first : first + code.lanes]), code.lanes // 2
-        while span:
-            partners = itertools.zip_longest(group[:span], group[span:], fillvalue=code.constant(0))
-            halves = [exchange(code, a, b, span) for a, b in partners]
-            group, span = [code.let(even + odd) for even, odd in halves], span // 2
-        out.append(group[0])
-    return out

@@ -17,10 +17,11 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 
 from rlens_tvm.backends.blocking import ceil_div, combinations, even_block, imbalance, round_up
 from rlens_tvm.backends.cpu.templates import tile
-from rlens_tvm.backends.cpu.templates.epilogue import residual_for, store_tile
-from rlens_tvm.backends.cpu.templates.moves import Block, copy, pack_panel
+from rlens_tvm.backends.cpu.templates.arithmetic import Arithmetic
+from rlens_tvm.backends.cpu.templates.epilogue import Quantization, residual_for, store_tile
+from rlens_tvm.backends.cpu.templates.moves import Block, clear, copy
 from rlens_tvm.backends.cpu.templates.product import Product, as_product
-from rlens_tvm.backends.cpu.templates.tile import Ahead, Tile
+from rlens_tvm.backends.cpu.templates.tile import Ahead
 from rlens_tvm.backends.template import CpuTemplate, HotLoop, Packed, knob
 from rlens_tvm.ir.dtypes import FLOAT32
 from rlens_tvm.ir.target import Target
@@ -56,31 +57,29 @@ class Gemm(CpuTemplate[WeightedSum]):
 
     @classmethod
     def applies(cls, workload: Workload) -> bool:
-        return as_product(workload) is not None
+        return as_product(workload) is not None and not workload.is_quantized
 
     @classmethod
     def space(cls, workload: WeightedSum, target: Target, threads: int) -> Iterator[Self]:
-        p, choices = cls(workload, target).product, cls.choices(target)
-        half = workload.dtype.is_narrow
-        if p.b_fixed:
-            packing = [PackB.PANEL, PackB.FUSED] if half else [PackB.PANEL]
-        else:
-            packing = list(PackB) if p.b.column == 1 else [PackB.PANEL]
+        probe, choices = cls(workload, target), cls.choices(target)
+        p, packing, item_bytes = probe.product, probe.packings, probe.arithmetic.data.nbytes
         # A skinny product is bound by reading B, and thin slices read it row by row.
-        skinny = p.m <= choices["skinny_rows"] and PackB.NEVER in packing
+        skinny = PackB.NEVER in packing and p.m <= choices["skinny_rows"]
         depths = choices["kc"] + (choices["kc_skinny"] if skinny else [])
         for mr, nv in tile.shapes(choices, target, p.m, p.n):
             nr = nv * target.lanes
             for kc in dict.fromkeys(even_block(p.k, most, min(most, 16)) for most in depths):
-                rows = [int(target.l2_bytes * part) // (4 * kc) for part in choices["a_in_l2"]]
+                rows = [
+                    int(target.l2_bytes * part) // (item_bytes * kc) for part in choices["a_in_l2"]
+                ]
                 rows += [min(rows[-1], ceil_div(p.m, threads))]
-                widest = choices["nc_partial"] if kc < p.k and workload.out.is_narrow else p.n
+                widest = choices["nc_partial"] if kc < p.k and probe.sums_apart else p.n
                 columns = [widest, min(widest, ceil_div(p.n, threads))]
                 for knobs in combinations(
                     mc=[even_block(p.m, most, mr) for most in rows],
                     nc=[even_block(p.n, most, nr) for most in columns],
                     unroll=choices["unroll"],
-                    copy_a=[1] if half else [0, 1],
+                    copy_a=[0, 1] if probe.reads_a_in_place else [1],
                     pack_b=[int(mode) for mode in packing],
                     prefetch=[0, 1],
                 ):
@@ -97,11 +96,49 @@ class Gemm(CpuTemplate[WeightedSum]):
         return self.nv * self.target.lanes
 
     @cached_property
+    def arithmetic(self) -> Arithmetic:
+        keeps_type = self.product.b_fixed and self.pack_b == PackB.FUSED
+        return Arithmetic(self.nr, self.workload.dtype if keeps_type else FLOAT32)
+
+    @property
+    def packings(self) -> list[PackB]:
+        """Those worth trying."""
+        if self.product.b_fixed:
+            return [PackB.PANEL, PackB.FUSED] if self.workload.dtype.is_narrow else [PackB.PANEL]
+        return list(PackB) if self.product.b.column == 1 else [PackB.PANEL]
+
+    @property
+    def widens_a_once(self) -> bool:
+        """An NCHW convolution has its weights as A."""
+        return self.workload.const and not self.product.b_fixed and self.workload.dtype.is_narrow
+
+    @property
+    def reads_a_in_place(self) -> bool:
+        """Whether that is worth trying."""
+        return self.widens_a_once or not self.workload.dtype.is_narrow
+
+    @property
+    def copies_a(self) -> bool:
+        return bool(self.copy_a)
+
+    @property
+    def sums_apart(self) -> bool:
+        """Whether the output's type cannot hold the sums between two slices."""
+        return self.workload.out != self.workload.dtype.wide
+
+    @cached_property
     def block(self) -> tuple[int, int, int]:
         """mc, nc and kc as whole tiles, and no larger than the product."""
         p = self.product
-        kc = min(round_up(self.kc, self.unroll), p.k)
+        kc = min(round_up(self.kc, self.unroll * self.arithmetic.depth), p.k)
         return round_up(min(self.mc, p.m), self.mr), round_up(min(self.nc, p.n), self.nr), kc
+
+    @cached_property
+    def packed_per_column(self) -> int:
+        """Fixed weights lie panel by panel, and each slice of a panel has a head of its own."""
+        own, k = self.arithmetic, self.product.k
+        elements = own.panel_elements(k) + (ceil_div(k, self.block[2]) - 1) * own.head
+        return round_up(ceil_div(elements, self.nr), own.depth)
 
     @property
     def mode(self) -> PackB:
@@ -115,15 +152,15 @@ class Gemm(CpuTemplate[WeightedSum]):
 
     @property
     def hot_loop(self) -> HotLoop:
-        return tile.hot_loop(self.mr, self.nv, self.unroll)
+        return self.arithmetic.hot_loop(self.mr, self.nv, self.unroll)
 
     @property
     def packed(self) -> Packed:
         p = self.product
         if not p.b_fixed:
-            return Packed()
-        dtype = self.workload.dtype if self.pack_b == PackB.FUSED else FLOAT32
-        return Packed(p.batch * round_up(p.n, self.nr) * p.k, dtype)
+            return Packed(p.m * p.k * self.widens_a_once)
+        columns = p.batch * round_up(p.n, self.nr)
+        return Packed(columns * self.packed_per_column, self.arithmetic.weights)
 
     @property
     def adds_in_place(self) -> bool:
@@ -133,38 +170,47 @@ class Gemm(CpuTemplate[WeightedSum]):
         p, (mc, nc, kc), lanes = self.product, self.block, self.target.lanes
         row_blocks, column_blocks, slices = ceil_div(p.m, mc), ceil_div(p.n, nc), ceil_div(p.k, kc)
         step = tile.step_cycles(p.m, p.n, self.mr, self.nv, lanes)
-        cycles = step * p.k * (1 + 0.01 / self.unroll)
+        effort, item_bytes = self.arithmetic.effort, self.arithmetic.data.nbytes
+        cycles = step * p.k * effort * (1 + 0.01 / self.unroll)
         cycles += step * slices * (6 if slices == 1 else 9)  # each tile's start and end
         b_vectors = p.k * ceil_div(p.n, lanes)
         strips = ceil_div(p.m, self.mr)
-        if 4 * kc * self.nr > self.target.l1_bytes * 0.7:
-            cycles += 0.1 * b_vectors * strips
-        if 4 * kc * (mc + 2 * self.nr) > self.target.l2_bytes * 0.7:
+        if item_bytes * kc * self.nr > self.target.l1_bytes * 0.7:
+            cycles += 0.1 * b_vectors * strips * effort
+        if item_bytes * kc * (mc + 2 * self.nr) > self.target.l2_bytes * 0.7:
             cycles *= 1.05
         stored = self.packed.dtype if p.b_fixed else self.workload.dtype
         b_bytes = p.k * p.n * stored.nbytes
         far = self.workload.cold or b_bytes * p.batch > self.target.l2_bytes / 2
         hidden = self.prefetch and p.m >= 4  # fewer rows leave no work to hide a fetch behind
         cycles += row_blocks * b_bytes * far * (0.015 if hidden else 0.04)
-        cycles += step * p.k * 0.005 * self.prefetch
+        cycles += step * p.k * effort * 0.005 * self.prefetch
         if self.mode == PackB.NEVER and not p.b_fixed:
             cycles += b_vectors * strips * (0.6 if far and kc > _STREAMS else 0.15)
         elif not p.b_fixed:
             cycles += b_vectors * row_blocks * (0.7 if self.mode == PackB.FUSED else 1.5)
-        if self.copy_a:
+        if self.copies_a:
             cycles += 2 * p.m * p.k / lanes * column_blocks
-        elif p.a.column != 1 or (p.a.row % 1024 == 0 and self.mr > 8):
+        elif p.a.column != 1 or (p.a.row * item_bytes % 4096 == 0 and self.mr > 8):
             cycles *= 1.15  # the rows of a strip share a cache set
         return p.batch * cycles * imbalance(p.batch * row_blocks * column_blocks, threads)
 
     def pack(self, code: Code, arguments: Arguments) -> None:
-        p, panels = self.product, ceil_div(self.product.n, self.nr)
+        p, panels, own = self.product, ceil_div(self.product.n, self.nr), self.arithmetic
+        if self.widens_a_once:
+            with code.share(p.m, arguments) as row:
+                to = Block(arguments.packed + row * p.k, p.k)
+                copy(code, to, p.a.block(arguments, 0, row, 0), 1, p.k)
+            return
+        kc = self.block[2] if own.head else p.k
         with code.share(p.batch * panels, arguments) as task:
             item, panel = code.divide(task, panels)
-            column = panel * self.nr
+            column, start = panel * self.nr, task * (self.packed_per_column * self.nr)
             for _, width in code.tiles(p.n, self.nr, code.minimum(self.nr, p.n - column)):
-                to = Block(arguments.packed + task * (p.k * self.nr), self.nr)
-                pack_panel(code, to, p.b.block(arguments, item, 0, column), p.k, width)
+                for k, terms in code.tiles(p.k, kc):
+                    before = code.divide(k, kc)[0] * own.panel_elements(kc) if own.head else 0
+                    own.open_panel(code, to := own.panel(arguments.packed + start + before))
+                    own.pack(code, to, 0, p.b.block(arguments, item, k, column), terms, width)
 
     def run(self, code: Code, arguments: Arguments) -> None:
         _Nest(self, code, arguments).write()
@@ -181,6 +227,7 @@ class _Site(NamedTuple):
     bias: Block | None
     residual: Block | None
     ahead: Ahead | None
+    quantization: Quantization
 
 
 class _Nest:
@@ -190,13 +237,16 @@ class _Nest:
         self.gemm, self.code, self.arguments, self.p = gemm, code, arguments, gemm.product
         self.mc, self.nc, self.kc = gemm.block
         self.sliced = self.kc < self.p.k
+        self.arithmetic = own = gemm.arithmetic
         # An odd number of cache lines between rows spreads a strip over the cache's sets.
-        self.pitch = round_up(self.kc, 16) | 16
-        self.a_copy = code.scratch(self.mc * self.pitch * gemm.copy_a)
-        self.panel = Block(code.scratch(self.kc * gemm.nr * (gemm.mode != PackB.NEVER)), gemm.nr)
-        # Sums in progress are float32, so a float16 output cannot hold them between slices.
-        apart = self.sliced and gemm.workload.out.is_narrow
-        self.partial = Block(code.scratch(self.mc * self.nc), gemm.nr) if apart else None
+        line = tile.LINE_BYTES // own.data.nbytes
+        self.pitch = round_up(self.kc, line) | line
+        self.a_copy = code.scratch(self.mc * self.pitch * gemm.copies_a, own.data)
+        elements = own.panel_elements(self.kc) * (gemm.mode != PackB.NEVER)
+        self.panel = own.panel(code.scratch(elements, own.weights))
+        self.partial = None
+        if self.sliced and gemm.sums_apart:
+            self.partial = Block(code.scratch(self.mc * self.nc, own.data.wide), gemm.nr)
 
     def write(self) -> None:
         code, p = self.code, self.p
@@ -206,48 +256,54 @@ class _Nest:
             self.item, row_block = code.divide(outer, row_blocks)
             self.row, self.column = row_block * self.mc, column_block * self.nc
             self.rows = code.minimum(self.mc, p.m - self.row)
-            with code.loop(ceil_div(p.k, self.kc)) as part:
-                self.k = part * self.kc
+            with code.loop(ceil_div(p.k, self.kc)) as self.slice:
+                self.k = self.slice * self.kc
                 self.depth = code.minimum(self.kc, p.k - self.k)
-                if self.gemm.copy_a:
+                if self.gemm.copies_a:
                     self._copy_a()
                 columns = code.minimum(self.nc, p.n - self.column)
                 for j, width in code.tiles(p.n, self.gemm.nr, columns):
                     self._use_panel(j, width)
 
     def _strip(self, i: Index, *, copied: bool) -> Block:
+        if not copied and self.gemm.widens_a_once:
+            return Block(self.arguments.packed + ((self.row + i) * self.p.k + self.k), self.p.k)
         if not copied:
             return self.p.a.block(self.arguments, self.item, self.row + i, self.k)
-        strides = (self.pitch, 1) if self.p.a.column == 1 else (1, self.gemm.mr)
+        along_rows = self.p.a.column == 1 or self.arithmetic.depth > 1
+        strides = (self.pitch, 1) if along_rows else (1, self.gemm.mr)
         return Block(self.a_copy + i * self.pitch, *strides)
 
     def _copy_a(self) -> None:
         for _, count in self.code.tiles(self.p.k, self.kc, self.depth):
             for i, height in self.code.tiles(self.p.m, self.gemm.mr, self.rows):
                 to, source = self._strip(i, copied=True), self._strip(i, copied=False)
-                copy(self.code, to, source, height, count)
+                copy(self.code, to, source, height, count, self.arithmetic.shift)
+                if unfilled := -count % self.arithmetic.depth:
+                    clear(self.code, to._replace(start=to.at(0, count)), height, unfilled)
 
     def _source_panel(self, j: Index) -> Block:
         p, nr = self.p, self.gemm.nr
         if not p.b_fixed:
             return p.b.block(self.arguments, self.item, self.k, self.column + j)
-        before = (self.item * round_up(p.n, nr) + self.column + j) * p.k + self.k * nr
-        return Block(self.arguments.packed + before, nr)
+        before = (self.item * round_up(p.n, nr) + self.column + j) * self.gemm.packed_per_column
+        before += self.k * self.arithmetic.pitch + self.slice * self.arithmetic.head
+        return self.arithmetic.panel(self.arguments.packed + before)
 
     def _use_panel(self, j: Index, width: int) -> None:
         code, p, gemm = self.code, self.p, self.gemm
         source, following = self._source_panel(j), self._source_panel(j + gemm.nr)
-        if (
-            not p.b_fixed
-        ):  # B's rows need not start on a cache line, and we hold their first already
+        # B's rows need not start on a cache line, and we hold their first already.
+        if not p.b_fixed:
             following = following._replace(start=following.start + 15)
         if gemm.mode == PackB.PANEL:
+            self.arithmetic.open_panel(code, self.panel)
             for _, count in code.tiles(p.k, self.kc, self.depth):
-                pack_panel(code, self.panel, source, count, width)
+                self.arithmetic.pack(code, self.panel, 0, source, count, width)
         for i, height in code.tiles(p.m, gemm.mr, self.rows):
             out = p.output(self.arguments, self.item, self.row + i, self.column + j)
             site = _Site(
-                a=self._strip(i, copied=bool(gemm.copy_a)),
+                a=self._strip(i, copied=gemm.copies_a),
                 b=source,
                 keep=None,
                 out=out,
@@ -256,10 +312,11 @@ class _Nest:
                 bias=p.bias(self.arguments, self.row + i, self.column + j),
                 residual=residual_for(self.arguments, out),
                 ahead=None,
+                quantization=Quantization.at(self.arguments, self.column + j),
             )
-            if gemm.prefetch and source.column == 1:
-                strip = code.divide(i, gemm.mr)[0]
-                ahead = tile.share_ahead(code, following, gemm.nr, self.mc // gemm.mr, strip)
+            if gemm.prefetch and source.column == self.arithmetic.depth:
+                strip, step = code.divide(i, gemm.mr)[0], self.arithmetic.pitch * source.column
+                ahead = tile.share_ahead(code, following, step, self.mc // gemm.mr, strip)
                 site = site._replace(ahead=ahead)
             self._fetch_next_slice(i, height, code.divide(j, gemm.nr)[0])
             # An edge strip may be its block's only one, so it cannot count on a fused copy.
@@ -277,7 +334,7 @@ class _Nest:
         code, p, gemm = self.code, self.p, self.gemm
         item_bytes = gemm.workload.dtype.nbytes
         far = p.m * p.k * item_bytes > _FAR * gemm.target.l2_bytes
-        if far and gemm.prefetch and gemm.copy_a and self.sliced and p.a.column == 1:
+        if far and gemm.prefetch and gemm.copies_a and self.sliced and p.a.column == 1:
             line = tile.LINE_BYTES // item_bytes
             with code.when(panel < height), code.loop(self.kc // line + 1) as number:
                 at = self._strip(i, copied=False).at(panel, self.kc + number * line)
@@ -287,7 +344,7 @@ class _Nest:
         code, p, gemm = self.code, self.p, self.gemm
 
         def body(site: _Site, k: Index) -> None:
-            sums = Tile(code, height, width)
+            sums = self.arithmetic.tile(code, height, width)
             between = site.partial or site.out
             if self.sliced:
                 sums.prefetch(between)
@@ -297,18 +354,21 @@ class _Nest:
             sums.multiply(
                 site.a,
                 site.b,
-                code.tiles(p.k, gemm.unroll, depth),
+                code.tiles(p.k, gemm.unroll * self.arithmetic.depth, depth),
                 padded=role == "panel" or p.b_fixed,
                 keep=site.keep,
                 ahead=site.ahead,
             )
-            with code.when(code.all(self.sliced, k > 0)):
-                sums.add(between)
+            sums.finish(site.b, site.quantization)
+            if self.sliced:
+                with code.when(k > 0):
+                    sums.add(between)
             act = gemm.workload.act
             plain = not (site.partial or site.bias or site.residual or act != "none")
             for last in code.cases(plain or not self.sliced or k + self.kc >= p.k):
                 if last:
-                    store_tile(code, sums.values, site.out, width, site.bias, act, site.residual)
+                    last_steps = site.bias, act, site.residual, site.quantization
+                    store_tile(code, sums.values, site.out, width, *last_steps)
                 else:
                     store_tile(code, sums.values, between, width)
 

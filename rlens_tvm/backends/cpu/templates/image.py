@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
+from rlens_tvm.backends.blocking import ceil_div, round_up
 from rlens_tvm.backends.cpu.templates.moves import Block, clear, copy
+from rlens_tvm.ir.dtypes import FLOAT32, DType
 from rlens_tvm.ops.conv2d import Conv2d
 
 if TYPE_CHECKING:
-    from rlens_tvm.backends.cpu.code import Arguments, Code, Index, Pointer
+    from rlens_tvm.backends.cpu.code import Arguments, Code, Index, Pointer, Vector
 
 
 class Image(NamedTuple):
@@ -53,17 +57,59 @@ def residual_image(arguments: Arguments, out: Image) -> Image | None:
     return out._replace(start=arguments.residual + out.start.offset)
 
 
-def pixel_pitch(channels: int) -> int:
-    """The distance between pixels in scratch; multiples of 128 would share few cache sets."""
-    return channels + 16 if channels % 128 == 0 else channels
+def pixel_pitch(channels: int, dtype: DType = FLOAT32) -> int:
+    """The distance between pixels in scratch; multiples of 512 bytes would share few cache sets."""
+    return channels + 64 // dtype.nbytes if channels * dtype.nbytes % 512 == 0 else channels
 
 
-def claim_band(code: Code, rows: int, width: int, pitch: int) -> Image:
-    return Image(code.scratch(rows * width * pitch), width * pitch, pitch)
+def claim_band(code: Code, rows: int, width: int, pitch: int, dtype: DType = FLOAT32) -> Image:
+    return Image(code.scratch(rows * width * pitch, dtype), width * pitch, pitch)
+
+
+def claim_turned(code: Code, w: Conv2d, rows: int, pitch: int) -> Image | None:
+    """Where tiles put an NCHW output, channels last."""
+    dtype = FLOAT32 if w.out.is_float else w.out
+    return claim_band(code, rows, w.OW, pitch, dtype) if w.layout == "nchw" else None
+
+
+def filter_rows(code: Code, w: Conv2d, y: Index) -> tuple[Index, Index]:
+    """The first of those that meet the image for an output row, and how many do."""
+    top, gap = code.let(y * w.stride[0] - w.pad[0]), w.dilation[0]
+    first = code.divide(code.maximum(-top, 0) + gap - 1, gap)[0]
+    end = code.minimum(code.divide(code.maximum(w.H - top, 0) + gap - 1, gap)[0], w.R)
+    return first, end - first
+
+
+def part_width(filters: int, split: int, nr: int) -> int:
+    return round_up(ceil_div(filters, split), nr)
+
+
+@contextmanager
+def share_parts(
+    code: Code, arguments: Arguments, tasks: int, filters: int, width: int
+) -> Iterator[tuple[Index, Index, Index]]:
+    """Shares out each task for each part of the filters. Yields it, the first filter and how many.
+
+    The parts are the outer loop, so that a thread reads few of the weights.
+    """
+    with code.share(ceil_div(filters, width) * tasks, arguments) as number:
+        if filters <= width:
+            yield number, 0, filters
+            return
+        part, task = code.divide(number, tasks)
+        yield code.let(task), part * width, code.minimum(width, filters - part * width)
 
 
 def stage(
-    code: Code, w: Conv2d, to: Image, source: Image, top: Index, rows: Index, channels: int
+    code: Code,
+    w: Conv2d,
+    to: Image,
+    source: Image,
+    top: Index,
+    rows: Index,
+    channels: int,
+    shift: int = 0,
+    zero: Vector = None,
 ) -> None:
     """Fills `rows` rows of `to` from padded row `top` on. `to` is at least the padded width."""
     left, right = w.pad[1], to.row // to.pixel - w.pad[1] - w.W
@@ -72,7 +118,7 @@ def stage(
         line = to.moved(row)
         for inside in code.cases(code.all(y >= 0, y < w.H)):
             if inside:
-                copy(code, line.moved(x=left).pixels, source.moved(y).pixels, w.W, channels)
+                copy(code, line.moved(x=left).pixels, source.moved(y).pixels, w.W, channels, shift)
             margins = [(0, left), (left + w.W, right)] if inside else [(0, left + w.W + right)]
             for x, count in margins:
-                clear(code, line.moved(x=x).pixels, 1, count * to.pixel)
+                clear(code, line.moved(x=x).pixels, 1, count * to.pixel, zero)

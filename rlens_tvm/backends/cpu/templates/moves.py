@@ -1,8 +1,9 @@
-"""Copies, transposes and fills of two-dimensional blocks. They convert float16 as they go."""
+"""Copies, transposes and fills of blocks, which convert types as they go; sums across lanes."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -10,6 +11,8 @@ from rlens_tvm.backends.blocking import ceil_div
 
 if TYPE_CHECKING:
     from rlens_tvm.backends.cpu.code import Code, Index, Pointer, Vector
+
+    _Load = Callable[[Pointer, int], Vector]
 
 _UNROLLED_VECTORS = 8
 
@@ -26,8 +29,13 @@ class Block(NamedTuple):
         return element
 
 
-def copy(code: Code, to: Block, source: Block, rows: int, columns: int) -> None:
-    """Copies a block. One of each side's two strides must be 1, unless its extent is."""
+def copy(code: Code, to: Block, source: Block, rows: int, columns: int, plus: int = 0) -> None:
+    """Copies a block. One of each side's two strides must be 1, unless its extent is.
+
+    `plus` is added to each integer on the way.
+    """
+    if to.start.dtype == source.start.dtype:
+        to, source = to._replace(start=to.start.raw), source._replace(start=source.start.raw)
     if columns == 1:
         to, source = to._replace(column=1), source._replace(column=1)
     if rows == 1:
@@ -40,14 +48,20 @@ def copy(code: Code, to: Block, source: Block, rows: int, columns: int) -> None:
         rows, columns = 1, rows * columns
     mover = _copy_rows if source.column == 1 else _transpose
     strides = f"{to.start.dtype}_{to.row}_{source.start.dtype}_{source.row}_{source.column}"
-    name = f"copy_{rows}x{columns}_{strides}"
-    code.call(name, lambda t, s: mover(code, t, s, rows, columns), to, source)
+    name = f"copy_{rows}x{columns}_{strides}{f'_plus_{plus % 256}' * bool(plus)}"
+
+    def load(at: Pointer, count: int) -> Vector:
+        value = code.load(at, count)
+        return value + code.constant(plus, at.dtype.wide) if plus else value
+
+    code.call(name, lambda t, s: mover(code, load, t, s, rows, columns), to, source)
 
 
-def clear(code: Code, to: Block, rows: Index, columns: int) -> None:
+def clear(code: Code, to: Block, rows: Index, columns: int, value: Vector = None) -> None:
+    value = code.constant(0, to.start.dtype.wide) if value is None else value
     with code.loop(rows) as row:
         for column in _vectors(code, columns):
-            code.store(to.at(row, column), code.constant(0), columns)
+            code.store(to.at(row, column), value, columns)
 
 
 def _vectors(code: Code, extent: int) -> Iterator[Index]:
@@ -59,10 +73,10 @@ def _vectors(code: Code, extent: int) -> Iterator[Index]:
         yield max(0, extent - code.lanes)
 
 
-def _copy_rows(code: Code, to: Block, source: Block, rows: int, columns: int) -> None:
+def _copy_rows(code: Code, load: _Load, to: Block, source: Block, rows: int, columns: int) -> None:
     with code.loop(rows) as row:
         for column in _vectors(code, columns):
-            code.store(to.at(row, column), code.load(source.at(row, column), columns), columns)
+            code.store(to.at(row, column), load(source.at(row, column), columns), columns)
 
 
 @contextmanager
@@ -71,11 +85,10 @@ def _squares(code: Code, extent: int) -> Iterator[Index]:
         yield code.minimum(square * code.lanes, max(0, extent - code.lanes))
 
 
-def _transpose(code: Code, to: Block, source: Block, rows: int, columns: int) -> None:
+def _transpose(code: Code, load: _Load, to: Block, source: Block, rows: int, columns: int) -> None:
     with _squares(code, columns) as column, _squares(code, rows) as row:
         square = [
-            code.load(source.at(row, column + j), rows) if j < columns else code.constant(0)
-            for j in range(code.lanes)
+            load(source.at(row, column + j), rows if j < columns else 0) for j in range(code.lanes)
         ]
         span = code.lanes // 2
         while span:
@@ -102,3 +115,25 @@ def pack_panel(code: Code, panel: Block, source: Block, rows: int, columns: int)
         last = columns // code.lanes * code.lanes
         clear(code, panel._replace(start=panel.start + last), rows, code.lanes)
     copy(code, panel, source, rows, columns)
+
+
+def across(code: Code, combine: Callable[[Vector, Vector], Vector], value: Vector) -> Vector:
+    """Combines all lanes, and leaves the result in each."""
+    span = code.lanes // 2
+    while span:
+        swapped = code.shuffle([value], [lane ^ span for lane in range(code.lanes)])
+        value, span = code.let(combine(value, swapped)), span // 2
+    return value
+
+
+def totals(code: Code, vectors: Sequence[Vector]) -> list[Vector]:
+    """Sums each vector's lanes, and returns the sums side by side in vectors."""
+    out = []
+    for first in range(0, len(vectors), code.lanes):
+        group, span = list(vectors[first : first + code.lanes]), code.lanes // 2
+        while span:
+            partners = itertools.zip_longest(group[:span], group[span:], fillvalue=code.constant(0))
+            halves = [exchange(code, a, b, span) for a, b in partners]
+            group, span = [code.let(even + odd) for even, odd in halves], span // 2
+        out.append(group[0])
+    return out

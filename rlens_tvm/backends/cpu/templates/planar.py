@@ -39,7 +39,8 @@ class Planar(CpuTemplate[Conv2d]):
     def applies(cls, w: Workload) -> bool:
         if not (isinstance(w, Conv2d) and is_depthwise(w) and w.layout == "nchw"):
             return False
-        return w.stride[1] <= 2 and max(*w.span, *w.pad, *w.trail, w.stride[0]) <= _LARGEST_FILTER
+        small = max(*w.span, *w.pad, *w.trail, w.stride[0]) <= _LARGEST_FILTER
+        return small and w.stride[1] <= 2 and not w.is_quantized
 
     @classmethod
     def space(cls, workload: Conv2d, target: Target, threads: int) -> Iterator[Self]:

@@ -26,7 +26,7 @@ def is_plain(w: Workload) -> bool:
     """Whether TVM's own operators compute it."""
     if not (isinstance(w, WeightedSum) and w.is_standard):
         return False
-    extras = w.is_narrow or w.const or w.bias or w.act != "none"
+    extras = w.is_narrow or w.is_quantized or w.const or w.bias or w.act != "none"
     return not extras and getattr(w, "batch", 1) == getattr(w, "groups", 1) == 1
 
 

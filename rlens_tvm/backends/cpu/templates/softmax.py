@@ -7,21 +7,21 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Self
 
 from rlens_tvm.backends.blocking import ceil_div, combinations, imbalance
 from rlens_tvm.backends.cpu.templates.epilogue import exp2
-from rlens_tvm.backends.cpu.templates.moves import Block
+from rlens_tvm.backends.cpu.templates.moves import Block, across
 from rlens_tvm.backends.template import CpuTemplate, HotLoop, knob
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ops.softmax import Softmax
 from rlens_tvm.ops.workload import Workload
 
 if TYPE_CHECKING:
-    from rlens_tvm.backends.cpu.code import Arguments, Code, Index, Vector
+    from rlens_tvm.backends.cpu.code import Arguments, Code, Index
 
 _CONSTANTS = 9  # that the exponential keeps in registers
 _UNDERFLOW = -125.0
@@ -105,12 +105,3 @@ class Rows(CpuTemplate[Softmax]):
         for row, column, count in self._vectors(code, rows):
             at = out.at(row, column)
             code.store(at, code.load(at, count) * scales[row], count)
-
-
-def across(code: Code, combine: Callable[[Vector, Vector], Vector], value: Vector) -> Vector:
-    """Combines all lanes, and leaves the result in each."""
-    span = code.lanes // 2
-    while span:
-        swapped = code.shuffle([value], [lane ^ span for lane in range(code.lanes)])
-        value, span = code.let(combine(value, swapped)), span // 2
-    return value

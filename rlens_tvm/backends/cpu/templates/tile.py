@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from rlens_tvm.backends.blocking import ceil_div
 from rlens_tvm.backends.cpu.templates.moves import Block
 from rlens_tvm.backends.template import HotLoop
+from rlens_tvm.ir.dtypes import FLOAT32, DType
 from rlens_tvm.ir.target import Target
 
 if TYPE_CHECKING:
     from rlens_tvm.backends.cpu.code import Code, Index, Pointer, Vector
+    from rlens_tvm.backends.cpu.templates.epilogue import Quantization
 
 LINE_BYTES = 64
 
@@ -35,11 +37,12 @@ def share_ahead(code: Code, panel: Block, width: int, tiles: int, tile: Index) -
 
 
 class Tile:
-    def __init__(self, code: Code, rows: int, width: int) -> None:
+    def __init__(self, code: Code, rows: int, width: int, sums: DType = FLOAT32) -> None:
         self._code = code
         self._width = width
         self._columns = range(0, width, code.lanes)
-        self._sums = [[code.cell(code.constant(0)) for _ in self._columns] for _ in range(rows)]
+        zero = code.constant(0, sums)
+        self._sums = [[code.cell(zero) for _ in self._columns] for _ in range(rows)]
 
     @property
     def values(self) -> list[list[Vector]]:
@@ -54,11 +57,13 @@ class Tile:
         padded: bool = True,
         keep: Block | None = None,
         ahead: Ahead | None = None,
+        rows: range | None = None,
     ) -> None:
         """Adds a[i, k] * b[k, j] for each k of `steps`, which come from `Code.tiles`.
 
         `padded` says that b's rows may be read to the end of their last vector. With `keep`, b is
         also written there, so that the first tile to use a panel packs it for the others.
+        With `rows`, the other rows of `a` count as zeros, and are not read.
         """
         code = self._code
         for start, count in steps:
@@ -70,13 +75,19 @@ class Tile:
                     )
                     if keep is not None:
                         code.store(keep.at(k, column), vectors[-1])
-                if ahead is not None:
-                    for offset in ahead.offsets:
-                        code.prefetch(ahead.start + (k * ahead.step + offset), level=2)
-                for i, row in enumerate(self._sums):
+                self._fetch(ahead, k)
+                for i in rows or range(len(self._sums)):
                     scalar = code.broadcast(a.at(i, k))
-                    for cell, vector in zip(row, vectors, strict=True):
+                    for cell, vector in zip(self._sums[i], vectors, strict=True):
                         code.assign(cell, code.fma(scalar, vector, cell.value))
+
+    def finish(self, panel: Block, quantization: Quantization) -> None:
+        """Follows the last `multiply` by a packed panel. Sums of floats are whole already."""
+
+    def _fetch(self, ahead: Ahead | None, k: Index) -> None:
+        if ahead is not None:
+            for offset in ahead.offsets:
+                self._code.prefetch(ahead.start + (k * ahead.step + offset), level=2)
 
     def prefetch(self, out: Block) -> None:
         for i in range(len(self._sums)):
@@ -90,6 +101,14 @@ class Tile:
                 code.assign(
                     cell, cell.value + code.load(partial.at(i, column), self._width - column)
                 )
+
+    def add_faded(self, results: Block, fade: Block) -> None:
+        """Scales the results by `fade`, and adds the tile to them. Both have whole vectors."""
+        code = self._code
+        for i, row in enumerate(self._sums):
+            for column, cell in zip(self._columns, row, strict=True):
+                at = results.at(i, column)
+                code.store(at, code.fma(code.load(at), code.load(fade.at(i, column)), cell.value))
 
 
 def hot_loop(rows: int, vectors: int, unroll: int) -> HotLoop:

@@ -1,4 +1,4 @@
-"""How a depthwise tile's window meets the edges of the image, worked out while writing the code."""
+"""How a tile's window meets the edges of the image, worked out while writing the code."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple, Self
 
+from rlens_tvm.backends.blocking import ceil_div
 from rlens_tvm.ops.conv2d import Conv2d
 
 if TYPE_CHECKING:
@@ -63,6 +64,20 @@ class Axis(NamedTuple):
             starts = list(group)
             with code.loop(len(starts)) as number:
                 yield starts[0] + number * step, run, len(starts)
+
+    def readers(self, run: Run, tap: int) -> range:
+        """The outputs for which that tap lies inside the image."""
+        low, end = (
+            ceil_div(edge - tap * self.dilation, self.stride)
+            for edge in (run.inside.start, run.inside.stop)
+        )
+        return range(max(low, 0), min(end, run.outputs))
+
+    def share_inside(self) -> float:
+        """Of all the taps of all the outputs."""
+        whole = Run(self.outputs, range(self.pad, self.pad + self.size))
+        inside = sum(len(self.readers(whole, tap)) for tap in range(self.taps))
+        return inside / (self.taps * self.outputs)
 
     def users(self, run: Run) -> dict[int, list[tuple[int, int]]]:
         """For each position inside the image, in order, the (output, tap) pairs that read it."""

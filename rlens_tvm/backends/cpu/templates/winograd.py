@@ -2,7 +2,7 @@
 
 An m x m patch of output takes (m + 2)**2 products for each pair of channels in place of 9 m**2.
 
-    for each image and band of patch rows, shared among threads
+    for each part of the output channels, image and band of patch rows, shared among threads
       stage the band's input, and transform each patch
       for each panel of nv vectors of output channels
         for each of the (m + 2)**2 positions: patches x channels times channels x panel
@@ -116,14 +116,13 @@ class Winograd(CpuTemplate[Conv2d]):
     band: int = knob(1)
     unroll: int = knob(1, high=8)
     prefetch: int = knob(0, low=0, high=1)
+    split: int = knob(1)  # parts of the output channels; each transforms the input for itself
 
     @classmethod
     def applies(cls, w: Workload) -> bool:
-        return isinstance(w, Conv2d) and (w.R, w.S, w.groups, *w.stride, *w.dilation) == (
-            3,
-            3,
-            *[1] * 5,
-        )
+        if not isinstance(w, Conv2d) or w.is_quantized:
+            return False
+        return (w.R, w.S) == (3, 3) and {w.groups, *w.stride, *w.dilation} == {1}
 
     @classmethod
     def space(cls, workload: Conv2d, target: Target, threads: int) -> Iterator[Self]:
@@ -134,7 +133,10 @@ class Winograd(CpuTemplate[Conv2d]):
             bands += [min(bands[-1], ceil_div(down, threads))]
             for band in dict.fromkeys(even_block(down, most) for most in bands):
                 for mr, nv in tile.shapes(choices, target, band * across, w.K):
-                    for knobs in combinations(unroll=choices["unroll"], prefetch=[0, 1]):
+                    splits = [1, min(threads, ceil_div(w.K, nv * target.lanes))]
+                    for knobs in combinations(
+                        unroll=choices["unroll"], prefetch=[0, 1], split=splits
+                    ):
                         yield cls(w, target, m=m, mr=mr, nv=nv, band=band, **knobs)
 
     @property
@@ -174,18 +176,19 @@ class Winograd(CpuTemplate[Conv2d]):
         cycles = (
             self.positions * step * (w.C * (1 + 0.01 / self.unroll + 0.005 * self.prefetch) + 6)
         )
-        vectors = down * across * (ceil_div(w.C, lanes) + ceil_div(w.K, lanes))
+        parts = ceil_div(w.K, image.part_width(w.K, self.split, self.nr))
+        vectors = down * across * (parts * ceil_div(w.C, lanes) + ceil_div(w.K, lanes))
         cycles += vectors * self.positions * (4.5 if w.layout == "nchw" else 3)
         weight_bytes = 4 * self.packed.elements
         working_bytes = 4 * self.positions * patches * (w.C + self.nr)
         if working_bytes > self.target.l2_bytes * 0.7:
             cycles *= 1.15
-        if weight_bytes + working_bytes > self.target.l2_bytes * 0.9:
+        if weight_bytes / parts + working_bytes > self.target.l2_bytes * 0.9:
             cycles += bands * weight_bytes * (0.015 if self.prefetch else 0.03)
         cycles += weight_bytes * 0.1 * w.cold
         if not w.const:
             cycles += weight_bytes * 0.08 / w.N
-        return w.N * cycles * imbalance(w.N * bands, threads)
+        return w.N * cycles * imbalance(parts * w.N * bands, threads)
 
     def pack(self, code: Code, arguments: Arguments) -> None:
         """Lays the transformed weights out as [panel][position][channel][nr]."""
@@ -208,8 +211,9 @@ class Winograd(CpuTemplate[Conv2d]):
         staging = image.claim_band(code, band * m + 2, across * m + 2, image.pixel_pitch(w.C))
         inputs = self._claim_planes(code, patches, image.pixel_pitch(round_up(w.C, code.lanes)))
         products = self._claim_planes(code, patches, self.nr)
-        turned = w.layout == "nchw" and image.claim_band(code, band * m, w.OW, self.nr)
-        with code.share(w.N * bands, arguments) as task:
+        turned = image.claim_turned(code, w, band * m, self.nr)
+        part = image.part_width(w.K, self.split, self.nr)
+        with image.share_parts(code, arguments, w.N * bands, w.K, part) as (task, first, extent):
             item, number = code.divide(task, bands)
             top, rows = number * (band * m), code.minimum(band, down - number * band)
             height = code.minimum(band * m, w.OH - top)
@@ -218,7 +222,8 @@ class Winograd(CpuTemplate[Conv2d]):
             with code.loop(rows) as y, code.loop(across) as x:
                 sides = staging.moved(y * m, x * m), inputs.moved(x=y * across + x)
                 code.call("transform_input", partial(self._transform_input, code), *sides)
-            for j, width in code.tiles(w.K, self.nr):
+            for within, width in code.tiles(w.K, self.nr, extent):
+                j = first + within
                 weights = arguments.packed + j * (self.positions * w.C)
                 for _, count in code.tiles(down, band, rows):
                     self._multiply(code, inputs, weights, products, count * across, width)

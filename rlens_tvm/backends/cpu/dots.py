@@ -1,0 +1,74 @@
+"""The instructions that add several narrow products to each 32-bit sum at once.
+
+TVM cannot spell all their types, so its code calls a function of that name, which is defined here
+in LLVM IR and inlined.
+"""
+
+import re
+from typing import NamedTuple
+
+from rlens_tvm.ir.dtypes import BFLOAT16, INT8, UINT8, DType
+from rlens_tvm.ir.target import Target
+
+
+class Dots(NamedTuple):
+    name: str
+    data: DType  # the types that it multiplies
+    weights: DType
+    depth: int  # the products that it adds to each sum
+    intrinsic: str = ""  # LLVM's, with {bits} for the width of a vector
+    accumulates: bool = True  # if not, an addition follows, and its operand takes a register
+    rows: int = 1  # of the data, that it takes at once
+
+    @property
+    def symbol(self) -> str:
+        return f"rlens_{self.name}"
+
+
+_INT16 = DType.INT16
+VPDPBUSD = Dots("vpdpbusd", UINT8, INT8, 4, "x86.avx512.vpdpbusd.{bits}")
+# x86 can multiply bytes too, but pmaddubsw saturates its pairs at 16 bits.
+PMADDWD = Dots("pmaddwd", _INT16, _INT16, 2, "x86.{pmaddwd}", accumulates=False)
+SDOT = Dots("sdot", INT8, INT8, 4, "aarch64.neon.sdot.v4i32.v16i8")
+SMMLA = Dots("smmla", INT8, INT8, 8, "aarch64.neon.smmla.v4i32.v16i8", rows=2)
+PLAIN = Dots("plain", _INT16, _INT16, 1)  # LLVM chooses; on AArch64 it is smlal
+VDPBF16PS = Dots("vdpbf16ps", BFLOAT16, BFLOAT16, 2, "x86.avx512bf16.dpbf16ps.{bits}")
+BFDOT = Dots("bfdot", BFLOAT16, BFLOAT16, 2, "aarch64.neon.bfdot.v4f32.v8bf16")
+
+_BY_SYMBOL = {d.symbol: d for d in (VPDPBUSD, PMADDWD, SDOT, SMMLA, VDPBF16PS, BFDOT)}
+_PMADDWD = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}
+
+
+def dots_for(dtype: DType, target: Target, rows: int = 1) -> Dots | None:
+    """The best that the target has for a tile of so many rows."""
+    has = set(target.features).__contains__
+    if dtype == BFLOAT16:
+        return VDPBF16PS if has("avx512bf16") else BFDOT if has("bf16") else None
+    if target.arch == "aarch64":
+        return SMMLA if has("i8mm") and rows % 2 == 0 else SDOT if has("dotprod") else PLAIN
+    if target.isa == "avx512":
+        return VPDPBUSD if has("avx512vnni") else PMADDWD if has("avx512bw") else PLAIN
+    return VPDPBUSD if has("avxvnni") else PMADDWD
+
+
+def define_instructions(ir: str, lanes: int) -> str:
+    """Puts a definition in the place of each one's declaration."""
+    declaration = rf"(?m)^declare .*@({'|'.join(_BY_SYMBOL)})\(.*$"
+    return re.sub(declaration, lambda found: _definition(_BY_SYMBOL[found[1]], lanes), ir)
+
+
+def _definition(dots: Dots, lanes: int) -> str:
+    words, sums = f"<{lanes} x i32>", f"<{lanes} x {dots.data.wide.llvm}>"
+    operand = f"<{lanes * 4 // dots.data.nbytes} x {dots.data.llvm}>"
+    name = "@llvm." + dots.intrinsic.format(bits=32 * lanes, pmaddwd=_PMADDWD[32 * lanes])
+    if dots.accumulates:
+        body = f"%new = call {sums} {name}({sums} %old, {operand} %x, {operand} %y)"
+    else:
+        body = f"%dots = call {sums} {name}({operand} %x, {operand} %y)\n"
+        body += f"  %new = add {sums} %old, %dots"
+    return f"""define {sums} @{dots.symbol}({sums} %old, {words} %a, {words} %b) alwaysinline {{
+  %x = bitcast {words} %a to {operand}
+  %y = bitcast {words} %b to {operand}
+  {body}
+  ret {sums} %new
+}}"""

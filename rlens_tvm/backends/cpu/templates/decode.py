@@ -1,0 +1,198 @@
+"""Attention for a few queries, as when a model writes one token, with a key in each lane.
+
+for each head of keys and strip of mr of the queries that share it, shared among threads
+  for each block of kc keys
+    for each query: its scores as dot products along D, and then their exponentials
+    results: tiles of the strip by nv vectors of the values
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple, Self
+
+from rlens_tvm.backends.blocking import ceil_div, combinations, even_block, imbalance, round_up
+from rlens_tvm.backends.cpu.templates import running, tile
+from rlens_tvm.backends.cpu.templates.moves import Block, across, clear, totals
+from rlens_tvm.backends.cpu.templates.tile import Tile
+from rlens_tvm.backends.template import CpuTemplate, HotLoop, knob
+from rlens_tvm.ir.dtypes import INT32
+from rlens_tvm.ir.target import Target
+from rlens_tvm.ops.attention import Attention
+from rlens_tvm.ops.workload import Workload
+
+if TYPE_CHECKING:
+    from rlens_tvm.backends.cpu.code import Arguments, Code, Index, Pointer
+
+
+class _Strip(NamedTuple):
+    """Scratch, with a row for each query."""
+
+    results: Block
+    scores: Block
+    largest: Block  # in every lane
+    total: Block  # spread over the lanes
+    fade: Block  # what this block scales the earlier results by
+
+    def row(self, i: Index) -> _Strip:
+        return _Strip(*(block._replace(start=block.at(i)) for block in self))
+
+
+@dataclass(frozen=True)
+class Decode(CpuTemplate[Attention]):
+    family = "decode"
+
+    mr: int = knob(4, high=16)
+    nv: int = knob(2, high=16)
+    kc: int = knob(64, high=4096)
+    prefetch: int = knob(0, low=0, high=1)
+
+    @classmethod
+    def applies(cls, workload: Workload) -> bool:
+        return isinstance(workload, Attention)
+
+    @classmethod
+    def space(cls, workload: Attention, target: Target, threads: int) -> Iterator[Self]:
+        w, choices = workload, cls.choices(target)
+        if 2 * target.lanes <= w.T:
+            return
+        for mr, nv in tile.shapes(choices, target, w.sharing * w.T, w.D):
+            blocks = [even_block(w.S, most, target.lanes) for most in choices["kc"]]
+            for knobs in combinations(kc=blocks, prefetch=[0, 1]):
+                yield cls(w, target, mr=mr, nv=nv, **knobs)
+
+    @property
+    def block(self) -> int:
+        return round_up(min(self.kc, self.workload.S), self.target.lanes)
+
+    @property
+    def hot_loop(self) -> HotLoop:
+        return tile.hot_loop(self.mr, self.nv, 1)
+
+    def estimate(self, threads: int) -> float:
+        w, lanes, rows = self.workload, self.target.lanes, self.workload.sharing * self.workload.T
+        strips, blocks = ceil_div(rows, self.mr), ceil_div(w.S, self.block)
+        scoring = w.S * (0.6 * ceil_div(w.D, lanes) + 1.5 + running.EXPONENTIAL_CYCLES / lanes)
+        cycles = rows * (scoring + 60 * blocks)
+        cycles += tile.step_cycles(rows, w.D, self.mr, self.nv, lanes) * (w.S + 5 * blocks)
+        cycles *= 1.05 if 8 * self.block * w.D > self.target.l1_bytes else 1
+        cycles += strips * 8 * w.S * w.D * (0.015 if self.prefetch else 0.03)
+        return w.B * w.G * cycles * imbalance(w.B * w.G * strips, threads)
+
+    def run(self, code: Code, arguments: Arguments) -> None:
+        w, lanes, rows = self.workload, code.lanes, self.workload.sharing * self.workload.T
+        pitches = round_up(w.D, lanes), self.block, lanes, lanes, lanes
+        strip = _Strip(*(Block(code.scratch(self.mr * pitch), pitch) for pitch in pitches))
+        strips = ceil_div(rows, self.mr)
+        with code.share(w.B * w.G * strips, arguments) as task:
+            group, number = code.divide(task, strips)
+            for _, height in code.tiles(
+                rows, self.mr, code.minimum(self.mr, rows - number * self.mr)
+            ):
+                self._use_strip(
+                    code, arguments, strip, group, group * rows + number * self.mr, height
+                )
+
+    def _use_strip(
+        self,
+        code: Code,
+        arguments: Arguments,
+        strip: _Strip,
+        group: Index,
+        first: Index,
+        height: int,
+    ) -> None:
+        w, (q, k, v, *_, out) = self.workload, arguments.tensors
+        for block, value in ((strip.results, 0), (strip.largest, running.LOWEST), (strip.total, 0)):
+            clear(code, block, height, block.row, code.constant(value))
+        for key, count in code.tiles(w.S, self.block):
+            keys = (group * w.S + key) * w.D
+            for j, length in code.tiles(count, code.lanes):
+                with code.loop(height) as i:
+                    if self.prefetch:
+                        self._fetch(
+                            code,
+                            k + keys + (j + 2 * code.lanes) * w.D,
+                            v + keys + j * w.D,
+                            i,
+                            height,
+                        )
+                    sides = (
+                        q + (first + i) * w.D,
+                        Block(k + keys + j * w.D, w.D),
+                        strip.scores.at(i, j),
+                    )
+                    code.call(f"scores_{length}", partial(self._score, code, length), *sides)
+            with code.loop(height) as i:
+                query, mask = code.divide(first + i, w.T)[1], arguments.named.get("mask")
+                mask = mask and mask + ((code.divide(group, w.G)[0] * w.T + query) * w.S + key)
+                seen = code.minimum(query + w.S - w.T + 1 - key, count) if w.causal else count
+                code.call(
+                    f"weigh_{count}", partial(self._weigh, code, count), strip.row(i), mask, seen
+                )
+            for d, width in code.tiles(w.D, self.nv * code.lanes):
+                code.call(
+                    f"tile_{height}x{width}_of_{count}",
+                    partial(self._mix, code, height, width, count),
+                    strip._replace(results=strip.results._replace(start=strip.results.at(0, d))),
+                    Block(v + keys + d, w.D),
+                    work=height * width * count,
+                )
+        with code.loop(height) as i:
+            scale = running.normaliser(
+                code, across(code, operator.add, code.load(strip.total.at(i)))
+            )
+            for d, width in code.tiles(w.D, code.lanes):
+                code.store(
+                    out + (first + i) * w.D + d, code.load(strip.results.at(i, d)) * scale, width
+                )
+
+    def _fetch(self, code: Code, keys: Pointer, values: Pointer, i: Index, height: int) -> None:
+        """Each query asks for its share of the rows that come next."""
+        line = tile.LINE_BYTES // 4
+        lines = ceil_div(ceil_div(code.lanes * self.workload.D, line), height)
+        with code.loop(lines) as n:
+            for start in (keys, values):
+                code.prefetch(start + (i * lines + n) * line)
+
+    def _score(self, code: Code, count: int, query: Pointer, keys: Block, to: Pointer) -> None:
+        w, sums = self.workload, [code.cell(code.constant(0)) for _ in range(count)]
+        for d, width in code.tiles(w.D, code.lanes):
+            held = code.load(query + d, width)
+            for key, cell in enumerate(sums):
+                code.assign(cell, code.fma(code.load(keys.at(key, d), width), held, cell.value))
+        (scores,) = totals(code, [cell.value for cell in sums])
+        code.store(to, scores * code.constant(running.query_scale(w)))
+
+    def _weigh(
+        self, code: Code, count: int, row: _Strip, mask: Pointer | None, seen: Index
+    ) -> None:
+        w, before = self.workload, code.load(row.largest.start)
+        peaks, sums = code.cell(before), code.cell(code.constant(0))
+        for j, length in code.tiles(count, code.lanes):
+            score = code.load(at := row.scores.at(0, j))
+            if mask:
+                score += code.load(mask + j, length)
+            is_seen = code.lane_numbers(j - seen) < code.constant(0, INT32)
+            code.store(at, score := code.let(code.select(is_seen, score, code.constant(-math.inf))))
+            code.assign(peaks, code.maximum(score, peaks.value))
+        peak = across(code, code.maximum, peaks.value)
+        with code.loop(ceil_div(count, code.lanes)) as vector:
+            at = row.scores.at(0, vector * code.lanes)
+            code.store(at, weight := running.weight(code, w, code.load(at), peak))
+            code.assign(sums, sums.value + weight)
+        fade = running.weight(code, w, before, peak)
+        code.store(row.total.start, code.fma(code.load(row.total.start), fade, sums.value))
+        code.store(row.largest.start, peak)
+        code.store(row.fade.start, fade)
+
+    def _mix(
+        self, code: Code, height: int, width: int, count: int, strip: _Strip, values: Block
+    ) -> None:
+        sums = Tile(code, height, width)
+        sums.multiply(strip.scores, values, code.tiles(count, 1), padded=False)
+        sums.add_faded(strip.results, strip.fade._replace(column=0))

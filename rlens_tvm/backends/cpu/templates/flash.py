@@ -1,0 +1,228 @@
+"""Attention in one pass over the keys, with a query in each lane.
+
+So the softmax needs no sum across lanes, and keys and values are read where they lie.
+
+    for each head and panel of nv vectors of queries, shared among threads
+      for each block of kc keys that one of them sees
+        scores: tiles of mr keys by the panel
+        weights: their exponentials
+        results: tiles of mr columns of the values by the panel
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple, Self
+
+from rlens_tvm.backends.blocking import ceil_div, combinations, even_block, imbalance, round_up
+from rlens_tvm.backends.cpu.templates import running, tile
+from rlens_tvm.backends.cpu.templates.moves import Block, clear, copy, pack_panel
+from rlens_tvm.backends.cpu.templates.tile import Tile
+from rlens_tvm.backends.template import CpuTemplate, HotLoop, knob
+from rlens_tvm.ir.dtypes import INT32
+from rlens_tvm.ir.target import Target
+from rlens_tvm.ops.attention import Attention
+from rlens_tvm.ops.workload import Workload
+
+if TYPE_CHECKING:
+    from rlens_tvm.backends.cpu.code import Arguments, Code, Index, Pointer, Vector
+
+
+class _Panel(NamedTuple):
+    """Scratch, with a column for each query."""
+
+    queries: Block  # a row for each of D
+    results: Block
+    scores: Block  # a row for each key of the block
+    peak: Pointer  # the largest score, with this block's
+    largest: Pointer  # and without them
+    total: Pointer
+    fade: Pointer  # what this block scales the earlier results by
+
+
+@dataclass(frozen=True)
+class Flash(CpuTemplate[Attention]):
+    family = "flash"
+
+    mr: int = knob(6, high=32)
+    nv: int = knob(2, high=8)
+    kc: int = knob(64, high=4096)
+    unroll: int = knob(1, high=8)
+    prefetch: int = knob(0, low=0, high=1)
+
+    @classmethod
+    def applies(cls, workload: Workload) -> bool:
+        return isinstance(workload, Attention)
+
+    @classmethod
+    def space(cls, workload: Attention, target: Target, threads: int) -> Iterator[Self]:
+        w, choices = workload, cls.choices(target)
+        for mr, nv in tile.shapes(choices, target, max(w.S, w.D), w.T):
+            for knobs in combinations(
+                kc=[even_block(w.S, most, mr) for most in choices["kc"]],
+                unroll=choices["unroll"],
+                prefetch=[0, 1],
+            ):
+                yield cls(w, target, mr=mr, nv=nv, **knobs)
+
+    @property
+    def nr(self) -> int:
+        return self.nv * self.target.lanes
+
+    @property
+    def block(self) -> int:
+        return round_up(min(self.kc, self.workload.S), self.mr)
+
+    @property
+    def hot_loop(self) -> HotLoop:
+        return tile.hot_loop(self.mr, self.nv, self.unroll)
+
+    def estimate(self, threads: int) -> float:
+        w, lanes, kc = self.workload, self.target.lanes, self.block
+        vectors = ceil_div(w.T, lanes)
+        scoring, mixing = (tile.step_cycles(n, w.T, self.mr, self.nv, lanes) for n in (w.S, w.D))
+        cycles = scoring * (w.D + 4) + mixing * (w.S + 5 * ceil_div(w.S, kc))
+        cycles *= 1 + 0.01 / self.unroll
+        cycles += vectors * w.S * (running.EXPONENTIAL_CYCLES + 3 * w.mask)
+        if 4 * (kc * (self.nr + w.D) + w.D * self.nr) > self.target.l1_bytes:
+            cycles *= 1.05
+        is_far = self.target.l2_bytes / 2 < 8 * w.S * w.D
+        cycles *= 1.02 if bool(self.prefetch) != is_far else 1
+        if w.causal:
+            cycles *= min(1, w.flops / (4 * w.B * w.H * w.T * w.S * w.D) + self.nr / 2 / w.S)
+        cycles += 8 * vectors * w.D
+        return w.B * w.H * cycles * imbalance(w.B * w.H * ceil_div(w.T, self.nr), threads)
+
+    def run(self, code: Code, arguments: Arguments) -> None:
+        w, nr, panels = self.workload, self.nr, ceil_div(self.workload.T, self.nr)
+        queries, results, scores = (Block(code.scratch(n * nr), nr) for n in (w.D, w.D, self.block))
+        panel = _Panel(queries, results, scores, *(code.scratch(nr) for _ in range(4)))
+        with code.share(w.B * w.H * panels, arguments) as task:
+            head, number = code.divide(task, panels)
+            if w.causal and panels > w.B * w.H:  # long and short by turns, to keep threads level
+                half, is_odd = code.divide(number, 2)
+                number = half + is_odd * (panels - 1 - 2 * half)
+            first = code.let(number * nr)
+            for _, width in code.tiles(w.T, nr, code.minimum(nr, w.T - first)):
+                self._use_panel(code, arguments, panel, head, first, width)
+
+    def _use_panel(
+        self, code: Code, arguments: Arguments, panel: _Panel, head: Index, first: Index, width: int
+    ) -> None:
+        w, kc, whole = self.workload, self.block, round_up(width, code.lanes)
+        q, k, v, *_, out = arguments.tensors
+        own, shared = (head * w.T + first) * w.D, code.divide(head, w.sharing)[0] * (w.S * w.D)
+        pack_panel(code, panel.queries, Block(q + own, 1, w.D), w.D, width)
+        self._scale(code, panel.queries, whole, lambda _: code.constant(running.query_scale(w)))
+        clear(code, panel.results, w.D, whole)
+        for row, value in (
+            (panel.peak, running.LOWEST),
+            (panel.largest, running.LOWEST),
+            (panel.total, 0),
+        ):
+            clear(code, Block(row, 0), 1, whole, code.constant(value))
+        end = w.S
+        if w.causal:
+            seen = code.maximum(first + width + w.S - w.T, 0)
+            end = code.minimum(code.divide(seen + self.mr - 1, self.mr)[0] * self.mr, w.S)
+        with code.loop(code.divide(end + kc - 1, kc)[0]) as block:
+            key = block * kc
+            keys, count = shared + key * w.D, code.minimum(kc, end - key)
+            if w.mask:
+                mask = arguments.named["mask"] + (
+                    (code.divide(head, w.H)[0] * w.T + first) * w.S + key
+                )
+                for _, rows in code.tiles(w.S, kc, code.minimum(kc, w.S - key)):
+                    pack_panel(code, panel.scores, Block(mask, 1, w.S), rows, width)
+            for i, height in code.tiles(w.S, self.mr, count):
+                blind = code.let(key + i - (first + w.S - w.T))  # the queries before this key's own
+                strip = panel._replace(scores=panel.scores._replace(start=panel.scores.at(i)))
+                sides = strip, Block(k + keys + i * w.D, w.D), v + keys + i * w.D
+                for masks in code.cases(code.all(w.causal, blind + height > 1)):
+                    code.call(
+                        f"tile_{height}x{whole}_{'diagonal' if masks else 'scores'}",
+                        partial(self._score, code, height, whole),
+                        *sides,
+                        blind if masks else None,
+                        work=0
+                        if masks
+                        else height * whole * (w.S // self.mr if height == self.mr else 1),
+                    )
+            code.call(f"weigh_{whole}", partial(self._weigh, code, whole), panel, count)
+            for d, height in code.tiles(w.D, self.mr):
+                strip = panel._replace(results=panel.results._replace(start=panel.results.at(d)))
+                body = partial(self._mix, code, height, whole)
+                code.call(
+                    f"tile_{height}x{whole}_results",
+                    body,
+                    strip,
+                    Block(v + keys + d, 1, w.D),
+                    count,
+                )
+        self._scale(
+            code,
+            panel.results,
+            whole,
+            lambda j: running.normaliser(code, code.load(panel.total + j)),
+        )
+        copy(code, Block(out + own, 1, w.D), panel.results, w.D, width)
+
+    def _scale(self, code: Code, block: Block, width: int, factor: Callable[[int], Vector]) -> None:
+        factors = {j: factor(j) for j in range(0, width, code.lanes)}
+        with code.loop(self.workload.D) as d:
+            for j, own in factors.items():
+                code.store(block.at(d, j), code.load(block.at(d, j)) * own)
+
+    def _score(
+        self,
+        code: Code,
+        height: int,
+        width: int,
+        panel: _Panel,
+        keys: Block,
+        values: Pointer,
+        blind: Index,
+    ) -> None:
+        w, sums = self.workload, Tile(code, height, width)
+        for offset in range(0, height * w.D * self.prefetch, tile.LINE_BYTES // 4):
+            code.prefetch(values + offset)
+            code.prefetch(keys.at(self.block, offset), level=2)
+        sums.multiply(keys, panel.queries, code.tiles(w.D, self.unroll))
+        if w.mask:
+            sums.add(panel.scores)
+        for j, column in zip(
+            range(0, width, code.lanes), zip(*sums.values, strict=True), strict=True
+        ):
+            peak = code.load(panel.peak + j)
+            for i, score in enumerate(column):
+                if blind is not None:
+                    is_blind = code.lane_numbers(j - blind) < code.constant(i, INT32)
+                    score = code.let(code.select(is_blind, code.constant(-math.inf), score))
+                code.store(panel.scores.at(i, j), score)
+                peak = code.maximum(score, peak)
+            code.store(panel.peak + j, peak)
+
+    def _weigh(self, code: Code, width: int, panel: _Panel, count: Index) -> None:
+        w, columns = self.workload, range(0, width, code.lanes)
+        peaks = [code.load(panel.peak + j) for j in columns]
+        sums = [code.cell(code.constant(0)) for _ in columns]
+        with code.loop(count) as key:
+            for j, peak, cell in zip(columns, peaks, sums, strict=True):
+                weight = running.weight(code, w, code.load(at := panel.scores.at(key, j)), peak)
+                code.store(at, weight)
+                code.assign(cell, cell.value + weight)
+        for j, peak, cell in zip(columns, peaks, sums, strict=True):
+            fade = running.weight(code, w, code.load(panel.largest + j), peak)
+            code.store(panel.total + j, code.fma(code.load(panel.total + j), fade, cell.value))
+            code.store(panel.largest + j, peak)
+            code.store(panel.fade + j, fade)
+
+    def _mix(
+        self, code: Code, height: int, width: int, panel: _Panel, values: Block, count: Index
+    ) -> None:
+        sums = Tile(code, height, width)
+        sums.multiply(values, panel.scores, code.steps(count, self.unroll))
+        sums.add_faded(panel.results, Block(panel.fade, 0))
