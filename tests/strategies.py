@@ -1,5 +1,7 @@
 """Hypothesis strategies for workloads and schedules."""
 
+import re
+
 from hypothesis import strategies as st
 
 from rlens_tvm.backends.catalog import FAMILIES
@@ -102,6 +104,7 @@ FAMILY_CASES = {
     "winograd": scheduled(convs("winograd"), "winograd"),
     "dot": scheduled(matmuls(), "dot"),
     "softmax": scheduled(softmaxes(), "rows"),
+    "strassen": scheduled(matmuls().map(lambda spec: re.sub(",t[ab]=1", "", spec)), "strassen"),
     "flash": scheduled(attentions(), "flash"),
     "decode": scheduled(attentions(), "decode"),
     "int8 depthwise": scheduled(convs("depthwise", INT8), "depthwise"),

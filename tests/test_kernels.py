@@ -11,6 +11,7 @@ from support import CPUS, assert_right_and_in_bounds, random_inputs, torch_answe
 from rlens_tvm.backends import catalog
 from rlens_tvm.ops.operators import parse_workload
 from rlens_tvm.ops.reference import expect, make_inputs
+from rlens_tvm.tuning.ranking import Ranking
 
 DEPTHWISE_13 = "conv2d:N=1,C=13,H=9,W=11,K=13,R=3,S=3,pad=1,groups=13,layout=nhwc"
 VECTOR_MULTIPLY = {
@@ -138,6 +139,17 @@ def test_winograd_keeps_to_its_stated_error(shop, m, error):
     wanted = torch_answer(spec, inputs)
     got = shop.kernel(spec, f"winograd:m={m}")(*inputs)
     assert np.abs(got - wanted).max() < error * np.abs(wanted).max()
+
+
+def test_strassen_keeps_to_its_stated_error_and_is_never_the_default(shop):
+    spec = "matmul:M=769,N=771,K=1025"
+    inputs = random_inputs(spec)
+    wanted, got = torch_answer(spec, inputs), shop.kernel(spec, "strassen")(*inputs)
+    assert np.abs(got - wanted).max() < 2e-6 * np.abs(wanted).max()
+    large = parse_workload("matmul:M=4096,N=4096,K=4096")
+    space, plain = (catalog.templates(large, shop.target, 1, winograd=on) for on in (True, False))
+    assert {t.family for t in space} - {t.family for t in plain} == {"strassen"}
+    assert Ranking(space, 1, 0).default.family == "gemm"
 
 
 @pytest.mark.parametrize(

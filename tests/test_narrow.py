@@ -10,10 +10,20 @@ from emulation import for_this_cpu
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from strategies import word_cases
-from support import assert_right_and_in_bounds, json_lines, refusal, run_command, run_tune
+from support import (
+    assert_right_and_in_bounds,
+    json_lines,
+    random_inputs,
+    refusal,
+    run_command,
+    run_tune,
+    torch_answer,
+)
 
 import rlens_tvm
 from rlens_tvm import InputError
+from rlens_tvm.bench.integers import integer_peers
+from rlens_tvm.bench.libraries import LIBRARIES
 from rlens_tvm.ops.operators import parse_workload
 from rlens_tvm.ops.reference import expect, make_inputs
 
@@ -151,6 +161,27 @@ def test_each_workload_has_one_spelling():
 def test_cuda_refuses_them(tmp_path, dtype):
     done = run_tune(tmp_path, f"matmul:M=8,N=8,K=8,dtype={dtype}", "--target", "cuda")
     assert f"takes float32 and float16, not {dtype}" in refusal(done)
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        "matmul:M=9,N=40,K=33,dtype=int8,tb=1",
+        "matmul:M=9,N=40,K=64,dtype=int8,a=uint8,const=1",
+        "conv2d:N=1,C=16,H=8,W=8,K=16,R=3,S=3,pad=1,layout=nhwc,dtype=int8,const=1",
+    ],
+)
+def test_every_peer_is_right_on_weights_too_small_to_saturate(spec):
+    """So a form that bench leaves out is wrong by its own fault, and not by how we call it."""
+    workload, (data, weights) = parse_workload(spec), random_inputs(spec)
+    wanted = torch_answer(spec, inputs := [data, weights // 4])
+    peers = list(integer_peers(workload, inputs, 1, np.abs(wanted).max()))
+    assert {peer.library for peer in peers} == {"oneDNN", "ONNX Runtime", "torch"}
+    for peer in peers:
+        got = LIBRARIES[workload.kind].as_output(workload, torch.as_tensor(peer.call())).double()
+        np.testing.assert_allclose(
+            (got - 128) * peer.unit if peer.unit else got, wanted, 0, peer.unit
+        )
 
 
 @pytest.mark.long

@@ -52,10 +52,10 @@ class Job:
         self._runner = Runner(context.builder, harness, workload, target, options.seed)
         self._publisher = Publisher(self._runner, context.device, options, fixed)
         unusual: dict[str, Any] = {"schedule": str(fixed)} if fixed else {}
-        families = catalog.families(workload, target.kind).values()
-        if not options.winograd and any(family.rounds_more for family in families):
+        templates = catalog.templates(workload, target, options.threads)
+        if not options.winograd and any(template.rounds_more for template in templates):
             unusual["winograd"] = False
-        templates = catalog.templates(workload, target, options.threads, winograd=options.winograd)
+            templates = [template for template in templates if not template.rounds_more]
         ranking = Ranking(templates, options.threads, options.seed)
         key = run_key(self._runner, context.device, options, policies.name, unusual)
         opening = fixed or ranking.default, ranking.default
@@ -148,8 +148,9 @@ class Job:
         notes = []
         if not winner.hints and any(trial.hints is not None for trial in trials):
             notes.append("hints gained nothing, so stock allocation is kept")
-        if catalog.FAMILIES[winner.schedule.family].rounds_more:
-            notes.append("Winograd rounds more than a direct sum does; --no-winograd turns it off")
+        if catalog.FAMILIES[family := winner.schedule.family].rounds_more:
+            name = family.capitalize()
+            notes.append(f"{name} rounds more than a direct sum does; --no-winograd turns it off")
         failures = [t.outcome for t in trials if isinstance(t.outcome, Failure)]
         for reason, count in Counter(failure.reason for failure in failures).most_common(3):
             notes.append(f"{count} of the candidates failed: {reason}")

@@ -30,9 +30,9 @@ def default_schedule(templates: pressure.Templates, modelled: Array) -> int:
     Unrolled loops often spill whatever a count says, and such a default would flatter every gain.
     """
     over = [max(0, t.hot_loop.registers - t.register_limit) for t in templates]
-    return int(
-        np.lexsort(np.array([-modelled, [t.hot_loop.unroll > 1 for t in templates], over]))[0]
-    )
+    unrolled = [t.hot_loop.unroll > 1 for t in templates]
+    barred = [not t.may_be_default for t in templates]
+    return int(np.lexsort(np.array([-modelled, unrolled, over, barred]))[0])
 
 
 def _unlikeness(knobs: dict[str, int], schedule: Schedule) -> float:

@@ -80,7 +80,8 @@ class Dot(CpuTemplate[WeightedSum]):
         step = max(self.mr * few / 2, self.mr + few / 2, 4)
         cycles = ceil_div(many, self.mr) * (ceil_div(p.k, lanes) * step + 2 * self.mr * few + 15)
         streamed = many * p.k * self.workload.dtype.nbytes
-        cycles += 0.015 * streamed * (streamed * p.batch > self.target.l2_bytes / 2)
+        if streamed * p.batch > self.target.l2_bytes / 2:
+            cycles += streamed * (0.05 if self.prefetch else 0.06) * (1 + max(0, self.mr - 8) / 8)
         return p.batch * cycles * imbalance(p.batch * ceil_div(many, self.mc), threads)
 
     def run(self, code: Code, arguments: Arguments) -> None:

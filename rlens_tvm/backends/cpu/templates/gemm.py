@@ -72,6 +72,8 @@ class Gemm(CpuTemplate[WeightedSum]):
                 rows = [
                     int(target.l2_bytes * part) // (item_bytes * kc) for part in choices["a_in_l2"]
                 ]
+                if not (p.b_fixed or probe.sums_apart):  # then B is packed once for each block
+                    rows += [choices["a_in_l3"] // (item_bytes * kc)]
                 rows += [min(rows[-1], ceil_div(p.m, threads))]
                 widest = choices["nc_partial"] if kc < p.k and probe.sums_apart else p.n
                 columns = [widest, min(widest, ceil_div(p.n, threads))]
@@ -175,8 +177,8 @@ class Gemm(CpuTemplate[WeightedSum]):
         cycles += step * slices * (6 if slices == 1 else 9)  # each tile's start and end
         b_vectors = p.k * ceil_div(p.n, lanes)
         strips = ceil_div(p.m, self.mr)
-        if item_bytes * kc * self.nr > self.target.l1_bytes * 0.7:
-            cycles += 0.1 * b_vectors * strips * effort
+        if strips > 1 and item_bytes * kc * self.nr > self.target.l1_bytes * 0.7:
+            cycles += 0.06 * b_vectors * strips * effort
         if item_bytes * kc * (mc + 2 * self.nr) > self.target.l2_bytes * 0.7:
             cycles *= 1.05
         stored = self.packed.dtype if p.b_fixed else self.workload.dtype
@@ -184,6 +186,8 @@ class Gemm(CpuTemplate[WeightedSum]):
         far = self.workload.cold or b_bytes * p.batch > self.target.l2_bytes / 2
         hidden = self.prefetch and p.m >= 4  # fewer rows leave no work to hide a fetch behind
         cycles += row_blocks * b_bytes * far * (0.015 if hidden else 0.04)
+        if far and p.b_fixed and p.m < 4:  # then waiting for B is most of the time
+            cycles += b_bytes * (0.15 if self.prefetch else 0.2)
         cycles += step * p.k * effort * 0.005 * self.prefetch
         if self.mode == PackB.NEVER and not p.b_fixed:
             cycles += b_vectors * strips * (0.6 if far and kc > _STREAMS else 0.15)
