@@ -77,7 +77,7 @@ def test_fitting_finds_a_planted_rule_and_scores_noise_as_chance(learnable, low,
     assert scores["formula accuracy"] < 0.8
 
 
-def test_fit_rebuilds_the_model(tmp_path):
+def test_fit_rebuilds_the_model(shop, tmp_path):
     command = [sys.executable, "-m", "rlens_tvm.fit", "--compiles=48", "--workloads=2"]
     (scores,) = json_lines(
         subprocess.run([*command, "--out", tmp_path], capture_output=True, text=True)
@@ -86,6 +86,5 @@ def test_fit_rebuilds_the_model(tmp_path):
     unseen = scores["one family left out"]
     assert unseen["model accuracy"] > 0.65  # from only 40 compiles a fold
     assert unseen["model pressure error"] < unseen["formula pressure error"]
-    assert sorted(p.name for p in tmp_path.iterdir()) == sorted(
-        p.name for p in pressure.SHIPPED.iterdir() if not p.name.startswith("cuda")
-    )
+    files = ["excess.json", f"speed-{shop.target.mcpu}.json", "spilling.json"]
+    assert sorted(p.name for p in tmp_path.iterdir()) == files

@@ -173,6 +173,26 @@ def test_when_all_code_changes_the_old_best_is_tried_first_and_exported(
     assert new[:2] == [old[0], (best.schedule,)] != old[:2]
 
 
+def test_a_run_opens_with_the_winner_of_a_nearby_shape(tune, tmp_path, monkeypatch):
+    def time(_, candidate, baseline, effort):  # the newer a schedule, the faster
+        a, b = (0.5 ** seen.setdefault(c.schedule, len(seen)) for c in (candidate, baseline))
+        return lambda: Timing((Round(a, a, b, b),), Clock.PMU_CYCLES)
+
+    def tile(schedule):
+        knobs = dict(parse_schedule(schedule).knobs)
+        return [knobs[name] for name in ("mr", "nv", "unroll", "copy_a", "pack_b", "prefetch")]
+
+    def second_trial(spec):
+        tune(spec, trials=2, policy="stock")
+        return tile(stored(tmp_path / "trials.db", "schedule")[-1][0])
+
+    seen = {}
+    monkeypatch.setattr(Runner, "prepare", time)
+    winner = tile(tune(policy="stock").schedule)
+    assert second_trial("matmul:M=48,N=96,K=4000") != winner
+    assert second_trial("matmul:M=48,N=96,K=80") == winner
+
+
 def test_only_a_back_ends_own_code_changes_its_revision(monkeypatch):
     def revisions(file, added):
         monkeypatch.setattr(Path, "read_bytes", lambda p: real(p) + added * p.match(file))

@@ -22,9 +22,9 @@ Templates = Sequence[Template[Any]]
 Files = Mapping[str, Sequence[str]]  # the features of the model in each
 
 _TREES = {"max_depth": 4, "eta": 0.1, "min_child_weight": 3, "subsample": 0.9, "nthread": 1}
-# More excess or a longer chain never helps. Few features at each split make the trees lean on no
-# single one, which is what carries over to another family.
-_LOOP_TREES = {"max_depth": 6, "colsample_bynode": 0.3, "min_child_weight": 0.3}
+# More excess never helps. Few features at each split make the trees lean on no single one,
+# which is what carries over to another family.
+_LOOP_TREES = {"max_depth": 8, "colsample_bynode": 0.3, "min_child_weight": 0.3}
 
 
 def modelled_speed(templates: Templates, threads: int) -> Array:
@@ -63,7 +63,7 @@ class RegisterModel:
     @classmethod
     def fit(cls, loops: Array, excess: Array, spills: Array) -> Self:
         balance = (~spills).sum() / max(1, spills.sum())
-        trees = {**_LOOP_TREES, "monotone_constraints": (1, 1) + (0,) * (loops.shape[1] - 2)}
+        trees = {**_LOOP_TREES, "monotone_constraints": (1,) + (0,) * (loops.shape[1] - 1)}
         classify = {"objective": "binary:logistic", "scale_pos_weight": balance, **trees}
         regress = {**trees, "max_depth": 4, "objective": "reg:absoluteerror", "eta": 0.3}
         return cls(
@@ -83,8 +83,12 @@ def save_trees(models: Sequence[xgboost.Booster], files: Files, folder: Path) ->
         model.save_model(folder / name)
 
 
+def read_trees(path: Path) -> xgboost.Booster:
+    return xgboost.Booster({"nthread": 1}, model_file=path)
+
+
 def load_trees(files: Files, folder: Path) -> list[xgboost.Booster]:
-    models = [xgboost.Booster({"nthread": 1}, model_file=folder / name) for name in files]
+    models = [read_trees(folder / name) for name in files]
     for model, features in zip(models, files.values(), strict=True):
         if model.attr("features") != " ".join(features):
             raise RuntimeError("the pressure model has other features; run python -m rlens_tvm.fit")

@@ -34,12 +34,14 @@ CPUS = (
     *(("aarch64", name) for name in ("generic", "neoverse-n2")),
 )
 NEAR = 4  # registers either side of the limit
-SCORED = 500
 POOL = 30  # schedules timed for each workload
 GOOD_ENOUGH = 0.03
 FOLDS = 6
 # They share their inner loop, though the narrow ones have other instructions in it.
-_ONE_TILE = "gemm", "direct", "winograd", "flash", "decode", "narrow_gemm", "narrow_direct"
+_ONE_TILE = (
+    *("gemm", "direct", "winograd", "strassen", "flash", "decode"),
+    *("narrow_gemm", "narrow_direct"),
+)
 
 
 class Compiled(NamedTuple):
@@ -120,23 +122,19 @@ def _score_registers(data: Compiled, groups: Sequence[Sequence[str]]) -> dict[st
         held = np.isin(data.families, group)
         model = RegisterModel.fit(*(column[~held] for column in data[1:]))
         excess[held], spilling[held] = model.predict(data.loops[held])
-    truth, formula = data.spills[:SCORED], data.loops[:SCORED, 0]
+    truth, formula, hits = data.spills, data.loops[:, 0], (spilling > 0) == data.spills
 
     def balanced_accuracy(guess: Array) -> float:
         return float(guess[truth].mean() + (~guess[~truth]).mean()) / 2
 
-    hits = ((spilling > 0) == data.spills)[:SCORED]
     return {
         "schedules": len(truth),
         "spilling": int(truth.sum()),
-        "model accuracy": balanced_accuracy(spilling[:SCORED] > 0),
+        "model accuracy": balanced_accuracy(spilling > 0),
         "formula accuracy": balanced_accuracy(formula > 0),
-        **{
-            f"{name} right": float(hits[data.families[:SCORED] == name].mean())
-            for name in TRAINED_FAMILIES
-        },
-        "model pressure error": float(np.abs(excess - data.excess)[:SCORED].mean()),
-        "formula pressure error": float(np.abs(formula - data.excess[:SCORED]).mean()),
+        **{f"{name} right": float(hits[data.families == name].mean()) for name in TRAINED_FAMILIES},
+        "model pressure error": float(np.abs(excess - data.excess).mean()),
+        "formula pressure error": float(np.abs(formula - data.excess).mean()),
     }
 
 

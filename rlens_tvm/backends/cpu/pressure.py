@@ -1,7 +1,7 @@
 """The pressure model for CPUs: what LLVM will make of a schedule."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -18,6 +18,7 @@ from rlens_tvm.backends.pressure import (
     apply,
     boost,
     load_trees,
+    read_trees,
     save_trees,
 )
 from rlens_tvm.ir.dtypes import Array
@@ -29,12 +30,15 @@ if TYPE_CHECKING:
 LOOP_FEATURES = (
     *("excess", "chain", "accumulators", "held", "streamed", "reuse"),
     *("registers", "lanes", "arm", "zen"),
+    *("steps", "spare", "in_order", "converts", "operations", "loads", "free", "prefetches"),
+    *("excess_if_all_held", "excess_if_all_streamed", "excess_if_all_loaded"),
 )
-_KNOBS = ("unroll", "prefetch", "copy_a", "pack_b", "stage", "m", "kc", "mc", "band")
+_KNOBS = ("unroll", "prefetch", "copy_a", "pack_b", "stage", "m", "kc", "mc", "band", "skip")
 _SPEED_FEATURES = (
     *("modelled", "predicted_excess", "predicted_spilling", "family", "flops", "reduction"),
-    *("weights_in_l2", "data_in_l2", "fixed", "half", *_KNOBS, *LOOP_FEATURES),
+    *("weights_in_l2", "data_in_l2", "fixed", "half", "quantized", *_KNOBS, *LOOP_FEATURES),
 )
+_SAME_VECTORS = 3  # how much more the measurements of a CPU with the target's vectors count
 
 
 def loop_features(templates: Templates) -> Array:
@@ -45,7 +49,18 @@ def loop_features(templates: Templates) -> Array:
         reuse = loop.accumulators / max(1, loop.streamed)
         # Each CPU's scheduling model moves loads differently.
         machine = target.lanes, target.arch == "aarch64", target.mcpu.startswith("znver")
-        rows.append([loop.registers - target.registers, *counts, reuse, target.registers, *machine])
+        free, loads = target.registers - loop.accumulators, loop.held + loop.streamed
+        rows.append(
+            [
+                *(loop.registers - target.registers, *counts, reuse, target.registers, *machine),
+                *(loop.unroll, loop.spare, target.mcpu == "generic"),
+                *(template.workload.tensors[0].dtype.nbytes < 4, loop.accumulators * loop.chain),
+                *(loads * loop.unroll, free, getattr(template, "prefetch", 0) > 0),
+                # LLVM's scheduler may move a turn's loads to its start.
+                *(loop.held * loop.unroll - free, loop.streamed + 1 - free),
+                loads * loop.unroll - free,
+            ]
+        )
     return np.array(rows, np.float32)
 
 
@@ -59,48 +74,62 @@ class Measured(NamedTuple):
 
 @dataclass(frozen=True)
 class PressureModel:
+    """`speeds` has trees for each CPU that was timed, by LLVM's name for it."""
+
     registers: RegisterModel
-    speed: "xgboost.Booster"
+    speeds: Mapping[str, "xgboost.Booster"]
 
     @classmethod
     def fit(cls, registers: RegisterModel, workloads: Sequence[Measured]) -> Self:
+        """The workloads were all timed on one CPU."""
         features = np.concatenate(
             [_describe(registers, w.templates, w.modelled) for w in workloads]
         )
         # Each workload has a baseline of its own, and how bad the bad schedules are is of no use.
         speeds = [np.maximum(w.speed - w.speed.max(), -0.5) for w in workloads]
         label = [s - np.median(s - w.modelled) for s, w in zip(speeds, workloads, strict=True)]
-        return cls(registers, boost(features, np.concatenate(label), features[:, 0], 120))
+        trees = boost(features, np.concatenate(label), features[:, 0], 120)
+        target = workloads[0].templates[0].target
+        trees.set_attr(features=" ".join(_SPEED_FEATURES), isa=target.isa)
+        return cls(registers, {target.mcpu: trees})
 
     def predict(self, templates: Templates, modelled: Array) -> Prediction:
-        features = _describe(self.registers, templates, modelled)
-        speed = apply(self.speed, features, features[:, 0])
+        features, isa = _describe(self.registers, templates, modelled), templates[0].target.isa
+        guesses, weights = [], []
+        for trees in self.speeds.values():
+            # A CPU's trees outlive new features, since they can only be refitted on that CPU.
+            columns = [_SPEED_FEATURES.index(name) for name in str(trees.attr("features")).split()]
+            guesses.append(apply(trees, features[:, columns], features[:, 0]))
+            weights.append(_SAME_VECTORS if trees.attr("isa") == isa else 1)
+        speed = np.average(guesses, 0, weights)
         return Prediction(features[:, 1], features[:, 2], speed, features)
 
     def save(self, folder: Path) -> None:
-        save_trees((self.registers.excess, self.registers.spilling, self.speed), _FILES, folder)
+        """Other CPUs' trees in the folder stay."""
+        save_trees((self.registers.excess, self.registers.spilling), _FILES, folder)
+        for cpu, trees in self.speeds.items():
+            trees.save_model(folder / f"speed-{cpu}.json")
 
 
-_FILES = {
-    "excess.json": LOOP_FEATURES,
-    "spilling.json": LOOP_FEATURES,
-    "speed.json": _SPEED_FEATURES,
-}
+_FILES = dict.fromkeys(("excess.json", "spilling.json"), LOOP_FEATURES)
 
 
 @cache
 def shipped_model() -> PressureModel:
-    excess, spilling, speed = load_trees(_FILES, SHIPPED)
-    return PressureModel(RegisterModel(excess, spilling), speed)
+    paths = sorted(SHIPPED.glob("speed-*.json"))
+    speeds = {path.stem.removeprefix("speed-"): read_trees(path) for path in paths}
+    return PressureModel(RegisterModel(*load_trees(_FILES, SHIPPED)), speeds)
 
 
 def _describe(registers: RegisterModel, templates: Templates, modelled: Array) -> Array:
     w, l2 = templates[0].workload, templates[0].target.l2_bytes
     sizes = w.flops, w.reduction, w.tensors[1].nbytes / l2, w.tensors[0].nbytes / l2
-    shared = [*(math.log2(size or 1) for size in sizes), w.const, w.tensors[0].dtype.is_narrow]
+    kind = w.const, w.tensors[0].dtype.is_narrow, w.is_quantized
+    shared = [*(math.log2(size or 1) for size in sizes), *kind]
     families = [family.family for family in FAMILIES]
     rows = [
-        [families.index(t.family), *shared, *(getattr(t, knob, np.nan) for knob in _KNOBS)]
+        [families.index(t.space_file or t.family), *shared]
+        + [getattr(t, knob, np.nan) for knob in _KNOBS]
         for t in templates
     ]
     loops = loop_features(templates)
