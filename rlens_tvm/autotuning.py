@@ -10,7 +10,7 @@ from rlens_tvm.ops.user_schedule import UserSchedule
 from rlens_tvm.support.errors import FarmError, InputError
 from rlens_tvm.support.interrupts import interruptible
 from rlens_tvm.tuning.config import Entry
-from rlens_tvm.tuning.options import TUNE, Options, takes
+from rlens_tvm.tuning.options import MODEL, TUNE, Options, takes
 from rlens_tvm.tuning.running import tune_each
 from rlens_tvm.tuning.suite import (
     Source,
@@ -68,7 +68,8 @@ def read_workloads(
     sources = sources or [str(folder / name) for name in shipped]
     entries = read_entries(source for source in sources if not is_model(source))
     if not (models := models_among(sources)):
-        for flag in (name for name in ("input", "output", "shape") if getattr(options, name)):
+        changed = (name for name in MODEL.split() if getattr(options, name) not in ([], "float32"))
+        for flag in changed:
             raise InputError(f"--{flag} is for models")
         return entries
     from rlens_tvm.models.compiling import model_entries

@@ -25,7 +25,7 @@ from rlens_tvm.backends.base import TargetRequest
 from rlens_tvm.backends.builder import Builder
 from rlens_tvm.backends.cpu.targets import offline_target
 from rlens_tvm.models import torch_backend
-from rlens_tvm.models.building import build_program
+from rlens_tvm.models.building import Choices, build_program
 from rlens_tvm.models.compiling import read_model
 from rlens_tvm.models.loaded import LoadedModel
 from rlens_tvm.models.planning import plan
@@ -102,14 +102,14 @@ class Comparison:
         self.counts, self.options = Counter(), Options(out=folder)
         self.builder, self.target = builder, offline_target(TargetRequest(), builder.llc)
         self.choose = cache(
-            lambda workload: best_known(builder, workload, self.target, self.options)
+            lambda kind: best_known(builder, kind.workload, self.target, self.options, kind.varying)
         )
 
     def load(self, graph):
         program = plan(graph)
-        choices = {layer.workload: self.choose(layer.workload) for layer in program.layers}
+        choices = Choices(self.target, {k.kind: self.choose(k.kind) for k in program.layers})
         self.counts["libraries"] += 1
-        return LoadedModel(build_program(program, choices, self.target, self.builder, "drawn"))
+        return LoadedModel(build_program(program, [choices], self.builder, "drawn"))
 
     @torch.no_grad()
     def compare(self, seed):

@@ -19,7 +19,9 @@ softplus mish threshold glu sigmoid tanh exp expm1 log log1p log2 sqrt rsqrt rec
 sin sum mean amax amin max min var std logsumexp linalg_vector_norm cat stack pad constant_pad_nd
 view reshape flatten permute transpose t squeeze unsqueeze expand slice select narrow chunk split
 unbind index_select clone contiguous alias zeros_like full_like dropout pixel_shuffle add_ mul_ sub_
-relu_ clamp_ copy_ fill_ zero_ masked_fill_ hardtanh_
+relu_ clamp_ copy_ fill_ zero_ masked_fill_ hardtanh_ flip cumsum cumprod argmax argmin any all prod
+remainder fmod floor_divide sign round tril triu roll repeat gather
+conv_transpose1d max_pool2d_with_indices
 """
 SHAPES = [(3, 8), (5, 4), (2, 3, 8), (2, 4, 4), (1, 4, 5, 6), (2, 4, 6, 6), (8,)]
 NUMBERS = [0, 1, 2, 3, -1, 0.5, -0.5, 2.5, 6, 200, 1e-3]
@@ -131,7 +133,10 @@ class Drawer:
                 result = result[position]
             assert 0 < result.numel() < 5000
             assert result.ndim < 6
-            assert result.dtype in (torch.float32, torch.bool) or self.random.random() < 0.02
+            assert (
+                result.dtype in (torch.float32, torch.bool, torch.int64)
+                or self.random.random() < 0.02
+            )
             assert not result.is_complex()
         except Exception:
             for name in self.weights:

@@ -10,10 +10,10 @@ from onnx import helper, numpy_helper
 from torch import nn
 
 from rlens_tvm.models.building import build_program
+from rlens_tvm.models.compiling import choose
 from rlens_tvm.models.loaded import LoadedModel
 from rlens_tvm.models.planning import plan
 from rlens_tvm.tuning.options import Options
-from rlens_tvm.tuning.records import best_known
 
 RANDOM = np.random.default_rng(0)
 
@@ -59,11 +59,16 @@ def node(op, inputs, output, **attributes):
 
 
 def onnx_file(path, nodes, inputs, constants=None, opset=20, outputs=None):
-    """`inputs` maps names to shapes. The last node's outputs are the model's."""
+    """`inputs` maps names to shapes, or to pairs of a type and a shape.
+
+    The last node's outputs are the model's.
+    """
+    typed = {k: v if v and isinstance(v[0], type) else (np.float32, v) for k, v in inputs.items()}
+    kinds = {k: (helper.np_dtype_to_tensor_dtype(np.dtype(t)), v) for k, (t, v) in typed.items()}
     graph = helper.make_graph(
         nodes,
         "test",
-        [helper.make_tensor_value_info(k, onnx.TensorProto.FLOAT, v) for k, v in inputs.items()],
+        [helper.make_tensor_value_info(name, *kind) for name, kind in kinds.items()],
         list(map(helper.make_empty_tensor_value_info, outputs or nodes[-1].output)),
         [numpy_helper.from_array(np.asarray(v), k) for k, v in (constants or {}).items()],
     )
@@ -78,13 +83,10 @@ def onnx_answer(path, inputs):
     return list(map(torch.from_numpy, session.run(None, feeds)))
 
 
-def loaded(shop, graph, threads=1):
-    program, options = plan(graph), Options(out=shop.folder)
-    choices = {
-        k.workload: best_known(shop.builder, k.workload, shop.target, options)
-        for k in program.layers
-    }
-    return LoadedModel(build_program(program, choices, shop.target, shop.builder, "test"), threads)
+def loaded(shop, graph, threads=1, precision="float32"):
+    program = plan(graph, precision)
+    choices = choose(program, shop.target, shop.builder, Options(out=shop.folder))
+    return LoadedModel(build_program(program, [choices], shop.builder, "test"), threads)
 
 
 def build_app(folder, source, *classes, compiler=("g++", "-Wall", "-Wextra", "-Werror")):

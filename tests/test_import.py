@@ -16,7 +16,7 @@ from rlens_tvm.models import aten, memory, onnx_operators, operators
 from rlens_tvm.models.compiling import read_model
 from rlens_tvm.models.graph import apply
 from rlens_tvm.models.planning import plan
-from rlens_tvm.models.program import Buffer
+from rlens_tvm.models.views import Buffer
 from rlens_tvm.tuning.options import Options
 
 torch.manual_seed(0)
@@ -141,7 +141,7 @@ def test_a_layer_writes_over_only_a_residual_that_is_dead(shop):
     graph = read(model.requires_grad_(False), x := torch.randn(19, 37))
     program = plan(graph)
     a, b, c, *_ = (layer.out.buffer for layer in program.layers if layer.residual)
-    assert memory.overwritten(program, {k.workload for k in program.layers}) == {b: a, c: a}
+    assert memory.overwritten(program, {k.kind for k in program.layers}) == {b: a, c: a}
     assert memory.overwritten(program, ()) == {}
     torch.testing.assert_close(loaded(shop, graph, 3)([x]), [model(x)], atol=2e-5, rtol=1e-4)
 
@@ -234,19 +234,15 @@ def test_a_keras_model_needs_no_copy(shop, tmp_path):
 @pytest.mark.parametrize(
     ("refused", "named"),
     [
-        (
-            node("ConvTranspose", "x,t", "y", strides=[2, 2], output_padding=[1, 1]),
-            r"output_padding=\[1, 1\]",
-        ),
-        (node("Pad", "x,sides", "y", mode="reflect"), "mode=reflect"),
-        (node("MaxPool", "x", "y,where", kernel_shape=[2, 2]), "MaxPool"),
+        (node("Pad", "x,sides", "y", mode="mirror"), "mode=mirror"),
+        (node("NonZero", "x", "y"), "non-zero values"),
         (node("Cast", "x", "y", to=10), "float16"),
         (node("RandomNormalLike", "x", "y"), "RandomNormalLike"),
         (node("Invented", "x", "y"), "Invented"),
     ],
 )
 def test_what_we_cannot_honour_is_refused_by_name(tmp_path, refused, named):
-    constants = {"t": weights(6, 4, 3, 3), "sides": [0, 0, 1, 1] * 2}
+    constants = {"sides": [0, 0, 1, 1] * 2}
     with pytest.raises(InputError, match=f"node '{refused.name}'.*{named}"):
         read(onnx_file(tmp_path / "m.onnx", [refused], {"x": IMAGE}, constants))
 
@@ -254,11 +250,11 @@ def test_what_we_cannot_honour_is_refused_by_name(tmp_path, refused, named):
 @pytest.mark.parametrize(
     ("model", "named"),
     [
-        (nn.ConvTranspose2d(6, 4, 3, 2, output_padding=1), r"node 'convolution'.* True \[1, 1\]"),
+        (Lambda(lambda x: x.double().sin()), "float64"),
         (nn.AvgPool2d(2, divisor_override=3), "avg_pool2d.*divisor_override=3 is not supported"),
         (nn.BatchNorm2d(6), "eval"),
         (nn.Dropout(), "eval"),
-        (Lambda(lambda x: x.cumsum(1)), "cumsum"),
+        (Lambda(lambda x: x.cummax(1)[0].lgamma()), "cummax.*lgamma.*kernel for lgamma"),
     ],
 )
 def test_so_is_what_torch_asks_for(model, named):
@@ -301,7 +297,7 @@ def test_names_choose_a_part_of_a_model(shop, tmp_path):
         node("Sin", "x", "s"),
         node("Conv", "s,w", "c"),
         node("Relu", "c", "r"),
-        node("ArgMax", "r", "y"),
+        node("NonZero", "r", "y"),
     ]
     path, s = onnx_file(tmp_path / "m.onnx", nodes, {"x": IMAGE}, FILTERS), torch.randn(IMAGE)
     want = f.conv2d(s, torch.from_numpy(FILTERS["w"]))
@@ -310,7 +306,7 @@ def test_names_choose_a_part_of_a_model(shop, tmp_path):
     with pytest.raises(InputError, match="no tensor named 'R'; did you mean r"):
         read(path, output="R")
 
-    model = Lambda(lambda x: {"scores": x.sin().relu(), "best": x.argmax()})
+    model = Lambda(lambda x: {"scores": x.sin().relu(), "best": x.lgamma()})
     graph = read(model, s, input="sin", output="scores")
     torch.testing.assert_close(loaded(shop, graph)([s]), [s.relu()])
 
@@ -319,7 +315,7 @@ def test_a_pt2_file_with_an_open_batch_size(shop, tmp_path):
     model, x = nn.Linear(40, 3), torch.randn(5, 40)
     program = torch.export.export(model, (x[:2],), dynamic_shapes=[{0: torch.export.Dim("batch")}])
     torch.export.save(program, tmp_path / "m.pt2")
-    with pytest.raises(InputError, match="--shape 'input=1x40'"):
+    with pytest.raises(InputError, match=r"--shape 'input=1x40'.*--dim input_0=1"):
         read(tmp_path / "m.pt2")
     graph = read(tmp_path / "m.pt2", shape="input=5x40")
     torch.testing.assert_close(loaded(shop, graph)([x]), [model(x)])

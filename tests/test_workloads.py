@@ -20,6 +20,7 @@ CONV = "conv2d:N=1,C=6,H=8,W=8,K=6,R=3,S=3"
     [
         " MatMul : m = 8, n = 4, k = 2, DTYPE = FP16 ",
         "matmul:dtype=half,K=2,N=4,M=8,",
+        "Matmul: 8 X 4×2, dtype=half",
         "matmul:M=08,N=4,K=2,dtype=f16,out=float16,batch=1,bias=false,act=None",
     ],
 )
@@ -31,6 +32,14 @@ def test_spellings_of_one_workload(spec):
 def test_the_canonical_spelling_reads_back(spec):
     workload = parse_workload(spec)
     assert parse_workload(str(workload)) == workload
+
+
+@given(st.integers(1, 9), st.integers(1, 4), st.integers(1, 3), st.integers(1, 2))
+def test_same_padding_keeps_the_size_over_the_stride_with_no_row_to_spare(size, taps, step, gap):
+    keys = f"H={size},W=5,R={taps},S=2,stride={step}x1,dilation={gap}x1"
+    w = parse_workload(f"conv2d:N=1,C=1,K=1,{keys},pad=SAME")
+    assert (w.OH, w.OW, w.pad[1], w.trail[1]) == (-(-size // step), 5, 0, 1)
+    assert w.padded[0] == max(size, (w.OH - 1) * step + w.span[0])
 
 
 def test_shapes_follow_the_interface():
@@ -53,7 +62,7 @@ def test_shapes_follow_the_interface():
         ("matmul:M=1,N=1,K=1,m=2", "M is given twice"),
         ("matmul:M=1,N=1", "needs K"),
         ("matmul:M=1,N=1,K", "key=value"),
-        ("matmul:M=1,N=1,K=1,dtype=int8", "dtype cannot be 'int8'"),
+        ("matmul:M=1,N=1,K=1,dtype=int4", "dtype cannot be 'int4'"),
         ("softmax:M=3,N=3,act=relu", "softmax has no key 'act'"),
         ("matmull:M=1,N=1,K=1", "did you mean matmul"),
         (f"{CONV},groups=4", "groups=4 does not divide C=6"),

@@ -80,7 +80,7 @@ class Backend(ABC):
         """Its compiler's."""
 
     @abstractmethod
-    def generate(self, template: Any, packer_on: Target | None) -> Generated:
+    def generate(self, template: Any, packer_on: Target | None, varying: bool) -> Generated:
         """Runs in TVM's helper process. With `packer_on`, only `pack`, for that machine."""
 
     def optimize(self, generated: Generated, target: Target, tools: Tools) -> str:

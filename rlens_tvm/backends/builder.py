@@ -34,9 +34,14 @@ class Builder(Tools):
         target: Target,
         schedule: Schedule,
         packer_on: Target | None = None,
+        varying: bool = False,
     ) -> Lowered:
-        """With `packer_on`, it is only `pack`, and for that machine to run."""
-        return self._sources[workload.language].lower(workload, target, schedule, packer_on)
+        """With `packer_on`, it is only `pack`, and for that machine to run.
+
+        A `varying` kernel is for a model's driver, which tells it its sizes in each call.
+        """
+        source = self._sources[workload.language]
+        return source.lower(workload, target, schedule, packer_on, varying)
 
     def emit(self, lowered: Lowered, hints: Hints = STOCK, **fields: Any) -> Built:
         return backend_of(lowered.target).emit(lowered, hints, self, **fields)

@@ -5,17 +5,19 @@ import signal
 import struct
 import subprocess
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from importlib import resources
 from pathlib import Path
 
 from rlens_tvm.ir.binary import Binary, Layout
 from rlens_tvm.support.errors import FarmError, InputError, quote
-from rlens_tvm.support.files import write_file
+from rlens_tvm.support.files import copy_file, write_file
 from rlens_tvm.support.toolchain import OLDEST_GLIBC, ZIG
 
 _SYMBOL_TABLE = 2  # ELF's SHT_SYMTAB
 LOADED, EXECUTABLE = 2, 4  # its flags for sections
+_MACHINES = {"x86_64": 62, "aarch64": 183}
 
 
 def _zig(folder: Path, *arguments: str) -> None:
@@ -30,9 +32,7 @@ def _zig(folder: Path, *arguments: str) -> None:
         raise FarmError(f"zig {arguments[0]} failed in {quote(folder)}: {done.stderr.strip()}")
 
 
-def compile_c(
-    source: str, arch: str, files: Mapping[str, bytes | bytearray] | None = None
-) -> bytes:
+def compile_c(source: str, arch: str, files: Mapping[str, bytes] | None = None) -> bytes:
     """An object from C that may include the files of native/, and embed `files`."""
     with tempfile.TemporaryDirectory(prefix="rlens-") as name:
         folder = Path(name)
@@ -47,12 +47,34 @@ def compile_c(
 def link(objects: Sequence[bytes]) -> bytes:
     """A shared library. Anything that it needs of libc comes from the process that loads it."""
     flags = "-shared", "-z", "now", "-z", "noexecstack", "-Bsymbolic", "--threads=1"
-    return _combine(objects, "ld.lld", *flags, "-o")
+    with _combined(objects, "ld.lld", *flags, "-o") as made:
+        return made.read_bytes()
 
 
-def archive(objects: Sequence[bytes]) -> bytes:
-    """A static library."""
-    return _combine(objects, "ar", "--format=gnu", "rcsD")
+def archive(objects: Sequence[bytes | Path], to: Path) -> None:
+    """Writes a static library."""
+    with _combined(objects, "ar", "--format=gnu", "rcsD") as made:
+        copy_file(made, to)
+
+
+def write_data_object(to: Path, arch: str, symbol: str, data: Path) -> None:
+    """An object with a file's bytes as read-only data. An assembler would hold them three times."""
+    names = b"\0.rodata\0.symtab\0.strtab\0.note.GNU-stack\0"
+    text, size = names + symbol.encode() + b"\0", data.stat().st_size
+    symbols = bytes(24) + struct.pack("<IBBHQQ", len(names), 0x11, 2, 1, 0, size)  # a hidden array
+    at = 64 + 5 * 64  # after the file's header and the sections'
+    start = -(-(at + len(symbols) + len(text)) // 64) * 64
+    rows = [  # name, type, flags, address, offset, size, link, info, alignment, entry's size
+        (0,) * 10,
+        (1, 1, LOADED, 0, start, size, 0, 0, 64, 0),
+        (9, _SYMBOL_TABLE, 0, 0, at, len(symbols), 3, 1, 8, 24),
+        (17, 3, 0, 0, at + len(symbols), len(text), 0, 0, 1, 0),
+        (25, 1, 0, 0, at, 0, 0, 0, 1, 0),
+    ]
+    fields = 1, _MACHINES[arch], 1, 0, 0, 64, 0, 64, 0, 0, 64, len(rows), 3
+    head = struct.pack("<16sHHIQQQIHHHHHH", b"\x7fELF\2\1\1", *fields)
+    head += b"".join(struct.pack("<IIQQQQIIQQ", *row) for row in rows) + symbols + text
+    copy_file(data, to, head.ljust(start, b"\0"))
 
 
 def sections(code: bytes, flag: int) -> bytes:
@@ -72,14 +94,16 @@ def rename(code: bytes, old: str, new: str) -> bytes:
     return code[:start] + changed + code[start + size :]
 
 
-def _combine(objects: Sequence[bytes], *command: str) -> bytes:
+@contextmanager
+def _combined(objects: Sequence[bytes | Path], *command: str) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="rlens-") as name:
-        folder = Path(name)
-        names = [f"{number}.o" for number in range(len(objects))]
-        for file, content in zip(names, objects, strict=True):
-            write_file(folder / file, content)
+        folder, names = Path(name), []
+        for number, content in enumerate(objects):
+            names.append(str(content.absolute()) if isinstance(content, Path) else f"{number}.o")
+            if isinstance(content, bytes):
+                write_file(folder / names[-1], content)
         _zig(folder, *command, "out", *names)
-        return (folder / "out").read_bytes()
+        yield folder / "out"
 
 
 def binary_from_c(body: str, arch: str) -> Binary:

@@ -44,9 +44,15 @@ class TemplateSource:
         return expect(workload, seed)
 
     def lower(
-        self, workload: Any, target: Target, schedule: Schedule, packer_on: Target | None
+        self,
+        workload: Any,
+        target: Target,
+        schedule: Schedule,
+        packer_on: Target | None,
+        varying: bool,
     ) -> Lowered:
-        more = {"schedule": str(schedule), "packer_on": packer_on and asdict(packer_on)}
+        more: Message = {"schedule": str(schedule), "varying": varying}
+        more["packer_on"] = packer_on and asdict(packer_on)
         generated = Generated(**self._ask("lower", workload, target, **more))
         template, target = instantiate(workload, target, schedule), packer_on or target
         ir = backend_of(target).optimize(generated, target, self._tools)

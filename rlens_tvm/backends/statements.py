@@ -87,15 +87,16 @@ class Statements:
         self.add(tirx.Bind(variable, value))
         return variable
 
-    def divide(self, value: Index, by: int) -> tuple[Index, Index]:
+    def divide(self, value: Index, by: Index) -> tuple[Index, Index]:
         """Quotient and remainder of a value that is not negative."""
-        if isinstance(value, int):
-            return divmod(value, by)
-        if by == 1:
-            return value, 0
-        return self.let(tirx.truncdiv(value, self._index(by))), tirx.truncmod(
-            value, self._index(by)
-        )
+        if isinstance(by, int) and (isinstance(value, int) or by == 1):
+            return divmod(value, by) if isinstance(value, int) else (value, 0)
+        value, by = self._index(value), self._index(by)
+        return self.let(tirx.truncdiv(value, by)), tirx.truncmod(value, by)
+
+    def cover(self, value: Index, by: Index) -> Index:
+        """How many steps of `by` it takes."""
+        return self.divide(value + by - 1, by)[0]
 
     def minimum(self, a: Any, b: Any) -> Any:
         return min(a, b) if isinstance(a, int) and isinstance(b, int) else self.let(tirx.min(a, b))

@@ -1,16 +1,20 @@
 """Reads what the user wrote after --target."""
 
 import json
+import re
 import tomllib
+from contextlib import closing
 from importlib import resources
 
 from rlens_tvm.backends.base import TargetRequest, UnfitDevice
 from rlens_tvm.backends.catalog import BACKENDS
+from rlens_tvm.backends.llc import Llc
 from rlens_tvm.backends.tools import Tools
 from rlens_tvm.ir.spec import MAX_LENGTH
-from rlens_tvm.ir.target import ARCHITECTURES, Device, Target
+from rlens_tvm.ir.target import ARCHITECTURES, Device, Target, host_first_architectures
 from rlens_tvm.support.errors import InputError, quote, suggest
 
+NO_WHOLE_MODELS = "a whole model cannot be built for --target cuda yet; single kernels can"
 # They do not change the code, or the GPU itself is asked for them.
 _IGNORED = (
     *("kind", "keys", "tag", "num-cores", "device", "model"),
@@ -31,6 +35,8 @@ def parse_target(text: str) -> TargetRequest:
 
     options = _read_options(text)
     kind = str(options.get("kind", ""))
+    if kind not in BACKENDS and (arch := _architecture_of(kind)):  # as results name a CPU
+        options, kind = {"mcpu": kind, "mtriple": arch} | options, "llvm"
     if kind not in BACKENDS:
         raise InputError(
             f"unknown target {quote(kind)}{suggest(kind, [*BACKENDS, *sorted(profiles)])}"
@@ -44,6 +50,16 @@ def parse_target(text: str) -> TargetRequest:
     if arch and arch not in ARCHITECTURES:
         raise InputError(f"cannot build for {quote(arch)}{suggest(arch, ARCHITECTURES)}")
     return backend.read_request(arch or None, options)
+
+
+def _architecture_of(cpu: str) -> str | None:
+    if not re.fullmatch(r"[a-z][\w.-]{1,40}", cpu, re.ASCII):
+        return None
+    with closing(Llc()) as llc:
+        known = (
+            arch for arch in host_first_architectures() if llc.describe(Target(arch, cpu)).valid
+        )
+        return next(known, None)
 
 
 def parse_cpu_target(text: str, complaint: str) -> TargetRequest:

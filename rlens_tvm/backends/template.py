@@ -56,6 +56,7 @@ class Template(ABC, Generic[W]):
     space_file: ClassVar[str] = ""  # the family whose table of choices it shares
     rounds_more: ClassVar[bool] = False  # than a direct sum does; --no-winograd leaves it out
     may_be_default: ClassVar[bool] = True  # if not, it is used only where it was timed and won
+    can_vary: ClassVar[bool] = False  # it can read its sizes as it runs; see `Arguments.sizes`
 
     workload: W
     target: Target

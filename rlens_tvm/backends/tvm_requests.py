@@ -37,4 +37,4 @@ def handle(request: Message) -> Message:
 def _lower(workload: Workload, target: Target, request: Message) -> Message:
     template = instantiate(workload, target, parse_schedule(request["schedule"]))
     packer_on = request["packer_on"] and Target.from_fields(request["packer_on"])
-    return backend_of(target).generate(template, packer_on)._asdict()
+    return backend_of(target).generate(template, packer_on, request["varying"])._asdict()

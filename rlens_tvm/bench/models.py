@@ -1,6 +1,7 @@
-"""The run behind `bench MODEL.onnx`: the whole exported model against ONNX Runtime."""
+"""The run behind `bench MODEL.onnx`: the whole model against ONNX Runtime and OpenVINO."""
 
-from collections.abc import Iterator, Sequence
+import importlib.util
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,52 +9,98 @@ import torch
 
 from rlens_tvm.bench.race import race_calls
 from rlens_tvm.bench.standings import Peer
+from rlens_tvm.ir.dtypes import Array
 from rlens_tvm.ir.result import SCHEMA
+from rlens_tvm.ir.spec import whole_number
+from rlens_tvm.models import checking
 from rlens_tvm.models.compiling import compile_program, read_model
+from rlens_tvm.models.graph import Graph
 from rlens_tvm.models.loaded import LoadedModel
 from rlens_tvm.models.planning import plan
-from rlens_tvm.models.probes import agrees, probes, tells
+from rlens_tvm.models.probes import TOLERANCE, agrees, difference, tells
 from rlens_tvm.runtime.loading import why_not_here
-from rlens_tvm.support.errors import FarmError, InputError, quote
+from rlens_tvm.support.errors import FarmError, InputError, quote, suggest
 from rlens_tvm.tuning.options import Options
 
-RACE_SECONDS = 60.0
+RACE_SECONDS = 60.0  # for all of a model's rows
+_Runner = Callable[[dict[str, Array]], Any]
 
 
-def bench_models(paths: Sequence[str], options: Options) -> Iterator[dict[str, Any]]:
+def bench_models(
+    paths: Sequence[str], options: Options, at: Sequence[str]
+) -> Iterator[dict[str, Any]]:
+    """Each of `at` gives some of the sizes that vary, for one row."""
     for path in (path for path in paths if not path.lower().endswith(".onnx")):
         raise InputError(f"models race ONNX Runtime, and {quote(path)} is not a .onnx file")
-    return (_bench(path, options) for path in paths)
+    return (row for path in paths for row in _bench(path, options, at))
 
 
-def _bench(path: str, options: Options) -> dict[str, Any]:
+def _sizes(graph: Graph, text: str) -> dict[str, int]:
+    sizes, dims = checking.typical_sizes(graph), {dim.name: dim for dim in graph.dims}
+    for item in filter(str.strip, text.split(",")):
+        name, _, size = (part.strip() for part in item.rpartition("="))
+        if name not in dims:
+            raise InputError(f"--at takes sizes that vary, not {quote(item)}{suggest(name, dims)}")
+        sizes[name] = whole_number(f"--at {quote(name)}", size, dims[name].low, dims[name].high)
+    return sizes
+
+
+def _openvino(path: str, options: Options) -> _Runner:
+    import openvino
+
+    # Unless told, it would take bfloat16 wherever the CPU has it.
+    precision = {"float32": "f32", "bfloat16": "bf16"}[options.precision]
+    settings = {"INFERENCE_NUM_THREADS": options.threads, "INFERENCE_PRECISION_HINT": precision}
+    request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
+    return lambda feeds: request.infer(feeds, share_inputs=True, share_outputs=True).to_tuple()
+
+
+def _bench(path: str, options: Options, at: Sequence[str]) -> Iterator[dict[str, Any]]:
     graph = read_model(path, options)
-    library, target, choices = compile_program(plan(graph), options, "bench", quiet=False)
-    if reason := why_not_here(target):
+    bindings = [_sizes(graph, text) for text in at]
+    program = plan(graph, options.precision)
+    library, (choices,) = compile_program(program, options, "bench", quiet=False)
+    if reason := why_not_here(choices.target):
         raise InputError(f"bench runs the model here, but it {reason}")
-    from rlens_tvm.bench.onnx_runtime import model_call
+    from rlens_tvm.bench.onnx_runtime import model_runner
 
-    model = LoadedModel(library, options.threads)
-    for probe in probes(list(graph.inputs.values())):
-        feeds = dict(zip(graph.inputs, probe.values(), strict=True))
-        ours, theirs = (
-            partial(model, list(feeds.values())),
-            model_call(path, feeds, options.threads),
-        )
-        pairs = list(zip(ours(), map(torch.from_numpy, theirs()), strict=True))
-        if all(tells(want) for _, want in pairs):
-            break
-    else:
+    model, runners = (
+        LoadedModel(library, options.threads),
+        {"ONNX Runtime": model_runner(path, options.threads)},
+    )
+    if importlib.util.find_spec("openvino"):
+        runners["OpenVINO"] = _openvino(path, options)
+    for binding in bindings:
+        peers, largest = _entrants(path, graph, binding, model, runners, options.precision)
+        yield {
+            "schema": SCHEMA,
+            "workload": path,
+            "dims": binding,
+            "threads": options.threads,
+            "untuned": sum(not choice.tuned for choice in choices.layers.values()),
+            "scratch_bytes": library.arena_bytes + options.threads * library.thread_bytes,
+            "difference": largest,
+            **race_calls(peers, RACE_SECONDS / len(bindings), options.threads),
+        }
+
+
+def _entrants(
+    path: str,
+    graph: Graph,
+    binding: dict[str, int],
+    model: LoadedModel,
+    runners: dict[str, _Runner],
+    precision: str,
+) -> tuple[list[Peer], float]:
+    """With our largest difference from ONNX Runtime. Its int8 sums may saturate."""
+    telling = (trial for trial in checking.trials(graph, binding) if all(map(tells, trial[1])))
+    if not (trial := next(telling, None)):
         raise InputError(f"{quote(path)} gives NaNs or only zeros for every input that was tried")
-    if not all(agrees(*pair) for pair in pairs):
-        raise FarmError(f"our results for {quote(path)} differ from ONNX Runtime's")
-    peers = [Peer("ours", "", ours), Peer("ONNX Runtime", "", theirs)]
-    return {
-        "schema": SCHEMA,
-        "workload": path,
-        "threads": options.threads,
-        "untuned": sum(not choice.tuned for choice in choices.values()),
-        "scratch_bytes": library.arena_bytes + options.threads * library.thread_bytes,
-        "difference": max(float((a - b).where(a != b, 0).abs().max()) for a, b in pairs),
-        **race_calls(peers, RACE_SECONDS, options.threads),
-    }
+    inputs, allowed = list(trial[0].values()), checking.tolerance(graph, precision)
+    feeds = {name: x.numpy() for name, x in zip(graph.inputs, inputs, strict=True)}
+    got, theirs = model(inputs), list(map(torch.from_numpy, runners["ONNX Runtime"](feeds)))
+    wanted = theirs if allowed == TOLERANCE else trial[1]
+    if not all(agrees(*pair, allowed) for pair in zip(got, wanted, strict=True)):
+        raise FarmError(f"our results for {quote(path)} differ from the model's")
+    peers = [Peer(name, "", partial(runner, feeds)) for name, runner in runners.items()]
+    return [Peer("ours", "", partial(model, inputs)), *peers], max(map(difference, got, theirs))

@@ -22,8 +22,8 @@ def _session(model: bytes | str, threads: int) -> Any:
     return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
 
 
-def model_call(path: str, feeds: dict[str, Tensor], threads: int) -> Callable[[], Any]:
-    return partial(_session(path, threads).run, None, {k: v.numpy() for k, v in feeds.items()})
+def model_runner(path: str, threads: int) -> Callable[[dict[str, Array]], Any]:
+    return partial(_session(path, threads).run, None)
 
 
 def session_forms(w: Operator, threads: int) -> dict[str, Any]:

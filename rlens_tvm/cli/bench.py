@@ -9,7 +9,7 @@ from rlens_tvm.support.errors import InputError
 from rlens_tvm.tuning.options import SEARCH, ModelOptions, Options
 
 
-@with_flags(ModelOptions, f"{SEARCH} trials out arch fast_math shape")
+@with_flags(ModelOptions, f"{SEARCH} trials out arch fast_math shape dim precision")
 def bench(
     suites: Annotated[
         list[str] | None,
@@ -19,6 +19,10 @@ def bench(
     metaschedule: Annotated[
         bool, Option("--metaschedule", help="Also race TVM's tuner; minutes a row.")
     ] = False,
+    at: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=N,…", help="Time a model at these sizes; repeat for more rows."),
+    ] = None,
     as_json: Json = False,
     options: Options,
 ) -> int:
@@ -35,9 +39,11 @@ def bench(
     if suites and models_among(suites):
         from rlens_tvm.bench.models import bench_models
 
-        for row in bench_models(suites, options):
+        for row in bench_models(suites, options, at or [""]):
             (print_json if as_json else print_model_bench)(row)
         return 0
+    if at:
+        raise InputError("--at is for models")
     options, rows = Options.checked(**options.model_dump()), []  # only a model takes --budget 0
     entries = read_workloads(suites or [], options, backend_of(parse_target(options.target)).suites)
     if any(isinstance(entry.workload, Program) for entry in entries):

@@ -6,22 +6,27 @@ from typing import Annotated
 from typer import Argument, Option
 
 from rlens_tvm.cli.running import Json, print_json, with_flags
-from rlens_tvm.tuning.options import EXPORT, ExportOptions, Options
+from rlens_tvm.tuning.options import EXPORT, ExportOptions
 
 
 @with_flags(ExportOptions, EXPORT)
 def export(
     model: Annotated[Path, Argument(help="A .onnx or .pt2 file, or a tuned kernel's folder.")],
-    cpp_class: Annotated[str, Option(metavar="NS::NAME", help="The class to generate.")],
-    out: Annotated[Path, Option(metavar="DIR", help="For the header and the library.")],
+    out: Annotated[Path, Option("-o", "--out", metavar="DIR", help="For the library.")],
+    cpp_class: Annotated[
+        str | None, Option(metavar="NS::NAME", help="The class; named after the file by default.")
+    ] = None,
     as_json: Json = False,
     *,
-    options: Options,
+    options: ExportOptions,
 ) -> int:
-    """Make a model or a tuned kernel into a C++ class and a static library."""
+    """Make a model or a tuned kernel into a library for C++ and Python."""
+    from rlens_tvm.backends.targets import parse_target
     from rlens_tvm.tuning.suite import models_among
 
     models_among([model])
+    for target in options.target:  # before torch, which is slow to load
+        parse_target(target)
     from rlens_tvm.models.exporting import export_with
     from rlens_tvm.views.tables import print_export
 

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import importlib.metadata
 import json
 import signal
 import sys
@@ -45,6 +46,7 @@ def _as_flag(field: FieldInfo) -> Any:
     while get_origin(kind) in (Annotated, Union, UnionType):
         kind = get_args(kind)[0]
     flag = typer.Option(*extra["flags"].split(), help=field.description, metavar=extra["metavar"])
+    kind = str if extra["metavar"] == "SECONDS" else kind  # it may have a unit
     return Annotated[list[str] if get_origin(kind) is list else kind, flag]
 
 
@@ -99,6 +101,9 @@ def _group(commands: Commands) -> typer.Typer:
 
 def run(commands: Commands, program: str, arguments: Sequence[str] | None = None) -> NoReturn:
     """Runs the only command, or the one that the arguments name, and exits with its status."""
+    if list(sys.argv[1:] if arguments is None else arguments)[:1] == ["--version"]:
+        print("rlens_tvm", importlib.metadata.version("rlens_tvm"))
+        sys.exit(0)
     app = _group(commands)
     atexit.register(gc.freeze)  # collecting torch's modules would add a second
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -78,6 +78,9 @@ class Export:
     layers: list[dict[str, Any]] = field(default_factory=list)
     difference: float | None = None
     unchecked: list[str] = field(default_factory=list)
+    targets: list[dict[str, Any]] = field(default_factory=list)
+    dims: dict[str, list[int]] = field(default_factory=dict)
+    profile: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def untuned(self) -> list[str]:

@@ -7,6 +7,7 @@ from rlens_tvm.ir.dtypes import DType
 
 Role = Literal["in", "out", "inout"]
 MAX_TENSORS = MAX_RANK = 8  # as in native/
+MOST_SIZES = 3  # that a kernel in a model reads as it runs
 FUNCTION_ALIGNMENT = 64  # of the arrays that a C function is given
 
 

@@ -1,4 +1,7 @@
-"""torch's operators in ours. A translator's parameters bear the names in the operator's schema."""
+"""torch's operators in ours. A translator's parameters bear the names in the operator's schema.
+
+It may also ask for the `result_shape` and the `result_type` that torch has worked out.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,10 +10,16 @@ from typing import Any
 
 import torch
 
+from rlens_tvm.models import indexing, windows
 from rlens_tvm.models import operators as ops
-from rlens_tvm.models.graph import Node, Operand, Unsupported, Window, apply, as_float
-from rlens_tvm.models.operators import Shape
+from rlens_tvm.models.graph import Node, Operand, apply, as_float, cast
+from rlens_tvm.models.meanings import Shape, Window
+from rlens_tvm.models.refusals import Unsupported
+from rlens_tvm.models.sizes import product
 from rlens_tvm.models.translating import Translator
+
+Ints = Sequence[int]
+_JOINS = {"sum": "add", "prod": "multiply", "amax": "maximum", "amin": "minimum"}
 
 
 def _unary(op: str) -> Translator:
@@ -39,88 +48,168 @@ def _addmm(x: Node, mat1: Node, mat2: Node, beta: float, alpha: float) -> Node:
     return product + ops.scaled(x, beta) if beta else product
 
 
-def _cast(x: Node, dtype: torch.dtype | None, device: torch.device | None, layout: Any) -> Node:
+def _divide(x: Node, other: Operand, rounding_mode: str | None = None) -> Node:
+    return ops.divide(f"{rounding_mode}_divide" if rounding_mode else "divide", x, other)
+
+
+def _require_dense(device: torch.device | None, layout: Any) -> None:
     if (device and device.type != "cpu") or layout not in (None, torch.strided):
         raise Unsupported("models are compiled for dense tensors on the CPU")
-    return {None: x, torch.bool: ops.truth(x)}.get(dtype) or as_float(x)
 
 
-def _index(x: Node, indices: Sequence[Node | None], result_shape: Shape) -> Node:
-    for axis, index in enumerate(indices):
-        if index and index.value.dtype in (torch.bool, torch.uint8):
-            raise Unsupported("it must take one fixed index")
-        x = ops.pick(x, axis, index, (*x.shape[:axis], 1, *x.shape[axis + 1 :])) if index else x
-    return ops.reshape(x, result_shape)
+def _cast(
+    x: Node,
+    dtype: torch.dtype | None,
+    device: Any,
+    layout: Any,
+    pin_memory: Any,
+    non_blocking: bool,
+    memory_format: Any,
+) -> Node:
+    _require_dense(device, layout)
+    return cast(x, dtype or x.dtype)
 
 
-def _flip(x: Node, dims: Shape) -> Node:
-    if x.rank and any(x.shape[axis] > 1 for axis in dims):
-        raise Unsupported("there is no kernel for it")
-    return x
+def _making(make: Callable[..., Node]) -> Translator:
+    """For an operator that makes a tensor from sizes. Its `dtype` shows in the result's type."""
+
+    def translator(
+        first: Any,
+        *,
+        result_shape: Shape,
+        result_type: torch.dtype,
+        dtype: Any,
+        device: Any,
+        layout: Any,
+        pin_memory: Any,
+        memory_format: Any = None,
+        fill_value: Any = 0,
+        end: Any = None,
+        step: Any = 1,
+    ) -> Node:
+        _require_dense(device, layout)
+        return make(first, fill_value, end, step, result_shape, result_type)
+
+    return translator
 
 
-def _pad(x: Node, pad: Shape, value: float) -> Node:
+def _arange(first: Any, _: Any, end: Any, step: Any, shape: Shape, dtype: torch.dtype) -> Node:
+    return ops.arange(*((0, first) if end is None else (first, end)), step, dtype)
+
+
+def _index_select(x: Node, dim: int, index: Node, result_shape: Shape) -> Node:
+    rows = x if x.rank else ops.reshape(x, [1])
+    return ops.reshape(indexing.select(rows, dim, ops.reshape(index, [-1]), False), result_shape)
+
+
+def _scatter(x: Node, dim: int, index: Node, src: Any = None, value: Any = None) -> Node:
+    return indexing.scatter(x, dim, index, src or value, None, False)
+
+
+def _pad(x: Node, pad: Shape, value: Any = 0, *, mode: str | None = None) -> Node:
     sides = [*pad, *[0] * (2 * x.rank - len(pad))]
-    fill = bool(value) if x.value.dtype == torch.bool else value
-    return ops.pad(x, sides[-2::-2], sides[::-2], fill)
+    if mode:
+        return indexing.pad(x, sides[-2::-2], sides[::-2], mode)
+    return ops.pad(x, sides[-2::-2], sides[::-2], value)
 
 
-def _window(axes: int, stride: Shape, dilation: Shape, padding: Shape) -> Window:
+def _each(axes: int, values: Ints) -> list[int]:
     """One number stands for every axis."""
-    stride, dilation, padding = ([*v] * (axes // len(v)) for v in (stride, dilation, padding))
-    return ops.window(stride, dilation, padding, padding)
+    return [*values] * (axes // len(values))
+
+
+def _window(axes: int, stride: Ints, dilation: Ints, padding: Ints) -> Window:
+    return windows.window(*(_each(axes, v) for v in (stride, dilation, padding, padding)))
 
 
 def _convolution(
     x: Node,
     weight: Node,
     bias: Node | None,
-    stride: Shape,
-    padding: Shape,
-    dilation: Shape,
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
     transposed: bool,
-    output_padding: Shape,  # only for a transposed one
+    output_padding: Ints,  # it shows in the result's shape
     groups: int,
+    result_shape: Shape,
 ) -> Node:
+    frame = _window(x.rank - 2, stride, dilation, padding)
     if transposed:
-        raise Unsupported("there is no kernel for a transposed convolution")
-    return ops.convolve(x, weight, bias, _window(x.rank - 2, stride, dilation, padding), groups)
+        return windows.convolve_transposed(x, weight, bias, frame, groups, result_shape[2:])
+    return windows.convolve(x, weight, bias, frame, groups)
 
 
 def _pool(
     kind: str,
+    axes: int,
     x: Node,
-    kernel_size: Shape,
-    stride: Shape,
-    padding: Shape,
+    kernel_size: Ints,
+    stride: Ints,
+    padding: Ints,
     ceil_mode: bool,  # it shows in the result's shape
     result_shape: Shape,
-    dilation: Shape = (1,),
+    results: Ints,
+    dilation: Ints = (1,),
     count_include_pad: bool = False,
-) -> Node:
-    frame = _window(2, stride or kernel_size, dilation, padding)
-    images, shape = ops.reshape(x, (1, *x.shape)[-4:]), (1, *result_shape)[-4:]
-    size = kernel_size[0], kernel_size[-1]
-    return ops.reshape(ops.pool(images, kind, size, frame, shape, count_include_pad), result_shape)
+) -> list[Node]:
+    frame, size = _window(axes, stride or kernel_size, dilation, padding), _each(axes, kernel_size)
+    images, out = ops.reshape(x, (1, *x.shape)[-2 - axes :]), result_shape[-axes:]
+    found = [windows.pool(images, kind, size, frame, out, count_include_pad)]
+    if 1 in results:
+        numbers = ops.reshape(apply("count", size=product(x.shape[-axes:])), x.shape[-axes:])
+        found.append(windows.positions_of_maxima(images, size, frame, out, numbers, True))
+    return [ops.reshape(each, result_shape) for each in found]
 
 
-def _adaptive_pool(x: Node, output_size: Shape, result_shape: Shape) -> Node:
-    size, rest = zip(*map(divmod, x.shape[-2:], output_size), strict=True)
-    if any(rest):
-        raise Unsupported("its output size must divide its input's")
-    return _pool("avg", x, size, size, [0], False, result_shape)
+def _adaptive_pool(x: Node, output_size: Ints, result_shape: Shape) -> Node:
+    lengths = ops.fixed(x.shape[-len(output_size) :], "the sizes that it pools")
+    size, rest = zip(*map(divmod, lengths, output_size), strict=True)
+    if not any(rest):
+        return _pool("avg", len(size), x, size, size, [0], False, result_shape, [0])[0]
+    for axis, (length, out) in enumerate(zip(lengths, output_size, strict=True), -len(size)):
+        for_each = [
+            ops.along(x, axis, n * length // out, -(-(n + 1) * length // out)) for n in range(out)
+        ]
+        x = ops.concat([ops.reduce(part, "mean", [axis]) for part in for_each], axis)
+    return x
 
 
-def _reduction(reduce: Callable[..., Node]) -> Translator:
-    """`keepdim` shows in the result's shape, and `dtype` in its type, which must be ours."""
+def _reduction(kind: str) -> Translator:
+    """`keepdim` shows in the result's shape, and `dtype` in its type."""
 
     def translator(
-        x: Node, result_shape: Shape, dim: Any = None, keepdim: bool = False, dtype: Any = None
-    ) -> Node:
+        x: Node,
+        result_shape: Shape,
+        result_type: torch.dtype,
+        results: Ints,
+        dim: Any = None,
+        keepdim: bool = False,
+        dtype: Any = None,
+    ) -> list[Node]:
         axes = [dim] if isinstance(dim, int) else dim
-        return ops.reshape(reduce(as_float(x) if dtype else x, axes=axes), result_shape)
+        if kind == "any" and dim == []:
+            return [cast(ops.truth(x), result_type)]
+        own = ops.truth(x) if kind == "any" else x
+        own = own if kind in ("max", "min") else cast(own, result_type)
+        found = [ops.reduce(own, "max" if kind == "any" else kind, axes)]
+        found += [ops.position_of(x, kind, dim)] if 1 in results else []
+        return [ops.reshape(each, result_shape) for each in found]
 
     return translator
+
+
+def _position_of(kind: str, x: Node, dim: int | None, keepdim: bool, result_shape: Shape) -> Node:
+    rows = ops.reshape(x, [-1]) if dim is None else x
+    return ops.reshape(ops.position_of(rows, kind, dim or 0), result_shape)
+
+
+def _scan(kind: str, x: Node, dim: int, dtype: Any, result_type: torch.dtype) -> Node:
+    return ops.scan(cast(x, result_type), kind, dim)
+
+
+def _sort(x: Node, dim: int, descending: bool, stable: bool | None = None) -> list[Node]:
+    return indexing.top(x, (x.shape or [1])[dim], dim, descending)
 
 
 def _variance(
@@ -156,10 +245,19 @@ TRANSLATORS: dict[str, Translator] = {
         name: _unary(name)
         for name in (
             *("abs", "ceil", "cos", "erf", "exp", "expm1", "floor", "log", "log1p", "logical_not"),
-            *("relu", "rsqrt", "sigmoid", "sin", "sqrt", "tanh"),
+            *("relu", "rsqrt", "sigmoid", "sin", "sqrt", "tanh", "tan", "asin", "acos", "atan"),
+            *("sinh", "cosh", "asinh", "acosh", "atanh", "sign", "trunc", "bitwise_not"),
         )
     },
     **{name: _binary(name) for name in ("maximum", "minimum", "logical_and", "logical_or")},
+    **{name: _binary(name) for name in ("bitwise_and", "bitwise_or", "bitwise_xor", "atan2")},
+    **{
+        name: partial(lambda op, x, other: ops.divide(op, x, other), name)
+        for name in ("remainder", "fmod")
+    },
+    "round.default": _unary("round"),
+    "isnan": ops.is_nan,
+    "isinf": lambda x: apply("equal", apply("abs", as_float(x)), math.inf),
     "neg": _unary("negative"),
     "eq": _binary("equal"),
     "ne": _binary("not_equal"),
@@ -167,12 +265,8 @@ TRANSLATORS: dict[str, Translator] = {
     "le": _binary("less_equal"),
     "gt": _binary("greater"),
     "ge": _binary("greater_equal"),
-    "div": _binary("divide"),
+    "div": _divide,
     "logical_xor": ops.exclusive_or,
-    # Every tensor that is not a constant or a float is a truth value.
-    "bitwise_not": _unary("logical_not"),
-    "bitwise_and": _binary("logical_and"),
-    "bitwise_or": _binary("logical_or"),
     "add": partial(_add, "add"),
     "sub": partial(_add, "subtract"),
     "mul": _binary("multiply"),
@@ -190,11 +284,13 @@ TRANSLATORS: dict[str, Translator] = {
     # A graph holds values, and has no say in how they lie in memory.
     "alias": lambda x: x,
     "clone": lambda x, memory_format: x,
-    "_to_copy": lambda x, dtype, layout, device, pin_memory, non_blocking, memory_format: _cast(
-        x, dtype, device, layout
-    ),
-    "copy": lambda x, src, non_blocking, result_shape: ops.broadcast(
-        _cast(src, x.value.dtype, None, None), result_shape
+    "_to_copy": _cast,
+    "copy": lambda x, src, non_blocking: ops.broadcast(cast(src, x.dtype), x.shape),
+    "arange": _making(_arange),
+    "scalar_tensor": _making(lambda value, *rest: ops.full([], value, rest[-1])),
+    **dict.fromkeys(
+        ("full", "full_like", "empty", "empty_like"),
+        _making(lambda _, fill, end, step, shape, dtype: ops.full(shape, fill, dtype)),
     ),
     "view.default": lambda x, size: ops.reshape(x, size),
     "squeeze.dims": lambda x, dim, result_shape: ops.reshape(x, result_shape),
@@ -202,24 +298,52 @@ TRANSLATORS: dict[str, Translator] = {
     "expand": lambda x, size, implicit, result_shape: ops.broadcast(x, result_shape),
     "permute": ops.permute,
     "slice.Tensor": ops.along,
-    "select.int": ops.pick,
-    "index_select": ops.pick,
-    "index.Tensor": _index,
-    "flip": _flip,
+    "repeat": ops.tile,
+    "select.int": lambda x, dim, index: indexing.select(x, dim, index),
+    "index_select": _index_select,
+    # The others concern gradients.
+    "embedding": lambda x, indices, padding_idx, scale_grad_by_freq, sparse: indexing.select(
+        x, 0, indices, False
+    ),
+    **dict.fromkeys(("index.Tensor", "_unsafe_index.Tensor"), indexing.index),
+    "index_put": lambda x, indices, values, accumulate: indexing.put(
+        x, indices, values, "add" if accumulate else None
+    ),
+    "gather": lambda x, dim, index, sparse_grad: indexing.gather(x, dim, index, False),
+    **dict.fromkeys(("scatter.src", "scatter.value"), _scatter),
+    "scatter_add": lambda x, dim, index, src: indexing.scatter(x, dim, index, src, "add", False),
+    "scatter_reduce.two": lambda x, dim, index, src, reduce: indexing.scatter(
+        x, dim, index, src, _JOINS[reduce], False
+    ),
+    "slice_scatter": lambda x, src, dim, start, end, step: indexing.write_slice(
+        x, src, dim, start, end, step
+    ),
+    "topk": lambda x, k, dim, largest, sorted: indexing.top(x, k, dim, largest),
+    "sort": _sort,
+    "flip": ops.flip,
+    **{
+        f"{name}_pad{axes}d": partial(lambda mode, x, padding: _pad(x, padding, mode=mode), mode)
+        for name, mode in (("reflection", "reflect"), ("replication", "edge"))
+        for axes in (1, 2, 3)
+    },
     "split_with_sizes": ops.split,
     "cat.default": ops.concat,
     "constant_pad_nd": _pad,
-    **dict.fromkeys(("mm", "bmm"), lambda x, mat2: apply("matmul", x, mat2)),
+    **dict.fromkeys(("mm", "bmm"), lambda x, mat2: ops.matmul(x, mat2)),
     "addmm": _addmm,
     "convolution": _convolution,
-    "max_pool2d_with_indices": partial(_pool, "max"),
-    "avg_pool2d": partial(_pool, "avg"),
-    "_adaptive_avg_pool2d": _adaptive_pool,
+    **{f"max_pool{axes}d_with_indices": partial(_pool, "max", axes) for axes in (2, 3)},
+    **{f"avg_pool{axes}d": partial(_pool, "avg", axes) for axes in (2, 3)},
+    **{f"_adaptive_avg_pool{axes}d": _adaptive_pool for axes in (2, 3)},
+    **{f"arg{kind}": partial(_position_of, kind) for kind in ("max", "min")},
+    **{f"cum{kind}": partial(_scan, kind) for kind in ("sum", "prod")},
     **{
-        name: _reduction(partial(ops.reduce, kind=kind))
+        name: _reduction(kind)
         for kind, names in {
             "sum": ("sum",),
             "mean": ("mean",),
+            "prod": ("prod",),
+            "any": ("any",),
             "max": ("amax", "max.default", "max.dim"),
             "min": ("amin", "min.default", "min.dim"),
         }.items()

@@ -3,17 +3,18 @@
 import ctypes
 import hashlib
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
+from torch import Tensor
 
 from rlens_tvm.backends import catalog
 from rlens_tvm.backends.base import TargetRequest
+from rlens_tvm.backends.blocking import ceil_div, even_block
 from rlens_tvm.backends.builder import Builder
 from rlens_tvm.backends.cpu.clang import read_source
 from rlens_tvm.backends.cpu.features import Unit, used_features
@@ -21,14 +22,15 @@ from rlens_tvm.backends.cpu.targets import offline_target
 from rlens_tvm.backends.linking import rename
 from rlens_tvm.backends.template import CpuTemplate
 from rlens_tvm.ir.binary import Layout
-from rlens_tvm.ir.decisions import STOCK
-from rlens_tvm.ir.dtypes import FLOAT32
+from rlens_tvm.ir.decisions import STOCK, Schedule
 from rlens_tvm.ir.target import Target
-from rlens_tvm.ir.tensor import Tensor
 from rlens_tvm.models import memory, routines
-from rlens_tvm.models.driver import Call, Library, Place, Port, assemble
-from rlens_tvm.models.program import Buffer, Layer, Program, Routine, View
-from rlens_tvm.ops.workload import Workload
+from rlens_tvm.models.driver import Call, Library, Place, Port, Variant, assemble
+from rlens_tvm.models.graph import type_name
+from rlens_tvm.models.program import Kind, Layer, Program, Routine
+from rlens_tvm.models.views import Buffer, View
+from rlens_tvm.models.weights import Stored, Weights
+from rlens_tvm.ops.matmul import Matmul
 from rlens_tvm.runtime.artifact import Manifest
 from rlens_tvm.support.files import write_file
 from rlens_tvm.tuning.runner import Choice
@@ -36,47 +38,56 @@ from rlens_tvm.tuning.runner import Choice
 _C_SECONDS = 600.0
 
 
+class Choices(NamedTuple):
+    """A schedule for each kind of layer, on one target."""
+
+    target: Target
+    layers: Mapping[Kind, Choice]
+
+
 def build_program(
     program: Program,
-    choices: Mapping[Workload, Choice],
-    target: Target,
+    choices: Sequence[Choices],
     builder: Builder,
     name: str,
     *,
+    threads: int = 1,
     portable: bool = False,
 ) -> Library:
     """A `portable` one demands only the features that it uses, which takes a while to learn."""
-    prefix, calls = _prefix(name), list[Call]()
-    kernels = {w: _Kernel(w, choice, builder, prefix) for w, choice in choices.items()}
-    bodies: dict[tuple[str, int], tuple[str, Routine]] = {}
-    for step in program.steps:
-        if isinstance(step, Layer):
-            calls += kernels[step.workload].calls(step)
-            continue
-        fresh = f"{prefix}_step{len(bodies)}", step
-        symbol, _ = bodies.setdefault((step.body, len(step.tensors)), fresh)
-        calls.append(Call(symbol, list(map(_place, step.tensors))))
-    homes = memory.overwritten(program, {w for w, k in kernels.items() if k.adds_in_place})
-    calls = [call.moved(homes) for call in calls]
-    objects = list(dict.fromkeys(kernel.code for kernel in kernels.values()))
-    objects.append((steps := _compile_routines(dict(bodies.values()), target, builder)).code)
-    if portable:
-        units = dict.fromkeys([*(kernel.unit for kernel in kernels.values()), steps])
-        target = replace(target, features=used_features(builder.llc, target, units))
+    prefix, constants, variants = _prefix(name), _Constants(), []
+    for number, (target, layers) in enumerate(choices):
+        kernels = {k: _Kernel(k, own, builder, prefix, threads) for k, own in layers.items()}
+        calls, bodies = list[Call](), dict[str, tuple[str, Routine]]()
+        for step in program.steps:
+            if isinstance(step, Layer):
+                calls += kernels[step.kind].calls(step, constants)
+                continue
+            fresh = f"{prefix}_{number}_step{len(bodies)}", step
+            symbol, _ = bodies.setdefault(routines.definition("", step), fresh)
+            places = list(map(constants.place, step.tensors))
+            calls.append(Call(symbol, step.name, places, work=step.work, complaint=step.complaint))
+        homes = memory.overwritten(program, {k for k, own in kernels.items() if own.adds_in_place})
+        steps = _compile_routines(dict(bodies.values()), target, builder)
+        if portable:
+            units = dict.fromkeys([*(kernel.unit for kernel in kernels.values()), steps])
+            target = replace(target, features=used_features(builder.llc, target, units))
+        objects = [*(kernel.code for kernel in kernels.values()), steps.code]
+        variants.append(Variant(target, objects, [call.moved(homes) for call in calls]))
     arguments, results = (
-        [Port(Tensor(name, tuple(v.form.shape), FLOAT32), v.buffer) for name, v in side.items()]
+        [Port(name, view.shape, type_name(view.dtype), view.buffer) for name, view in side.items()]
         for side in (program.arguments, program.results)
     )
-    return assemble(prefix, target, objects, calls, (arguments, results))
+    return assemble(prefix, variants, constants.weights, (arguments, results), program.dims)
 
 
 def build_artifact(manifest: Manifest, code: bytes, name: str) -> Library:
     prefix = _prefix(name)
     code, layout = renamed(code, manifest.layout, prefix)
-    ports = [Port(tensor, Buffer(tensor.nbytes)) for tensor in manifest.tensors]
-    calls = _calls(layout, [Place(port.buffer) for port in ports])
-    target = replace(manifest.target, features=manifest.features)
-    return assemble(prefix, target, [code], calls, (ports[:-1], ports[-1:]), len(calls) - 1)
+    ports = [Port(t.name, t.shape, t.dtype, Buffer(t.nbytes)) for t in manifest.tensors]
+    calls = _calls(layout, Call("", manifest.workload, [Place(port.buffer) for port in ports]))
+    variant = Variant(replace(manifest.target, features=manifest.features), [code], calls)
+    return assemble(prefix, [variant], Weights(), (ports[:-1], ports[-1:]), (), len(calls) - 1)
 
 
 def renamed(code: bytes, layout: Layout, owner: str) -> tuple[bytes, Layout]:
@@ -91,57 +102,81 @@ def _prefix(name: str) -> str:
     return f"rlens_{hashlib.sha256(name.encode()).hexdigest()[:16]}"
 
 
-def _place(view: View) -> Place:
-    return Place(view.buffer, 4 * int(view.form.storage_offset()))
+class _Constants:
+    def __init__(self) -> None:
+        self.weights, self._stored = Weights(), dict[Buffer, Stored]()
+
+    def place(self, view: View) -> Place:
+        buffer, offset = view.buffer, view.dtype.itemsize * view.offset
+        if buffer.content is not None and buffer not in self._stored:
+            self._stored[buffer] = self.weights.add(buffer.content)
+        return Place(self._stored.get(buffer, buffer), offset)
 
 
-def _calls(layout: Layout, tensors: list[Place | None]) -> list[Call]:
+def _calls(layout: Layout, call: Call) -> list[Call]:
     """For weights that are known only when it runs."""
     packed = Place(Buffer(layout.packed_bytes)) if layout.packed_bytes else None
-    symbols = [layout.pack] * bool(packed) + [layout.run]
-    return [Call(symbol, tensors, packed, layout.scratch_bytes) for symbol in symbols]
+    call = call._replace(packed=packed, scratch_bytes=layout.scratch_bytes)
+    return [call._replace(symbol=s) for s in [layout.pack] * bool(packed) + [layout.run]]
+
+
+def _split_by_columns(schedule: Schedule, w: Matmul, lanes: int, threads: int) -> Schedule:
+    """When the rows vary, there may be too few to share among threads."""
+    knobs = dict(schedule.knobs)
+    knobs["nc"] = min(knobs["nc"], even_block(w.N, ceil_div(w.N, threads), knobs["nv"] * lanes))
+    return Schedule(schedule.family, tuple(knobs.items()))
 
 
 class _Kernel:
-    def __init__(self, workload: Workload, choice: Choice, builder: Builder, owner: str) -> None:
-        (schedule, hints), target = choice.candidate, choice.target
+    def __init__(
+        self, kind: Kind, choice: Choice, builder: Builder, owner: str, threads: int
+    ) -> None:
+        (workload, varying), (schedule, hints), target = kind, choice.candidate, choice.target
+        if varying:  # hints belong to the very code that they were timed with
+            hints = STOCK
+        if varying and isinstance(workload, Matmul):
+            schedule = _split_by_columns(schedule, workload, target.lanes, threads)
         template = catalog.instantiate(workload, target, schedule)
         self.adds_in_place = isinstance(template, CpuTemplate) and template.adds_in_place
-        built = builder.emit(builder.lower(workload, target, schedule), hints)
+        built = builder.emit(builder.lower(workload, target, schedule, varying=varying), hints)
         self.unit = Unit(built.lowered.ir, hints, built.code)
         self.code, self._layout = renamed(built.code, built.lowered.layout, owner)
         if workload.const and self._layout.packed_bytes:
             # This machine may not run the target's code, but it can lay weights out the same way.
             here = offline_target(TargetRequest(), builder.llc)
-            binary = builder.emit(builder.lower(workload, target, schedule, packer_on=here)).binary
+            lowered = builder.lower(workload, target, schedule, packer_on=here)
+            binary = builder.emit(lowered).binary
             with tempfile.NamedTemporaryFile(prefix="rlens-", suffix=f"{binary.name}.so") as file:
                 write_file(Path(file.name), binary.library)
                 self._packer = ctypes.CDLL(file.name)[binary.layout.pack]
 
-    def calls(self, layer: Layer[Any]) -> list[Call]:
-        layout, weights = self._layout, layer.weights
-        bias = View.of(layer.bias) if isinstance(layer.bias, torch.Tensor) else layer.bias
-        rest = [_place(view) for view in (bias, layer.residual, layer.out) if view]
-        if isinstance(weights, torch.Tensor) and layout.packed_bytes:
-            packed = Place(Buffer(layout.packed_bytes, self._pack(weights)))
-            return [
-                Call(layout.run, [_place(layer.data), None, *rest], packed, layout.scratch_bytes)
-            ]
-        weights = View.of(weights) if isinstance(weights, torch.Tensor) else weights
-        return _calls(layout, [*(_place(view) for view in (layer.data, weights) if view), *rest])
+    def calls(self, layer: Layer[Any], constants: _Constants) -> list[Call]:
+        layout, tensors, places = self._layout, layer.workload.tensors, list[Place | None]()
+        given = [layer.data, *[layer.weights] * (layer.weights is not None)]
+        given += [*(layer.more[t.name] for t in tensors[len(given) : -1]), layer.out]
+        packed = None
+        for number, (operand, tensor) in enumerate(zip(given, tensors, strict=True)):
+            if isinstance(operand, Tensor):
+                values = operand.to(getattr(torch, tensor.dtype)).contiguous()
+                if number == 1 and layout.packed_bytes:
+                    packed = Place(constants.weights.add(self._pack(values)))
+                places.append(
+                    None if number == 1 and packed else Place(constants.weights.add(values))
+                )
+                continue
+            assert operand is not None
+            places.append(constants.place(operand)._replace(step=layer.step(operand, tensor.name)))
+        call = Call(layout.run, str(layer.workload), places, packed, layout.scratch_bytes)
+        call = call._replace(sizes=layer.sizes, times=layer.times)
+        return [call] if packed else _calls(layout, call)
 
-    def _pack(self, weights: torch.Tensor) -> bytes:
-        weights, layout = weights.float().contiguous(), self._layout
-        packed, scratch = _zeros(layout.packed_bytes), _zeros(layout.scratch_bytes)
+    def _pack(self, weights: Tensor) -> Tensor:
+        sizes = self._layout.packed_bytes, self._layout.scratch_bytes
+        memories = [torch.zeros(size, dtype=torch.uint8, device="cpu") for size in sizes]
         table = (ctypes.c_void_p * 8)(None, weights.data_ptr())
-        memories = (ctypes.c_void_p(array.ctypes.data) for array in (packed, scratch))
-        self._packer(table, *memories, ctypes.c_int64(0), ctypes.c_int64(1))
-        return packed.tobytes()
-
-
-def _zeros(size: int) -> np.typing.NDArray[np.uint8]:
-    array = np.zeros(size + memory.ALIGNMENT, np.uint8)
-    return array[-array.ctypes.data % memory.ALIGNMENT :][:size]
+        addresses = (ctypes.c_void_p(own.data_ptr()) for own in memories)
+        self._packer(table, *addresses, ctypes.c_int64(0), ctypes.c_int64(1))
+        return memories[0]
 
 
 def _compile_routines(named: Mapping[str, Routine], target: Target, builder: Builder) -> Unit:

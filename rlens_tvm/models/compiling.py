@@ -12,39 +12,36 @@ from typing import Any, NamedTuple
 
 import torch
 
+from rlens_tvm.backends.base import TargetRequest, UnfitDevice
 from rlens_tvm.backends.builder import Builder
 from rlens_tvm.backends.cpu.targets import offline_target
-from rlens_tvm.backends.targets import parse_cpu_target, parse_target
-from rlens_tvm.ir.spec import whole_number
+from rlens_tvm.backends.targets import NO_WHOLE_MODELS, parse_cpu_target, parse_target
 from rlens_tvm.ir.target import Target
 from rlens_tvm.models import from_torch
-from rlens_tvm.models.building import build_program
+from rlens_tvm.models.building import Choices, build_program
 from rlens_tvm.models.driver import Library
-from rlens_tvm.models.graph import Graph, Selection
+from rlens_tvm.models.graph import Graph
 from rlens_tvm.models.planning import plan
 from rlens_tvm.models.program import Program
-from rlens_tvm.ops.workload import Workload
+from rlens_tvm.models.selecting import Selection
 from rlens_tvm.support.errors import FarmError, InputError, quote
 from rlens_tvm.support.process import WorkerError
 from rlens_tvm.tuning.config import Entry
 from rlens_tvm.tuning.options import Options
 from rlens_tvm.tuning.records import best_known
-from rlens_tvm.tuning.runner import Choice
 from rlens_tvm.tuning.running import tune_each
 from rlens_tvm.tuning.suite import models_among
 
 
 class Compiled(NamedTuple):
     library: Library
-    target: Target
-    choices: dict[Workload, Choice]
+    choices: list[Choices]  # the best target's first
 
 
 def read_model(model: Any, options: Options, example_inputs: Sequence[Any] = ()) -> Graph:
     """`model` is a file, a torch module with its example inputs, or an exported program."""
-    refusal = "a whole model cannot be built for --target cuda yet; single kernels can"
-    parse_cpu_target(options.target, refusal)
-    selection = Selection(options.input, options.output, dict(map(_shape, options.shape)))
+    parse_cpu_target(options.target, NO_WHOLE_MODELS)
+    selection = Selection.of(options)
     if isinstance(model, torch.nn.Module):
         if not len(example_inputs):
             raise InputError("a torch module needs example_inputs")
@@ -61,46 +58,73 @@ def read_model(model: Any, options: Options, example_inputs: Sequence[Any] = ())
     return read_onnx(path, selection)
 
 
-def _shape(text: str) -> tuple[str, tuple[int, ...]]:
-    name, equals, sizes = text.rpartition("=")
-    if not equals:
-        raise InputError(f"--shape must be like input=1x3x224x224, not {quote(text)}")
-    parts = sizes.lower().replace(",", "x").replace("×", "x").split("x")
-    return name.strip(), tuple(whole_number("a size in --shape", size.strip()) for size in parts)
-
-
 def layer_entries(program: Program, model: str) -> list[Entry]:
     counts = Counter(layer.workload for layer in program.layers)
     return [Entry(workload, model=model, repeats=count) for workload, count in counts.items()]
 
 
 def model_entries(path: str | os.PathLike[str], options: Options) -> list[Entry]:
-    if entries := layer_entries(plan(read_model(path, options)), os.fspath(path)):
+    program = plan(read_model(path, options), options.precision)
+    if entries := layer_entries(program, os.fspath(path)):
         return entries
     raise InputError(f"{quote(path)} has no matmul, convolution or softmax to tune")
 
 
 def compile_program(
-    program: Program, options: Options, name: str, *, quiet: bool, portable: bool = False
+    program: Program,
+    options: Options,
+    name: str,
+    *,
+    quiet: bool,
+    portable: bool = False,
+    targets: Sequence[str] = (),
 ) -> Compiled:
-    """Tunes the layers unless the budget is 0, and then builds from the store's best."""
-    entries, request = layer_entries(program, name), parse_target(options.target)
-    if entries and options.budget != 0:
-        with tempfile.TemporaryDirectory(prefix="rlens-") as artifacts:
-            tuning = options.model_copy(update={"out": Path(artifacts), "db": options.store})
-            with closing(results := tune_each(entries, tuning, quiet=quiet)):
-                for result in results:
-                    if result.status == "interrupted":
-                        raise KeyboardInterrupt
-                    if result.error:
-                        raise FarmError(result.error)
-                    request = parse_target(json.dumps(result.target))
+    """Tunes the layers unless the budget is 0, and then builds from the store's best.
+
+    Several `targets` take the place of the options' one, and share the budget.
+    """
+    entries, targets = layer_entries(program, name), targets or [options.target]
+    requests = list(map(parse_target, targets))
     with closing(Builder(options.timeout)) as builder:
+        if len({offline_target(request, builder.llc).arch for request in requests}) > 1:
+            raise InputError("a library is for one architecture; export once for each")
+        seconds = options.seconds
+        for number, target in enumerate(targets if entries and options.budget != 0 else ()):
+            share = seconds / (len(targets) - number)
+            own = {"target": target, **({"budget": share} if targets[1:] else {})}
+            try:
+                requests[number] = _tune(entries, options.model_copy(update=own), quiet)
+                seconds -= share
+            except UnfitDevice:
+                if not targets[1:]:
+                    raise
         builder.start()
-        target = offline_target(request, builder.llc)
-        choices = {e.workload: best_known(builder, e.workload, target, options) for e in entries}
+        chosen = dict.fromkeys(offline_target(request, builder.llc) for request in requests)
+        best_first = sorted(chosen, key=lambda target: (-target.lanes, -len(target.features)))
+        choices = [choose(program, target, builder, options) for target in best_first]
         try:
-            library = build_program(program, choices, target, builder, name, portable=portable)
+            settings: Any = {"threads": options.threads, "portable": portable}
+            return Compiled(build_program(program, choices, builder, name, **settings), choices)
         except WorkerError as error:
             raise FarmError(f"cannot build the model: {error}") from None
-    return Compiled(library, library.target, choices)
+
+
+def choose(program: Program, target: Target, builder: Builder, options: Options) -> Choices:
+    kinds = dict.fromkeys(layer.kind for layer in program.layers)
+    layers = {k: best_known(builder, k.workload, target, options, k.varying) for k in kinds}
+    return Choices(target, layers)
+
+
+def _tune(entries: list[Entry], options: Options, quiet: bool) -> TargetRequest:
+    """Gives the target as the device had it."""
+    request = parse_target(options.target)
+    with tempfile.TemporaryDirectory(prefix="rlens-") as artifacts:
+        tuning = options.model_copy(update={"out": Path(artifacts), "db": options.store})
+        with closing(results := tune_each(entries, tuning, quiet=quiet)):
+            for result in results:
+                if result.status == "interrupted":
+                    raise KeyboardInterrupt
+                if result.error:
+                    raise FarmError(result.error)
+                request = parse_target(json.dumps(result.target))
+    return request

@@ -4,35 +4,31 @@ import hashlib
 import os
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from rlens_tvm.backends.catalog import backend_of
-from rlens_tvm.backends.linking import LOADED, archive, link, sections
+from rlens_tvm.backends.linking import LOADED, archive, link, sections, write_data_object
+from rlens_tvm.backends.targets import NO_WHOLE_MODELS, parse_cpu_target
 from rlens_tvm.ir.result import Export
-from rlens_tvm.models import header
+from rlens_tvm.models import checking, header
 from rlens_tvm.models.building import build_artifact, renamed
 from rlens_tvm.models.compiling import compile_program, read_model
 from rlens_tvm.models.driver import Library
-from rlens_tvm.models.graph import Graph, evaluate
+from rlens_tvm.models.graph import Graph
 from rlens_tvm.models.header import ClassName
-from rlens_tvm.models.loaded import LoadedModel
+from rlens_tvm.models.loaded import LoadedModel, manifest_of
 from rlens_tvm.models.planning import plan
-from rlens_tvm.models.probes import agrees, probes, tells
+from rlens_tvm.runtime import model as runtime
 from rlens_tvm.runtime.artifact import Manifest, open_artifact
 from rlens_tvm.runtime.loading import why_not_here
 from rlens_tvm.support.errors import FarmError, InputError, quote
-from rlens_tvm.support.files import replace_files
+from rlens_tvm.support.files import copy_file, replace_files
 from rlens_tvm.support.interrupts import interruptible
-from rlens_tvm.tuning.options import (
-    EXPORT,
-    ExportOptions,
-    Options,
-    prepare_folder,
-    takes,
-)
+from rlens_tvm.tuning.options import EXPORT, ExportOptions, Options, prepare_folder, takes
 from rlens_tvm.tuning.suite import is_model
 
 
@@ -40,11 +36,11 @@ from rlens_tvm.tuning.suite import is_model
 def export_cpp(
     model: Any,
     *,
-    cpp_class: str,
+    cpp_class: str | None = None,
     out: str | os.PathLike[str],
     example_inputs: Any = (),
     quiet: bool = False,
-    options: Options,
+    options: ExportOptions,
 ) -> Export:
     """The `export` command as a function; its keywords are the command's flags.
 
@@ -55,72 +51,72 @@ def export_cpp(
 
 
 def export_with(
-    options: Options,
+    given: ExportOptions,
     model: Any,
-    cpp_class: str,
+    cpp_class: str | None,
     folder: Path,
     example_inputs: Any = (),
     quiet: bool = False,
 ) -> Export:
-    name = ClassName.parse(cpp_class)
+    (options, targets), is_path = given.split(), isinstance(model, str | os.PathLike)
+    name = (
+        ClassName.after(Path(model).stem if is_path else "")
+        if cpp_class is None
+        else ClassName.parse(cpp_class)
+    )
     if len(options.key) > 1:
         raise InputError("a library is for one kind of device; give one --key")
     if options.tracker and options.budget == 0:
         raise InputError(
             "--budget 0 asks no device; name the CPU with --target instead of --tracker"
         )
-    if isinstance(model, str | os.PathLike) and not is_model(model):
+    if is_path and not is_model(model):
+        if options.dim or options.precision != "float32" or targets[1:]:
+            raise InputError("--dim, --precision and several targets are for a whole model")
         return _export_artifact(Path(model), name, folder)
+    for target in targets:
+        parse_cpu_target(target, NO_WHOLE_MODELS)
     examples = [example_inputs] if isinstance(example_inputs, torch.Tensor) else example_inputs
     with interruptible():
-        return _export_model(read_model(model, options, examples), options, name, folder, quiet)
+        graph = read_model(model, options, examples)
+        return _export_model(graph, options, targets, name, folder, quiet)
 
 
 def _export_model(
-    graph: Graph, options: Options, name: ClassName, folder: Path, quiet: bool
+    graph: Graph, options: Options, targets: list[str], name: ClassName, folder: Path, quiet: bool
 ) -> Export:
-    program = plan(graph)
+    program = plan(graph, options.precision)
     prepare_folder(folder)
-    library, target, choices = compile_program(
-        program, options, str(name), quiet=quiet, portable=True
+    library, choices = compile_program(
+        program, options, str(name), quiet=quiet, portable=True, targets=targets
     )
-    differences = {} if why_not_here(target) else _check(graph, library)
+    counts = Counter(layer.kind for layer in program.layers)
+    del program  # with its scaled copies of the weights
+    here = [n for n, target in enumerate(library.targets) if not why_not_here(target)]
+    differences, profile = dict[str, float](), []
+    if here:
+        model = LoadedModel(library, options.threads)
+        differences = checking.compare(graph, model, options.precision)
+        profile = checking.profile(graph, model)
+        del model
     unchecked = [output for output in graph.outputs if output not in differences]
-    counts = Counter(layer.workload for layer in program.layers)
     layers = [
         {
-            "workload": str(w),
-            "count": counts[w],
-            "schedule": str(c.candidate.schedule),
-            "tuned": c.tuned,
+            "workload": str(kind.workload),
+            "count": counts[kind],
+            "schedule": str(choice.candidate.schedule),
+            "tuned": choice.tuned,
         }
-        for w, c in choices.items()
+        for kind, choice in choices[(*here, 0)[0]].layers.items()
     ]
-    files = _write(folder, name, header.cpu_header(name, library, target), library.objects)
-    check: Any = {
-        "unchecked": unchecked,
-        "difference": None if unchecked else max(differences.values()),
-    }
-    return Export(**files, target=target.to_json(), **_sizes(library), layers=layers, **check)
-
-
-def _check(graph: Graph, library: Library) -> dict[str, float]:
-    """Each output's largest difference from the model's, on the first probe that can tell."""
-    model, differences = LoadedModel(library), dict[str, float]()
-    for probe in probes(list(graph.inputs.values())):
-        results = model(list(probe.values())), evaluate(list(graph.outputs.values()), probe)
-        for name, got, want in zip(graph.outputs, *results, strict=True):
-            if name in differences or not tells(want):
-                continue
-            differences[name] = float((got - want).where(got != want, 0).abs().max())
-            if not agrees(got, want):
-                raise FarmError(
-                    f"the library's {quote(name)} differs from the model's by "
-                    f"{differences[name]:.3g}, so it was not written; try --no-winograd"
-                )
-        if len(differences) == len(graph.outputs):
-            break
-    return differences
+    return Export(
+        **_write_library(folder, name, library),
+        layers=layers,
+        unchecked=unchecked,
+        difference=None if unchecked else max(differences.values()),
+        dims={dim.name: [dim.low, dim.high] for dim in graph.dims},
+        profile=profile,
+    )
 
 
 def _export_artifact(path: Path, name: ClassName, folder: Path) -> Export:
@@ -133,10 +129,9 @@ def _export_artifact(path: Path, name: ClassName, folder: Path) -> Export:
     if backend_of(target).on_gpu:  # its class only queues work, and needs no driver of ours
         code, layout = renamed(code, manifest.layout, str(name))
         text = header.cuda_header(name, layout, manifest.tensors, target)
-        return Export(**_write(folder, name, text, [code]), target=target.to_json())
-    library = build_artifact(manifest, code, str(name))
-    files = _write(folder, name, header.cpu_header(name, library, target), library.objects)
-    return Export(**files, target=target.to_json(), **_sizes(library))
+        files = _write(folder, name, text, [code])
+        return Export(**files, target=target.to_json(), targets=[target.to_json()])
+    return Export(**_write_library(folder, name, build_artifact(manifest, code, str(name))))
 
 
 def _read_object(manifest: Manifest, shared: Path) -> bytes:
@@ -153,17 +148,34 @@ def _read_object(manifest: Manifest, shared: Path) -> bytes:
     return code
 
 
-def _sizes(library: Library) -> dict[str, Any]:
-    scratch = library.arena_bytes + library.thread_bytes
-    return {"weight_bytes": library.weight_bytes, "scratch_bytes": scratch}
+def _write_library(folder: Path, name: ClassName, library: Library) -> dict[str, Any]:
+    """For C++, and for `load`. Gives the fields of an Export that describe it."""
+    weights, targets = library.weights.path, [target.to_json() for target in library.targets]
+    data = weights.with_suffix(".o")
+    write_data_object(data, library.targets[0].arch, f"{library.prefix}_weights", weights)
+    shared = link(library.objects)
+    for_python = {
+        runtime.CODE: shared,
+        runtime.WEIGHTS: partial(copy_file, weights),
+        runtime.MANIFEST: manifest_of(library, shared).model_dump_json(indent=1).encode(),
+    }
+    text, objects = header.cpu_header(name, library), [*library.objects, data]
+    return _write(folder, name, text, objects, for_python) | {
+        "target": targets[0],
+        "targets": targets,
+        "weight_bytes": library.weight_bytes,
+        "scratch_bytes": library.arena_bytes + library.thread_bytes,
+    }
 
 
-def _write(folder: Path, name: ClassName, text: str, objects: list[bytes]) -> dict[str, Any]:
+def _write(
+    folder: Path, name: ClassName, text: str, objects: Any, more: Any = None
+) -> dict[str, Any]:
     prepare_folder(folder)
-    files = {
-        "library": (f"lib{name.name}.a", archive(objects)),
+    files: dict[str, tuple[str, Any]] = {
+        "library": (f"lib{name.name}.a", partial(archive, objects)),
         "header": (f"{name.name}.h", text.encode()),
         "cmake": (f"{name.name}Config.cmake", header.cmake_package(name).encode()),
     }
-    replace_files(folder, dict(files.values()))
+    replace_files(folder, dict(files.values()) | (more or {}))
     return {role: str(folder.absolute() / file) for role, (file, _) in files.items()}

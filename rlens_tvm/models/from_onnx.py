@@ -1,31 +1,30 @@
 """Imports an ONNX file. ONNX Runtime is the judge of every node, and folds the constant ones."""
 
-from collections.abc import Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import onnx
-import onnx.inliner
 import onnxruntime
 import torch
-from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
-from rlens_tvm.models.graph import Graph, Node, Selection, constant
+from rlens_tvm.models import onnx_files
+from rlens_tvm.models.graph import Graph, Node, constant
 from rlens_tvm.models.onnx_operators import TRANSLATORS
-from rlens_tvm.models.selecting import fixed_shape, float_input, require_names
+from rlens_tvm.models.refusals import Refusal, all_at_once
+from rlens_tvm.models.selecting import UNNAMED, Dimensions, Selection, require_names, typed_input
 from rlens_tvm.models.translating import Call, translate
 from rlens_tvm.support.errors import InputError, quote
 
-OLDEST_OPSET = 13  # that the translators know; an older model is upgraded first
-_OF_SHAPE_ALONE = ("Shape", "Size")
+Scope = MutableMapping[str, Node]
 
 
 def read_onnx(path: Path, selection: Selection) -> Graph:
-    model = _load(path)
-    graph, nodes = model.graph, dict[str, Node]()
-    weights = {tensor.name: tensor for tensor in graph.initializer}
+    model, weights = onnx_files.load(path)
+    graph = model.graph
     sources = [value.name for value in graph.input if value.name not in weights]
     require_names(selection, [*sources, *(name for node in graph.node for name in node.output)])
     outputs = selection.outputs or [value.name for value in graph.output]
@@ -33,39 +32,58 @@ def read_onnx(path: Path, selection: Selection) -> Graph:
     needed, wanted = _needed(graph.node, fed, outputs)
 
     described = onnx.shape_inference.infer_shapes(model).graph if selection.inputs else graph
-    types = {
-        v.name: v.type.tensor_type for v in (*described.value_info, *graph.input, *graph.output)
-    }
+    values = *described.value_info, *graph.input, *graph.output
+    types = {value.name: value.type.tensor_type for value in values}
+    declared = {name: _declared(types.get(name)) for name in fed}
+    sizes = Dimensions(selection, {name: shape for name, (_, shape) in declared.items()})
     # With no selection, an input that nothing uses keeps its place among the arguments.
-    for name in (n for n in fed if n in wanted or not (selection.inputs or selection.outputs)):
-        dtype, declared = _declared(types.get(name))
-        nodes[name] = float_input(name, dtype, fixed_shape(name, declared, selection))
-    inputs = dict(nodes)
-    for name in wanted.intersection(weights):
-        nodes[name] = constant(numpy_helper.to_array(weights[name]).copy())
-    for node in needed:
-        nodes |= _import(model, node, nodes, wanted)
+    kept = (name for name in fed if name in wanted or not (selection.inputs or selection.outputs))
+    inputs = {k: typed_input(k, declared[k][0], shape) for k, shape in sizes.shapes(kept).items()}
+    nodes = {name: _constant(name, weights[name]) for name in wanted.intersection(weights)} | inputs
+    _import_all(needed, nodes, wanted, model.opset_import, inputs)
     if missing := [name for name in outputs if name not in nodes]:
         raise InputError(f"nothing in {quote(path)} makes {quote(missing[0])}")
-    return Graph(inputs, {name: nodes[name] for name in outputs})
+    return Graph(inputs, {name: nodes[name] for name in outputs}, sizes.dims)
 
 
-def _load(path: Path) -> onnx.ModelProto:
+def _constant(name: str, array: Any) -> Node:
     try:
-        model = onnx.load(path, format="protobuf")
-        if not model.graph.output:
-            raise ValueError("it has no outputs")
-        if model.functions:
-            model = onnx.inliner.inline_local_functions(model)
-        if _opset(model) < OLDEST_OPSET:
-            model = onnx.version_converter.convert_version(model, OLDEST_OPSET)
-    except (DecodeError, OSError, ValueError, RuntimeError, onnx.checker.ValidationError) as error:
-        raise InputError(f"cannot read {quote(path)} as an ONNX model: {error}") from None
-    return model
+        return constant(array)
+    except TypeError:
+        raise InputError(f"the tensor {quote(name)} is {array.dtype}, which we lack") from None
 
 
-def _opset(model: onnx.ModelProto) -> int:
-    return max((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=1)
+def _import_all(needed: Any, nodes: Scope, wanted: set[str], opsets: Any, inputs: Scope) -> None:
+    """It goes on after a node that it must refuse, to name all of them at once."""
+    refusals, way_round, unknown = list[Refusal](), list[str](), set[str]()
+    for node in needed:
+        try:
+            if unknown.isdisjoint(_reads(node)):
+                nodes.update(_import(node, nodes, wanted, opsets))
+                continue
+            unknown.update(filter(None, node.output))
+            if not _is_known_kind(node, opsets):
+                raise Refusal(_describe(node), node.op_type, None)
+        except Refusal as refusal:
+            if not refusals:
+                made = (n for n in node.input if n in nodes and n not in inputs)
+                ends = [name for name in made if not nodes[name].is_known and nodes[name].inputs]
+                way_round = ["--output", *ends[:1]] * bool(ends)
+            refusals.append(refusal)
+            for number, name in enumerate(node.output):
+                if number in refusal.stand_ins:
+                    nodes[name] = refusal.stand_ins[number]
+                elif name:
+                    unknown.add(name)
+    if refusals:
+        raise all_at_once(refusals, way_round)
+
+
+def _reads(node: Any) -> Iterator[str]:
+    """Its inputs, and those of the nodes inside it."""
+    yield from filter(None, node.input)
+    for attribute in node.attribute:
+        yield from (name for inner in attribute.g.node for name in _reads(inner))
 
 
 def _needed(nodes: Any, fed: Sequence[str], outputs: Sequence[str]) -> tuple[list[Any], set[str]]:
@@ -73,7 +91,7 @@ def _needed(nodes: Any, fed: Sequence[str], outputs: Sequence[str]) -> tuple[lis
     for node in reversed(nodes):
         if wanted.intersection(node.output).difference(fed):
             needed.append(node)
-            wanted.update(filter(None, node.input))
+            wanted.update(_reads(node))
     return needed[::-1], wanted
 
 
@@ -81,38 +99,79 @@ def _declared(kind: Any) -> tuple[str, list[int | str] | None]:
     if kind is None:
         return "float32", None
     dtype = onnx.TensorProto.DataType.Name(kind.elem_type).lower()
-    sizes = [d.dim_value if d.dim_value > 0 else d.dim_param or "?" for d in kind.shape.dim]
-    return "float32" if dtype == "float" else dtype, sizes if kind.HasField("shape") else None
+    sizes = [d.dim_value if d.dim_value > 0 else d.dim_param or UNNAMED for d in kind.shape.dim]
+    dtype = {"float": "float32", "double": "float64"}.get(dtype, dtype)
+    return dtype, sizes if kind.HasField("shape") else None
 
 
-def _import(model: Any, node: Any, nodes: dict[str, Node], wanted: set[str]) -> dict[str, Node]:
-    attributes = {attribute.name: _value(attribute) for attribute in node.attribute}
-    domain = node.domain.removeprefix("ai.onnx") and f"{node.domain}."
-    shown = " ".join([domain + node.op_type, *(f"{k}={v}" for k, v in attributes.items())])
-    what = f"node {quote(node.name or node.output[0])} ({quote(shown)})"
+def _full_name(node: Any) -> str:
+    return f"{node.domain.removeprefix('ai.onnx') and node.domain + '.'}{node.op_type}"
+
+
+def _describe(node: Any) -> str:
+    settings = (f"{a.name}={_value(a)}" for a in node.attribute if not a.HasField("g"))
+    shown = " ".join([_full_name(node), *settings])
+    return f"node {quote(node.name or node.output[0])} ({quote(shown)})"
+
+
+def _is_known_kind(node: Any, opsets: Any) -> bool:
+    is_ours = _full_name(node) in (*TRANSLATORS, "Constant", "If")
+    return is_ours or onnx_files.is_function(node, opsets)
+
+
+def _import(node: Any, nodes: Scope, wanted: set[str], opsets: Any) -> dict[str, Node]:
     names = {n: name for n, name in enumerate(node.output) if name in wanted and name not in nodes}
-    try:
-        operands = {name: nodes[name] for name in node.input if name}
-        session = _session(model, node, operands)
+    if lacking := [name for name in node.input if name and name not in nodes]:
+        raise Refusal(_describe(node), node.op_type, f"nothing makes {quote(lacking[0])}")
+    operands, kind = {name: nodes[name] for name in node.input if name}, _full_name(node)
+    attributes = {attribute.name: _value(attribute) for attribute in node.attribute}
+    if kind == "Constant" and "value" in attributes:
+        return {
+            name: _constant(name, numpy_helper.to_array(attributes["value"]).copy())
+            for name in names.values()
+        }
+    if kind == "If" and (test := operands[node.input[0]].number) is not None:
+        branch = attributes["then_branch" if test else "else_branch"]
+        own = {
+            t.name: _constant(t.name, numpy_helper.to_array(t).copy()) for t in branch.initializer
+        }
+        ends = {branch.output[n].name: name for n, name in names.items()}
+        return _import_inside(node, branch.node, ChainMap(own, nodes), ends, opsets)
+    sessions: list[Any] = []
 
-        def reference(probe: Mapping[Node, torch.Tensor]) -> dict[int, torch.Tensor]:
-            feeds = {k: probe.get(x, x.value).contiguous().numpy() for k, x in operands.items()}
-            asked = {0: node.output[0], **names} if node.output[0] else names
-            results = session.run(list(asked.values()), feeds)
-            return dict(zip(asked, map(torch.from_numpy, results), strict=True))
+    def reference(probe: Mapping[Node, torch.Tensor]) -> dict[int, torch.Tensor]:
+        sessions[:] = sessions or [_session(opsets, node, operands)]
+        feeds = {k: probe.get(x, x.value).contiguous().numpy() for k, x in operands.items()}
+        results = sessions[0].run(list(names.values()), feeds)
+        return dict(zip(names, map(torch.from_numpy, results), strict=True))
 
-        known = reference({})
-    except Exception as error:  # ONNX Runtime's errors have no common base
-        raise InputError(f"cannot import {what}: ONNX Runtime cannot run it: {error}") from None
-    fixed = all(operand.is_constant for operand in operands.values())
-    if node.op_type in _OF_SHAPE_ALONE or (fixed and not _varies(node, operands)):
-        return {name: constant(known[n]) for n, name in names.items()}
+    is_fixed = all(operand.is_constant for operand in operands.values())
+    if is_fixed and kind != "DequantizeLinear" and not _varies(node, operands):
+        with suppress(Exception):  # the translation then says what is wrong
+            return {names[n]: constant(value) for n, value in reference({}).items()}
     inputs = [operands.get(name) for name in node.input]
+    if kind not in TRANSLATORS and (body := onnx_files.body_of(node, opsets, inputs)):
+        given = {name: x for name, x in zip(body.input, inputs, strict=False) if x}
+        ends = {body.output[n]: name for n, name in names.items()}
+        return _import_inside(node, body.node, given, ends, body.opset_import)
     while inputs and inputs[-1] is None:
         inputs.pop()
-    call = Call(list(operands.values()), inputs, attributes, _defaults(node, _opset(model)))
-    found = translate(what, TRANSLATORS.get(domain + node.op_type), call, reference)
-    return {name: found[n] for n, name in names.items()}
+    offered = _defaults(node, opsets) | {"output_count": len(node.output)}
+    call = Call(_describe(node), kind, list(operands.values()), inputs, attributes, offered)
+    return {names[n]: x for n, x in translate(TRANSLATORS.get(kind), call, reference).items()}
+
+
+def _import_inside(
+    outer: Any, inner: Any, scope: Scope, ends: Mapping[str, str], opsets: Any
+) -> dict[str, Node]:
+    """`ends` gives the outer node's name for each result of the inner ones."""
+    needed, wanted = _needed(inner, [], list(ends))
+    try:
+        for node in needed:
+            scope.update(_import(node, scope, wanted, opsets))
+    except Refusal as refusal:
+        raise Refusal(_describe(outer), outer.op_type, refusal.reason) from None
+    return {name: scope[own] for own, name in ends.items()}
 
 
 def _varies(node: Any, operands: Mapping[str, Node]) -> bool:
@@ -129,24 +188,18 @@ def _value(attribute: Any) -> Any:
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
-def _defaults(node: Any, opset: int) -> dict[str, Any]:
-    with suppress(onnx.defs.SchemaError):  # ONNX has none for other domains' operators
-        attributes = onnx.defs.get_schema(node.op_type, opset, node.domain).attributes
-        return {k: _value(a.default_value) for k, a in attributes.items() if a.default_value.type}
-    return {}
+def _defaults(node: Any, opsets: Any) -> dict[str, Any]:
+    attributes = schema.attributes if (schema := onnx_files.schema_of(node, opsets)) else {}
+    return {k: _value(a.default_value) for k, a in attributes.items() if a.default_value.type}
 
 
-def _session(model: Any, node: Any, operands: Mapping[str, Node]) -> Any:
-    inputs = [
-        helper.make_tensor_value_info(
-            name, helper.np_dtype_to_tensor_dtype(x.value.numpy().dtype), x.shape
-        )
-        for name, x in operands.items()
-    ]
+def _session(opsets: Any, node: Any, operands: Mapping[str, Node]) -> Any:
+    inputs = [helper.make_value_info(name, onnx_files.type_of(x)) for name, x in operands.items()]
     outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
     graph = helper.make_graph([node], "node", inputs, outputs)
-    alone = helper.make_model(graph, opset_imports=model.opset_import, ir_version=10)
+    alone = helper.make_model(graph, opset_imports=opsets, ir_version=10)
     options = onnxruntime.SessionOptions()
+    options.enable_cpu_mem_arena = False  # a constant would keep all of it alive
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     return onnxruntime.InferenceSession(
         alone.SerializeToString(), options, ["CPUExecutionProvider"]

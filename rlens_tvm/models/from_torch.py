@@ -11,14 +11,20 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
-from rlens_tvm.models.graph import Graph, Node, Selection, constant
-from rlens_tvm.models.selecting import fixed_shape, float_input, require_names
+from rlens_tvm.models.graph import Graph, Node, constant, type_name
+from rlens_tvm.models.refusals import Refusal, all_at_once
+from rlens_tvm.models.selecting import Selection, require_names, typed_input
 from rlens_tvm.models.torch_nodes import (
+    Symbols,
     changes_expanded_memory,
     decompositions,
+    describe,
     idle_dropouts_as_aliases,
     import_node,
+    size_of,
+    translator_of,
 )
+from rlens_tvm.models.torch_sizes import read_sizes
 from rlens_tvm.support.errors import InputError, quote
 
 
@@ -32,18 +38,17 @@ def read_pt2(path: Path, selection: Selection) -> Graph:
     return read_program(program, selection)
 
 
-def export_module(
-    module: torch.nn.Module, inputs: Sequence[Any], **keywords: Any
-) -> ExportedProgram:
+def export_module(module: torch.nn.Module, inputs: Sequence[Any]) -> ExportedProgram:
     try:
-        return torch.export.export(module, tuple(inputs), keywords)
+        return torch.export.export(module, tuple(inputs))
     except Exception as error:
         said = str(error).strip().partition("\n")[0]
         raise InputError(f"torch.export cannot trace the module: {said}") from None
 
 
 def read_program(program: ExportedProgram, selection: Selection) -> Graph:
-    program = _in_core_operators(_with_fixed_shapes(program, selection))
+    dims, symbols = read_sizes(program, _arguments(program), selection)
+    program = _in_core_operators(program)
     by_name = {node.name: node for node in program.graph.nodes if node.op != "output"}
     results = _results(program)
     require_names(selection, [*results, *by_name])
@@ -57,14 +62,35 @@ def read_program(program: ExportedProgram, selection: Selection) -> Graph:
     nodes: dict[fx.Node, Any] = {node: constant(value) for node, value in _weights(program).items()}
     inputs: dict[str, Node] = {}
     for node in (n for n in fed if n in wanted or not (selection.inputs or selection.outputs)):
-        dtype, shape = str(node.meta["val"].dtype).removeprefix("torch."), node.meta["val"].shape
-        inputs[node.name] = nodes[node] = float_input(node.name, dtype, shape)
-    for node in program.graph.nodes:
-        if node in wanted and node not in nodes:
-            nodes[node] = import_node(node, nodes)
+        value = node.meta["val"]
+        shape = [size_of(size, symbols) for size in value.shape]
+        inputs[node.name] = nodes[node] = typed_input(node.name, type_name(value.dtype), shape)
+    _import_all([n for n in program.graph.nodes if n in wanted and n not in nodes], nodes, symbols)
     if several := [name for name, node in outputs.items() if not isinstance(nodes[node], Node)]:
         raise InputError(f"{quote(several[0])} is not one tensor")
-    return Graph(inputs, {name: nodes[node] for name, node in outputs.items()})
+    return Graph(inputs, {name: nodes[node] for name, node in outputs.items()}, dims)
+
+
+def _import_all(needed: Sequence[fx.Node], nodes: dict[fx.Node, Any], symbols: Symbols) -> None:
+    """It goes on after a node that it must refuse, to name all of them at once."""
+    refusals, way_round = list[Refusal](), list[str]()
+    for node in needed:
+        try:
+            if all(source in nodes for source in node.all_input_nodes):
+                nodes[node] = import_node(node, nodes, symbols)
+            elif isinstance(node.target, torch._ops.OpOverload) and not translator_of(node):
+                is_size = isinstance(node.meta.get("val"), torch.SymInt)
+                refusals += [Refusal(*describe(node), None)] * (not is_size)
+        except Refusal as refusal:
+            if not refusals:
+                ends = [n.name for n in node.all_input_nodes if getattr(nodes[n], "inputs", ())]
+                way_round = ["--output", *ends[:1]] * bool(ends)
+            refusals.append(refusal)
+            if refusal.stand_ins:
+                is_one = isinstance(node.meta.get("val"), Tensor)
+                nodes[node] = refusal.stand_ins[0] if is_one else refusal.stand_ins
+    if refusals:
+        raise all_at_once(refusals, way_round)
 
 
 def _in_core_operators(program: ExportedProgram) -> ExportedProgram:
@@ -110,18 +136,3 @@ def _results(program: ExportedProgram) -> dict[str, fx.Node]:
     return {
         name: leaf for name, leaf in zip(names, leaves, strict=True) if isinstance(leaf, fx.Node)
     }
-
-
-def _with_fixed_shapes(program: ExportedProgram, selection: Selection) -> ExportedProgram:
-    arguments, examples = _arguments(program), {}
-    for name, value in arguments.items():
-        declared = [size if isinstance(size, int) else str(size) for size in value.shape]
-        examples[name] = fixed_shape(name, declared, selection)
-    if not program.range_constraints:
-        return program
-    leaves = [
-        torch.zeros(examples[leaf], dtype=arguments[leaf].dtype) if leaf in arguments else leaf
-        for leaf in program.graph_signature.user_inputs
-    ]
-    positional, keywords = program.call_spec.in_spec.unflatten(leaves)
-    return export_module(program.module(check_guards=False), positional, **keywords)

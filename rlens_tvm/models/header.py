@@ -1,5 +1,6 @@
 """The C++ header and the CMake package file of an export."""
 
+import itertools
 import re
 from collections.abc import Sequence
 from importlib import resources
@@ -8,9 +9,11 @@ from typing import Any, NamedTuple, Self
 import jinja2
 
 from rlens_tvm.ir.binary import Layout
+from rlens_tvm.ir.dtypes import DType
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ir.tensor import Tensor
-from rlens_tvm.models.driver import Library
+from rlens_tvm.models import sizes
+from rlens_tvm.models.driver import Library, Port, literal
 from rlens_tvm.models.memory import ALIGNMENT
 from rlens_tvm.support.errors import InputError, quote
 
@@ -24,6 +27,7 @@ sizeof static static_assert static_cast struct switch template this thread_local
 typedef typeid typename union unsigned using virtual void volatile wchar_t while xor xor_eq std Run
 PackWeights ParallelFor
 """
+_CPP_TYPES = {"bool": "bool", "int16": "std::int16_t", "int64": "std::int64_t"}  # no kernel's
 
 
 class ClassName(NamedTuple):
@@ -40,14 +44,36 @@ class ClassName(NamedTuple):
                 )
         return cls(tuple(parts[:-1]), parts[-1])
 
+    @classmethod
+    def after(cls, file: str) -> Self:
+        """As in ModelQuantized for model_quantized."""
+        name = "".join(word[0].upper() + word[1:] for word in re.findall("[A-Za-z0-9]+", file))[:90]
+        return cls(
+            (), name if name[:1].isalpha() and name not in _TAKEN.split() else f"Model{name}"
+        )
+
     def __str__(self) -> str:
         return "::".join((*self.namespaces, self.name))
 
 
-def cpu_header(name: ClassName, library: Library, target: Target) -> str:
-    ports = {"arg": _ports(library.arguments), "result": _ports(library.results)}
+def cpu_header(name: ClassName, library: Library) -> str:
+    numbers = itertools.count(len(library.dims))  # of the ports' sizes, among an instance's values
+
+    def described(port: Port) -> dict[str, Any]:
+        own = [(size, next(numbers)) for size in port.shape]
+        tensor = Tensor(port.name, tuple(map(sizes.largest, port.shape)), DType.UINT8)
+        return _ports([tensor])[0] | {
+            "dtype": port.dtype,
+            "type": _CPP_TYPES.get(port.dtype) or DType(port.dtype).cpp,
+            "shown": map(sizes.text, port.shape),
+            "now": [f"size_now({n})" if sizes.varies(size) else size for size, n in own],
+        }
+
+    sides = {"arg": library.arguments, "result": library.results}
+    ports = {side: list(map(described, own)) for side, own in sides.items()}
+    dims = [{"literal": literal(d.name), "low": d.low, "high": d.high} for d in library.dims]
     return _render(
-        "class.h.in", name=name, library=library, target=target, ports=ports, alignment=ALIGNMENT
+        "class.h.in", name=name, library=library, ports=ports, dims=dims, alignment=ALIGNMENT
     )
 
 
@@ -64,7 +90,7 @@ def cmake_package(name: ClassName) -> str:
 def _ports(tensors: Sequence[Tensor]) -> list[dict[str, Any]]:
     return [
         {
-            "literal": _literal(t.name),
+            "literal": literal(t.name),
             "type": t.dtype.cpp,
             "dtype": t.dtype,
             "shape": t.shape,
@@ -72,13 +98,6 @@ def _ports(tensors: Sequence[Tensor]) -> list[dict[str, Any]]:
         }
         for t in tensors
     ]
-
-
-def _literal(text: str) -> str:
-    """A name from a model appears only as this: a string in which no character means anything."""
-    plain = re.compile(rb"[A-Za-z0-9_. :-]")
-    each = (bytes([byte]) for byte in text.encode())
-    return '"' + "".join(c.decode() if plain.match(c) else f"\\{c[0]:03o}" for c in each) + '"'
 
 
 def _render(template: str, **values: Any) -> str:

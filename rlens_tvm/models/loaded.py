@@ -1,46 +1,52 @@
-"""Runs a library in this process, through the C functions that its C++ class calls."""
+"""Runs a library that has just been built, on torch's tensors."""
 
-import ctypes
+import hashlib
 import tempfile
-import threading
-import weakref
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from rlens_tvm.backends.linking import link
-from rlens_tvm.models.driver import Library
+from rlens_tvm.models.driver import Library, Port
+from rlens_tvm.runtime.model import Instance, ModelManifest, ModelPort
 from rlens_tvm.support.files import write_file
 
 
-class LoadedModel:
-    """Raises RuntimeError with the library's own message."""
+def manifest_of(library: Library, shared: bytes) -> ModelManifest:
+    names = {dim.size: dim.name for dim in library.dims}
+
+    def described(port: Port) -> ModelPort:
+        shape = [size if isinstance(size, int) else names.get(size) for size in port.shape]
+        return ModelPort(name=port.name, dtype=port.dtype, shape=shape)
+
+    return ModelManifest(
+        prefix=library.prefix,
+        arch=library.targets[0].arch,
+        dims={dim.name: (dim.low, dim.high) for dim in library.dims},
+        inputs=list(map(described, library.arguments)),
+        outputs=list(map(described, library.results)),
+        code_sha256=hashlib.sha256(shared).hexdigest(),
+        weights_crc32=library.weights.crc32,
+    )
+
+
+class LoadedModel(Instance):
+    """The arguments must have the library's types, and shapes that it takes."""
 
     def __init__(self, library: Library, threads: int = 1) -> None:
+        shared = link(library.objects)
         with tempfile.TemporaryDirectory(prefix="rlens-") as folder:
-            write_file(path := Path(folder, "model.so"), link(library.objects))
-            code = ctypes.CDLL(str(path))
-        names = "create", "destroy", "set_threads", "run"
-        create, destroy, set_threads, self._run = (code[f"{library.prefix}_{n}"] for n in names)
-        create.restype = ctypes.c_void_p
-        set_threads.restype = self._run.restype = ctypes.c_char_p
-        self._shapes, self._calls = [result.shape for result in library.results], library.calls
-        self._table = ctypes.c_void_p * (len(library.arguments) + len(library.results))
-        self._instance, self._lock = ctypes.c_void_p(create(self._table())), threading.Lock()
-        weakref.finalize(self, destroy, self._instance)
-        _require_no(set_threads(self._instance, threads, None, None))
+            write_file(path := Path(folder, "model.so"), shared)
+            super().__init__(manifest_of(library, shared), path, library.weights.path, threads)
 
-    def __call__(self, arguments: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """The arguments must have the library's shapes."""
-        inputs = [argument.float().resolve_neg().contiguous() for argument in arguments]
-        results = [torch.empty(shape, dtype=torch.float32, device="cpu") for shape in self._shapes]
-        ports = self._table(*(tensor.data_ptr() for tensor in (*inputs, *results)))
-        with self._lock:
-            _require_no(self._run(self._instance, ports, 0, self._calls))
-        return results
+    def __call__(self, arguments: Sequence[Tensor], dims: Sequence[int] = ()) -> list[Tensor]:
+        """`dims` are needed only if the arguments' shapes do not give them all."""
+        return self.run([argument.resolve_neg().contiguous() for argument in arguments], dims)
 
+    def new_output(self, port: ModelPort, shape: tuple[int, ...]) -> Tensor:
+        return torch.empty(shape, dtype=getattr(torch, port.dtype), device="cpu")
 
-def _require_no(complaint: bytes | None) -> None:
-    if complaint:
-        raise RuntimeError(complaint.decode())
+    def address(self, array: Tensor) -> int:
+        return array.data_ptr()

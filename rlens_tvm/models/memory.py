@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Sequence
 
-from rlens_tvm.models.program import Buffer, Layer, Program, View
-from rlens_tvm.ops.workload import Workload
+from rlens_tvm.models.program import Kind, Layer, Program
+from rlens_tvm.models.views import Buffer, View
 
 ALIGNMENT = 64
 
@@ -12,7 +12,7 @@ def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-def overwritten(program: Program, able: Collection[Workload]) -> dict[Buffer, Buffer]:
+def overwritten(program: Program, able: Collection[Kind]) -> dict[Buffer, Buffer]:
     """Outputs that can take the place of a residual, which spares the caches a whole tensor."""
     needed = {view.buffer for view in (*program.arguments.values(), *program.results.values())}
     ports, pairs = set(needed), []
@@ -20,12 +20,12 @@ def overwritten(program: Program, able: Collection[Workload]) -> dict[Buffer, Bu
         if not isinstance(step, Layer):
             needed.update(view.buffer for view in step.tensors)
             continue
-        read = step.data, step.weights, step.bias
+        read = step.data, step.weights, *(v for k, v in step.more.items() if k != "residual")
         needed.update(view.buffer for view in read if isinstance(view, View))
         if step.residual:
             out, old = step.out.buffer, step.residual.buffer
             is_free = old not in needed and old.content is None and out not in ports
-            if is_free and old.nbytes == out.nbytes and step.workload in able:
+            if is_free and old.size == out.size and step.kind in able:
                 pairs.append((out, old))
             needed.add(old)
     homes: dict[Buffer, Buffer] = {}
@@ -41,12 +41,14 @@ def place(uses: Sequence[Sequence[Buffer]]) -> tuple[dict[Buffer, int], int]:
         for buffer in buffers:
             lives[buffer] = lives.get(buffer, (step,))[0], step
     offsets: dict[Buffer, int] = {}
+    alive: list[list[tuple[int, int]]] = [[] for _ in uses]  # the spans that are taken at each step
     for buffer in sorted(lives, key=lambda buffer: -buffer.nbytes):
-        (born, dies), offset = lives[buffer], 0
-        others = (other for other in offsets if lives[other][0] <= dies and born <= lives[other][1])
-        for other in sorted(others, key=offsets.__getitem__):
-            if offset + buffer.nbytes <= offsets[other]:
+        steps, offset = alive[lives[buffer][0] : lives[buffer][1] + 1], 0
+        for start, end in sorted(set().union(*steps)):
+            if offset + buffer.nbytes <= start:
                 break
-            offset = max(offset, aligned(offsets[other] + other.nbytes))
+            offset = max(offset, aligned(end))
         offsets[buffer] = offset
+        for taken in steps:
+            taken.append((offset, offset + buffer.nbytes))
     return offsets, max((aligned(at + buffer.nbytes) for buffer, at in offsets.items()), default=0)

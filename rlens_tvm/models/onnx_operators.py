@@ -1,15 +1,20 @@
 """ONNX's operators in ours. A translator takes the inputs in order, and attributes by name."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
 
 import torch
-from onnx import TensorProto
+from onnx import helper, numpy_helper
 
+from rlens_tvm.models import indexing, onnx_indexing, onnx_windows, quantized, recurrent, resampling
 from rlens_tvm.models import operators as ops
-from rlens_tvm.models.graph import Node, Unsupported, Window, apply, as_float
-from rlens_tvm.models.operators import Shape
+from rlens_tvm.models.graph import Node, apply, as_float, cast, constant, size_tensor
+from rlens_tvm.models.meanings import broadcast_shape
+from rlens_tvm.models.onnx_indexing import listed
+from rlens_tvm.models.refusals import Unsupported
+from rlens_tvm.models.sizes import least, product
 from rlens_tvm.models.translating import Translator
 
 
@@ -21,16 +26,28 @@ def _folded(op: str) -> Callable[..., Node]:
     return lambda *inputs: reduce(partial(apply, op), inputs)
 
 
-def _ints(given: Node | Shape | None) -> list[int]:
-    """An input in one opset may be an attribute in another."""
-    return given.value.flatten().tolist() if isinstance(given, Node) else list(given or ())
+def _dtype(number: int) -> torch.dtype:
+    name = helper.tensor_dtype_to_np_dtype(number).name
+    if not isinstance(dtype := getattr(torch, name, None), torch.dtype):
+        raise Unsupported(f"it makes {name}, which we lack")
+    return dtype
 
 
-def _cast(x: Node, to: int) -> Node:
-    if to not in (TensorProto.FLOAT, TensorProto.BOOL):
-        kind = TensorProto.DataType.Name(to).lower()
-        raise Unsupported(f"it makes {kind}, and models are compiled in float32")
-    return as_float(x) if to == TensorProto.FLOAT else ops.truth(x)
+def _divide(x: Node, other: Node) -> Node:
+    return x / other if x.dtype.is_floating_point else ops.divide("trunc_divide", x, other)
+
+
+def _power(x: Node, exponent: Node) -> Node:
+    """The result has the base's type."""
+    is_whole = not (x.dtype.is_floating_point or exponent.dtype.is_floating_point)
+    if not is_whole and not x.dtype.is_floating_point:
+        raise Unsupported("an integer to a power that is a float needs float64")
+    return cast(ops.power(x, exponent), x.dtype)
+
+
+def _is_infinite(x: Node, detect_negative: int, detect_positive: int) -> Node:
+    ends = (math.inf if detect_positive else math.nan), -math.inf if detect_negative else math.nan
+    return apply("logical_or", *(apply("equal", x, end) for end in ends))
 
 
 def _hard_sigmoid(x: Node, alpha: float, beta: float) -> Node:
@@ -46,51 +63,99 @@ def _shrink(x: Node, bias: float, lambd: float) -> Node:
     return apply("where", apply("less", x, -lambd), x + bias, above)
 
 
-def _dropout(x: Node, ratio: Any = None, training: Node | None = None, *, seed: int = 0) -> Node:
+def _dropout(x: Node, ratio: Any = None, training: Node | None = None, *, seed: int = 0) -> Any:
     if ops.number(training or 0) and ops.number(ratio or 0.5):
         raise Unsupported("it draws random numbers")
-    return x
+    return [x, ops.full(x.shape, True, torch.bool)]
+
+
+def _reshape(x: Node, shape: Node, allowzero: int = 0) -> Node:
+    def size(axis: int, given: Any) -> Any:
+        kept = x.shape[axis] if axis < x.rank and not allowzero else given
+        return kept if given == kept or (not allowzero and given <= 0 and given > -1) else given
+
+    return ops.reshape(x, [size(*each) for each in enumerate(shape.entries)])
+
+
+def _squeeze(x: Node, axes: Any = None) -> Node:
+    return ops.squeeze(x, listed(axes) or [n for n, size in enumerate(x.shape) if size <= 1])
+
+
+def _shape(x: Node, start: int = 0, end: int | None = None) -> Node:
+    return size_tensor(sizes := x.shape[start:end], [len(sizes)])
+
+
+def _filled(shape: Node, value: Any = None) -> Node:
+    fill = Node.of(0.0) if value is None else constant(numpy_helper.to_array(value).copy())
+    return ops.full(shape.entries, fill, fill.dtype)
+
+
+def _identity_matrix(x: Node, k: int, dtype: int = 0) -> Node:
+    ones = apply("equal", ops.counter(x, 1) - ops.counter(x, 0), k)
+    return cast(ones, _dtype(dtype) if dtype else x.dtype)
 
 
 def _slice(x: Node, starts: Node, ends: Node, axes: Any = None, steps: Any = None) -> Node:
-    count = len(_ints(starts))
-    lists = _ints(axes) or range(count), _ints(starts), _ints(ends), _ints(steps) or [1] * count
-    for bounds in zip(*lists, strict=True):
-        x = ops.along(x, *bounds)
+    count = len(starts.entries)
+    lists = listed(axes) or range(count), starts.entries, ends.entries, listed(steps) or [1] * count
+    for axis, start, end, step in zip(*lists, strict=True):
+        if step < 0 and start < -x.shape[axis]:  # ONNX then starts at the first, and Python nowhere
+            start = 0
+        x = ops.along(x, axis, start, end, *ops.fixed([step], "its step"))
     return x
 
 
 def _split(
-    x: Node, split: Any = None, *, axis: int, result_shape: Shape, num_outputs: int = 0
+    x: Node, split: Any = None, *, axis: int, output_count: int, num_outputs: int = 0
 ) -> Any:
     """With no sizes, every part but the last is as long as the first."""
-    whole, size = x.shape[axis], result_shape[axis]
-    return ops.split(x, _ints(split) or [min(size, whole - n) for n in range(0, whole, size)], axis)
+    whole, size = x.shape[axis], (x.shape[axis] + output_count - 1) // output_count
+    even = (least(size, whole - n * size) for n in range(output_count))
+    return ops.split(x, listed(split) or list(even), axis)
 
 
 def _pad(x: Node, pads: Node, value: Node | None = None, axes: Any = None, *, mode: str) -> Node:
+    before, after, own = [0] * x.rank, [0] * x.rank, listed(axes) or range(x.rank)
+    for n, axis in enumerate(own):
+        before[axis], after[axis] = pads.entries[n :: len(own)]
     if mode != "constant":
-        raise Unsupported("only padding that adds a constant is supported")
-    before, after, listed = [0] * x.rank, [0] * x.rank, _ints(axes) or range(x.rank)
-    for n, axis in enumerate(listed):
-        before[axis], after[axis] = _ints(pads)[n :: len(listed)]
-    return ops.pad(x, before, after, ops.number(value or 0))
+        return indexing.pad(x, before, after, mode)
+    if not value or value.is_constant:
+        return ops.pad(x, before, after, ops.number(value) if value and value.entries else 0)
+    inside = ops.pad(ops.full(x.shape, True, torch.bool), before, after, False)
+    return apply("where", inside, ops.pad(x, before, after, 0), ops.reshape(value, []))
 
 
-def _depth_to_space(x: Node, blocksize: int, mode: str, result_shape: Shape) -> Node:
-    (n, _, h, w), b = x.shape, blocksize
-    sizes, order = {"DCR": ((b, b, -1), (3, 4, 1, 5, 2)), "CRD": ((-1, b, b), (1, 4, 2, 5, 3))}[
-        mode
-    ]
-    return ops.reshape(ops.permute(ops.reshape(x, (n, *sizes, h, w)), (0, *order)), result_shape)
-
-
-def _space_to_depth(x: Node, blocksize: int, result_shape: Shape, mode: str = "DCR") -> Node:
-    (n, c, h, w), b = x.shape, blocksize
-    order = {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)}[mode]
-    return ops.reshape(
-        ops.permute(ops.reshape(x, (n, c, h // b, b, w // b, b)), order), result_shape
+def _spread(setting: Node, x: Node, axis: int, block_size: int) -> Node:
+    """A scale or a zero point in a shape that broadcasts with the tensor."""
+    if not block_size:
+        return (
+            ops.reshape(setting, []) if setting.elements == 1 else ops.by_channel(setting, x, axis)
+        )
+    return indexing.select(
+        setting, axis, apply("floor_divide", apply("count", size=x.shape[axis]), block_size)
     )
+
+
+def _quantize(
+    x: Node, scale: Node, zero: Any = None, *, axis: int, block_size: int = 0, output_dtype: int = 0
+) -> Node:
+    zero = zero or ops.full(scale.shape, 0, _dtype(output_dtype) if output_dtype else torch.uint8)
+    if zero.dtype not in (torch.uint8, torch.int8, torch.int16):
+        raise Unsupported("it must make uint8, int8 or int16")
+    return apply("quantize", as_float(x), *(_spread(v, x, axis, block_size) for v in (scale, zero)))
+
+
+def _dequantize(x: Node, scale: Node, zero: Any = None, *, axis: int, block_size: int = 0) -> Node:
+    zero = zero or ops.full(scale.shape, 0, x.dtype)
+    return apply("dequantize", x, *(_spread(v, x, axis, block_size) for v in (scale, zero)))
+
+
+def _linear_matmul(*inputs: Node) -> Node:
+    a, a_scale, a_zero, b, b_scale, b_zero, out_scale, out_zero = inputs
+    sums = as_float(quantized.matmul(a, b, a_zero, b_zero))
+    a_scale, out_scale, out_zero = (ops.reshape(v, []) for v in (a_scale, out_scale, out_zero))
+    return apply("quantize", sums * (a_scale * b_scale), out_scale, out_zero)
 
 
 def _gemm(
@@ -101,80 +166,46 @@ def _gemm(
     return product + ops.scaled(c, beta) if c and beta else product
 
 
-def _window(
-    x: Node, taps: Shape, auto_pad: str, pads: Shape, strides: Shape, dilations: Shape
-) -> Window:
-    axes = x.rank - 2
-    strides, gaps = strides or [1] * axes, dilations or [1] * axes
-    totals = [
-        max(0, (size - 1) // stride * stride + (count - 1) * gap + 1 - size)
-        for size, count, stride, gap in zip(x.shape[2:], taps, strides, gaps, strict=True)
-    ]
-    less, more = [total // 2 for total in totals], [total - total // 2 for total in totals]
-    sides = {"NOTSET": pads, "VALID": (), "SAME_UPPER": less + more, "SAME_LOWER": more + less}
-    pads = sides[auto_pad] or [0] * 2 * axes
-    return ops.window(strides, gaps, pads[:axes], pads[axes:])
-
-
-def _conv(
-    x: Node,
-    weights: Node,
-    bias: Node | None = None,
-    *,
-    auto_pad: str,
-    group: int,
-    kernel_shape: Shape = (),  # the weights have it too
-    pads: Shape = (),
-    strides: Shape = (),
-    dilations: Shape = (),
-) -> Node:
-    frame = _window(x, weights.shape[2:], auto_pad, pads, strides, dilations)
-    return ops.convolve(x, weights, bias, frame, group)
-
-
-def _pool(
-    kind: str,
-    x: Node,
-    *,
-    auto_pad: str,
-    kernel_shape: Shape,
-    result_shape: Shape,
-    ceil_mode: int = 0,  # it shows in the result's shape
-    storage_order: int = 0,  # of the indices, which are refused
-    count_include_pad: int = 0,
-    p: int = 0,
-    pads: Shape = (),
-    strides: Shape = (),
-    dilations: Shape = (),
-) -> Node:
-    frame = _window(x, kernel_shape, auto_pad, pads, strides, dilations)
-    if not p:
-        return ops.pool(x, kind, kernel_shape, frame, result_shape, bool(count_include_pad))
-    sums = ops.pool(ops.power(apply("abs", x), p), kind, kernel_shape, frame, result_shape)
-    return ops.power(sums, 1 / p)
-
-
-def _lrn(x: Node, alpha: float, beta: float, bias: float, size: int) -> Node:
-    rows = ops.reshape(x * x, (x.shape[0], 1, x.shape[1], -1))
-    frame = ops.window((1, 1), (1, 1), ((size - 1) // 2, 0), (size // 2, 0))
-    sums = ops.reshape(ops.pool(rows, "sum", (size, 1), frame, rows.shape), x.shape)
-    return x / ops.power(sums * (alpha / size) + bias, beta)
-
-
 def _reduction(over: Callable[[Node, Sequence[int]], Node]) -> Translator:
     def translator(
-        x: Node,
-        axes: Any = None,
-        *,
-        keepdims: int,  # it shows in the result's shape
-        result_shape: Shape,
-        noop_with_empty_axes: int = 0,
+        x: Node, axes: Any = None, *, keepdims: int, noop_with_empty_axes: int = 0
     ) -> Node:
-        if noop_with_empty_axes and not _ints(axes):
-            x, axes = ops.reshape(x, (*x.shape, 1)), [-1]
-        return ops.reshape(over(x, _ints(axes)), result_shape)
+        if noop_with_empty_axes and not listed(axes):
+            return ops.reshape(cast(over(ops.unsqueeze(x, [-1]), [-1]), x.dtype), x.shape)
+        total = cast(over(x, listed(axes)), x.dtype)
+        return total if keepdims else ops.squeeze(total, ops.ordered(listed(axes), x))
 
     return translator
+
+
+def _mean(x: Node, axes: Sequence[int]) -> Node:
+    if x.dtype.is_floating_point:
+        return ops.reduce(x, "mean", axes)
+    count = product(x.shape[axis] for axis in ops.ordered(axes, x))
+    return ops.divide("trunc_divide", ops.reduce(x, "sum", axes), count)
+
+
+def _position_of(kind: str, x: Node, axis: int, keepdims: int, select_last_index: int) -> Node:
+    places = ops.position_of(x, kind, axis, bool(select_last_index))
+    return places if keepdims else ops.squeeze(places, [axis])
+
+
+def _scan(kind: str, x: Node, axis: Node, exclusive: int, reverse: int) -> Node:
+    return ops.scan(x, kind, ops.number(axis), bool(exclusive), bool(reverse))
+
+
+def _layer_norm(
+    x: Node, scale: Node, shift: Any = None, *, axis: int, epsilon: float, results: Sequence[int]
+) -> list[Node]:
+    normal, axes = ops.layer_norm(x, axis, scale, shift, epsilon), range(axis % x.rank, x.rank)
+    if results == [0]:
+        return [normal]
+    return [normal, ops.reduce(x, "mean", axes), apply("rsqrt", ops.variance(x, axes) + epsilon)]
+
+
+def _unit_length(x: Node, axis: int, p: int) -> Node:
+    length = ops.norm(x, p, [axis])
+    return apply("where", apply("equal", length, 0.0), 0.0, x / length)
 
 
 def _batch_norm(*inputs: Node, epsilon: float, momentum: float, training_mode: int = 0) -> Node:
@@ -200,11 +231,21 @@ TRANSLATORS: dict[str, Translator] = {
         name: _plain(name.lower())
         for name in (
             *("Abs", "Add", "Ceil", "Cos", "Equal", "Erf", "Exp", "Floor", "Greater", "Less"),
-            *("Log", "MatMul", "Relu", "Sigmoid", "Sin", "Sqrt", "Tanh", "Where"),
+            *("Log", "Relu", "Sigmoid", "Sin", "Sqrt", "Tanh", "Where", "Round", "Tan"),
+            *("Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"),
         )
     },
+    **{f"Bitwise{name}": _plain(f"bitwise_{name.lower()}") for name in ("And", "Or", "Xor", "Not")},
+    **onnx_indexing.TRANSLATORS,
+    **onnx_windows.TRANSLATORS,
+    **recurrent.TRANSLATORS,
+    "BitShift": lambda x, by, direction: apply(f"bitwise_{direction.lower()}_shift", x, by),
+    "Mod": lambda x, other, fmod: ops.divide("fmod" if fmod else "remainder", x, other),
+    "Sign": lambda x: apply("where", ops.is_nan(x), x, apply("sign", x)),
+    "IsNaN": ops.is_nan,
+    "IsInf": _is_infinite,
     "Sub": _plain("subtract"),
-    "Div": _plain("divide"),
+    "Div": _divide,
     "Neg": _plain("negative"),
     "Not": _plain("logical_not"),
     "And": _plain("logical_and"),
@@ -213,7 +254,7 @@ TRANSLATORS: dict[str, Translator] = {
     "GreaterOrEqual": _plain("greater_equal"),
     "Xor": ops.exclusive_or,
     "Mul": _plain("multiply"),
-    "Pow": ops.power,
+    "Pow": _power,
     "Reciprocal": lambda x: apply("divide", 1, x),
     "Max": _folded("maximum"),
     "Min": _folded("minimum"),
@@ -232,35 +273,48 @@ TRANSLATORS: dict[str, Translator] = {
     "Mish": lambda x: x * apply("tanh", _softplus(x)),
     "Softsign": lambda x: x / (apply("abs", x) + 1),
     "Shrink": _shrink,
-    "Cast": _cast,
-    "CastLike": lambda x, like: ops.truth(x) if like.value.dtype == torch.bool else as_float(x),
+    "Cast": lambda x, to: cast(x, _dtype(to)),
+    "CastLike": lambda x, like: cast(x, like.dtype),
     "Identity": lambda x: x,
     "Dropout": _dropout,
-    # All that these take shows in the result's shape.
-    "Reshape": lambda x, shape, *, result_shape, allowzero=0: ops.reshape(x, result_shape),
-    "Flatten": lambda x, axis, result_shape: ops.reshape(x, result_shape),
-    "Squeeze": lambda x, axes=None, *, result_shape: ops.reshape(x, result_shape),
-    "Unsqueeze": lambda x, axes, result_shape: ops.reshape(x, result_shape),
-    "Expand": lambda x, shape, result_shape: ops.broadcast(x, result_shape),
+    "Shape": _shape,
+    "Size": lambda x: Node.of(x.elements),
+    "ConstantOfShape": _filled,
+    "EyeLike": _identity_matrix,
+    "Range": lambda *inputs: ops.arange(*map(ops.number, inputs), inputs[0].dtype),  # type: ignore[call-arg]
+    "Reshape": _reshape,
+    "Flatten": lambda x, axis: ops.reshape(x, [product(x.shape[:axis]), product(x.shape[axis:])]),
+    "Squeeze": _squeeze,
+    "Unsqueeze": lambda x, axes: ops.unsqueeze(x, axes.entries),
+    "Expand": lambda x, shape: ops.broadcast(x, broadcast_shape(x.shape, shape.entries)),
+    "Tile": lambda x, repeats: ops.tile(x, repeats.entries),
     "Transpose": lambda x, perm=(): ops.permute(x, perm or range(x.rank)[::-1]),
     "Slice": _slice,
     "Split": _split,
     "Concat": lambda *parts, axis: ops.concat(parts, axis),
-    "Gather": lambda x, index, axis, result_shape: ops.pick(x, axis, index, result_shape),
     "Pad": _pad,
-    "DepthToSpace": _depth_to_space,
-    "SpaceToDepth": _space_to_depth,
+    "Trilu": lambda x, k=None, *, upper: ops.triangle(x, ops.reshape(k, []) if k else 0, upper),
+    "Resize": resampling.resize,
+    "GridSample": resampling.grid_sample,
+    "MatMul": ops.matmul,
     "Gemm": _gemm,
-    "Conv": _conv,
-    "MaxPool": partial(_pool, "max"),
-    "AveragePool": partial(_pool, "avg"),
-    "LpPool": partial(_pool, "sum"),
-    "LRN": _lrn,
-    "GlobalMaxPool": lambda x: ops.reduce(x, "max", range(2, x.rank)),
-    "GlobalAveragePool": lambda x: ops.reduce(x, "mean", range(2, x.rank)),
-    "GlobalLpPool": lambda x, p: ops.norm(x, p, range(2, x.rank)),
+    "Einsum": lambda *operands, equation: ops.einsum(equation, operands),
+    "QuantizeLinear": _quantize,
+    "DequantizeLinear": _dequantize,
+    "DynamicQuantizeLinear": quantized.dynamically,
+    "MatMulInteger": quantized.matmul,
+    "QLinearMatMul": _linear_matmul,
+    "ArgMax": partial(_position_of, "max"),
+    "ArgMin": partial(_position_of, "min"),
+    "Hardmax": lambda x, axis: as_float(
+        apply("equal", ops.position_of(x, "max", axis), ops.counter(x, axis))
+    ),
+    "CumSum": partial(_scan, "sum"),
+    "CumProd": partial(_scan, "prod"),
+    "LpNormalization": _unit_length,
+    "ReduceProd": _reduction(lambda x, axes: ops.reduce(x, "prod", axes)),
     "ReduceSum": _reduction(lambda x, axes: ops.reduce(x, "sum", axes)),
-    "ReduceMean": _reduction(lambda x, axes: ops.reduce(x, "mean", axes)),
+    "ReduceMean": _reduction(_mean),
     "ReduceMax": _reduction(lambda x, axes: ops.reduce(x, "max", axes)),
     "ReduceMin": _reduction(lambda x, axes: ops.reduce(x, "min", axes)),
     "ReduceL1": _reduction(lambda x, axes: ops.norm(x, 1, axes)),
@@ -271,9 +325,7 @@ TRANSLATORS: dict[str, Translator] = {
     "Softmax": lambda x, axis: ops.softmax(x, axis),
     "LogSoftmax": lambda x, axis: ops.log_softmax(x, axis),
     "BatchNormalization": _batch_norm,
-    "LayerNormalization": lambda x, scale, shift=None, *, axis, epsilon: ops.layer_norm(
-        x, axis, scale, shift, epsilon
-    ),
+    "LayerNormalization": _layer_norm,
     "InstanceNormalization": lambda x, scale, shift, epsilon: ops.group_norm(
         x, x.shape[1], scale, shift, epsilon
     ),

@@ -2,28 +2,67 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import reduce as fold
+from typing import Any
 
-from rlens_tvm.models.graph import Node, Operand, Unsupported, Window, apply
+import torch
 
-Shape = Sequence[int]
+from rlens_tvm.models.graph import Node, Operand, apply, as_float, cast, constant
+from rlens_tvm.models.meanings import Shape, broadcast_shape, changed, same
+from rlens_tvm.models.refusals import Unsupported
+from rlens_tvm.models.sizes import Extent, bounds, least, most, product, varies
 
 
-def number(operand: Operand) -> float:
-    if (value := operand.number if isinstance(operand, Node) else operand) is None:
-        raise Unsupported("its sizes, indices and fill values must be single constants")
+def number(operand: Operand) -> Any:
+    """A setting: a constant, or a size."""
+    if not isinstance(operand, Node):
+        return operand
+    (value,) = operand.entries
     return value
+
+
+def fixed(sizes: Shape, what: str) -> list[int]:
+    if varies(sizes):
+        raise Unsupported(f"{what} must be fixed, and not {list(sizes)}")
+    return [size for size in sizes if isinstance(size, int)]
+
+
+def ordered(axes: Iterable[int] | None, x: Node) -> list[int]:
+    """No axes means all of them."""
+    return sorted({axis % x.rank for axis in axes or range(x.rank)} if x.rank else ())
 
 
 # Moving
 
 
 def reshape(x: Node, result_shape: Shape) -> Node:
-    shape = tuple(result_shape)
+    """One size may be -1, for what the others leave."""
+    rest = product(size for size in result_shape if size != -1)
+    shape = tuple(x.elements // rest if size == -1 else size for size in result_shape)
+    same(x.elements, product(shape))
     return x if x.shape == shape else apply("reshape", x, shape=shape)
 
 
+def unsqueeze(x: Node, axes: Sequence[int]) -> Node:
+    rank, old = x.rank + len(axes), iter(x.shape)
+    new = {axis % rank for axis in axes}
+    return reshape(x, [1 if axis in new else next(old) for axis in range(rank)])
+
+
+def squeeze(x: Node, axes: Iterable[int]) -> Node:
+    gone = {axis % x.rank for axis in axes} if x.rank else ()
+    return reshape(x, [size for axis, size in enumerate(x.shape) if axis not in gone])
+
+
 def permute(x: Node, dims: Iterable[int]) -> Node:
-    return apply("permute", x, axes=tuple(axis % x.rank for axis in dims))
+    axes = tuple(axis % x.rank for axis in dims)
+    return x if axes == tuple(range(x.rank)) else apply("permute", x, axes=axes)
+
+
+def move(x: Node, axis: int, to: int) -> Node:
+    axes = list(range(x.rank))
+    axes.insert(to % x.rank, axes.pop(axis))
+    return permute(x, axes)
 
 
 def broadcast(x: Node, result_shape: Shape) -> Node:
@@ -31,46 +70,90 @@ def broadcast(x: Node, result_shape: Shape) -> Node:
     return x if x.shape == shape else apply("broadcast", x, shape=shape)
 
 
-def along(x: Node, dim: int, start: int | None, end: int | None, step: int = 1) -> Node:
-    if step < 1:
-        raise Unsupported("its step is negative")
-    return apply("slice", x, slices=(slice(None),) * (dim % x.rank) + (slice(start, end, step),))
+def along(x: Node, dim: int, start: Extent | None, end: Extent | None, step: int = 1) -> Node:
+    """A slice, by Python's rules."""
+    size, low = x.shape[dim], -(step < 0)
+
+    def inside(place: Extent) -> Extent:
+        return least(most(place + size if place < 0 else place, low), size + low)
+
+    ends = [low, size + low][:: 1 if step > 0 else -1]
+    first, last = (
+        own if p is None else inside(p) for p, own in zip((start, end), ends, strict=True)
+    )
+    count = most(((last - first) * (1 if step > 0 else -1) + abs(step) - 1) // abs(step), 0)
+    if (count, step) == (size, 1):
+        return x
+    return apply("slice", x, axis=dim % x.rank, start=first, count=count, step=step)
 
 
-def pick(x: Node, dim: int, index: Operand, result_shape: Shape) -> Node:
-    start = int(number(index)) % x.shape[dim]
-    return reshape(along(x, dim, start, start + 1), result_shape)
+def flip(x: Node, dims: Iterable[int]) -> Node:
+    return fold(lambda y, axis: along(y, axis, None, None, -1), dims, x) if x.rank else x
 
 
 def split(x: Node, split_sizes: Shape, dim: int) -> list[Node | None]:
-    """An empty part is None."""
+    """An empty part is a constant, or None if its other sizes vary."""
+    nothing = None if varies(x.shape) else constant(x.value.narrow(dim, 0, 0))
     ends = (sum(split_sizes[: n + 1]) for n in range(len(split_sizes)))
     pairs = zip(split_sizes, ends, strict=True)
-    return [along(x, dim, end - size, end) if size else None for size, end in pairs]
+    return [along(x, dim, end - size, end) if size != 0 else nothing for size, end in pairs]
 
 
 def concat(parts: Sequence[Node], dim: int) -> Node:
-    kept = [part for part in parts if part.value.numel()]
-    return apply("concat", *kept, axis=dim % kept[0].rank)
+    dtype = fold(torch.promote_types, (part.dtype for part in parts))
+    kept = [cast(part, dtype) for part in parts if part.value.numel()]
+    return apply("concat", *kept, axis=dim % kept[0].rank) if kept[1:] else kept[0]
+
+
+def tile(x: Node, repeats: Shape) -> Node:
+    x = unsqueeze(x, range(len(repeats) - x.rank))
+    pairs = list(zip(repeats, x.shape, strict=True))
+    copies = broadcast(unsqueeze(x, range(0, 2 * x.rank, 2)), [n for pair in pairs for n in pair])
+    return reshape(copies, list(map(product, pairs)))
 
 
 def pad(x: Node, before: Shape, after: Shape, fill: float) -> Node:
     """A negative size cuts."""
     for axis, (first, last) in enumerate(zip(before, after, strict=True)):
-        if min(first, last) < 0:
-            x = along(x, axis, max(0, -first), x.shape[axis] + min(0, last))
-    before, after = (tuple(max(0, size) for size in side) for side in (before, after))
-    return apply("pad", x, before=before, after=after, fill=float(fill))
+        x = along(x, axis, most(0, -first), x.shape[axis] + least(0, last))
+    before, after = (tuple(most(0, size) for size in side) for side in (before, after))
+    if all(size == 0 for size in (*before, *after)):
+        return x
+    return apply("pad", x, before=before, after=after, fill=full([], fill, x.dtype).number)
 
 
-def by_channel(vector: Node, x: Node) -> Node:
-    return reshape(vector, [-1] + [1] * (x.rank - 2))
+def by_channel(vector: Node, x: Node, axis: int = 1) -> Node:
+    return reshape(vector, [-1] + [1] * (x.rank - 1 - axis % x.rank))
+
+
+def full(shape: Shape, value: Operand, dtype: torch.dtype) -> Node:
+    return broadcast(cast(reshape(Node.of(value), []), dtype), shape)
+
+
+def counter(x: Node, axis: int) -> Node:
+    """Each element's position along that axis, in a shape that broadcasts with `x`."""
+    return by_channel(apply("count", size=x.shape[axis]), x, axis)
+
+
+def arange(start: Any, end: Any, step: Any, dtype: torch.dtype) -> Node:
+    if not all(isinstance(v, int) or varies(v) for v in (start, end, step)):
+        raise Unsupported("a range of a varying length must be of whole numbers")
+    sign = 1 if step > 0 else -1
+    count = most(((end - start + step) * sign - 1) // (step * sign), 0)
+    steps = scaled(apply("count", size=count), step)
+    return cast(steps if start == 0 else steps + start, dtype)
+
+
+def triangle(x: Node, diagonal: Operand, upper: bool) -> Node:
+    distance = counter(x, -1) - counter(x, -2)
+    keeps = apply("greater_equal" if upper else "less_equal", distance, diagonal)
+    return apply("where", keeps, x, full([], 0, x.dtype))
 
 
 # Element by element
 
 
-def scaled(x: Node, factor: float) -> Node:
+def scaled(x: Node, factor: Any) -> Node:
     return x if factor == 1 else x * factor
 
 
@@ -81,13 +164,32 @@ def affine(x: Node, scale: Node | None, shift: Node | None) -> Node:
 
 def power(x: Operand, exponent: Operand) -> Node:
     known = exponent.number if isinstance(exponent, Node) else exponent
-    if isinstance(x, Node) and known in (2, 3):
+    if isinstance(x, Node) and known in (2, 3) and x.dtype.is_floating_point:
         return x * x if known == 2 else x * x * x
     return apply("power", x, exponent)
 
 
+def divide(op: str, x: Operand, other: Operand) -> Node:
+    """One of the operators that fail where an integer is divided by zero."""
+    result = apply(op, x, other)
+    if result.dtype.is_floating_point or result.is_known:
+        return result
+    return apply(op, x, _not_zero(result.inputs[1]))
+
+
+def _not_zero(x: Node) -> Node:
+    if not x.is_constant:
+        return apply("nonzero", x)
+    if not x.value.all():
+        raise Unsupported("it divides an integer by zero")
+    return x
+
+
 def clip(x: Node, min: Operand | None = None, max: Operand | None = None) -> Node:
-    return apply("clip", x, -math.inf if min is None else min, math.inf if max is None else max)
+    if x.dtype.is_floating_point:
+        return apply("clip", x, -math.inf if min is None else min, math.inf if max is None else max)
+    x = x if min is None else apply("maximum", x, min)
+    return x if max is None else apply("minimum", x, max)
 
 
 def leaky(x: Node, slope: Operand) -> Node:
@@ -104,40 +206,62 @@ def gelu(x: Node, approximate: str = "none") -> Node:
 
 
 def truth(x: Node) -> Node:
-    return apply("not_equal", x, 0)
+    return cast(x, torch.bool)
 
 
 def exclusive_or(x: Node, other: Node) -> Node:
     return apply("not_equal", truth(x), truth(other))
 
 
+def is_nan(x: Node) -> Node:
+    return apply("not_equal", x, x)
+
+
 # Reducing. No axes means all of them, and each stays with one element.
 
 
 def reduce(x: Node, kind: str, axes: Iterable[int] | None) -> Node:
-    """`kind` is sum, mean, max or min."""
-    if not x.rank:
+    """`kind` is sum, prod, mean, max or min."""
+    if not (axes := ordered(axes, x)):
         return x
-    axes = sorted({axis % x.rank for axis in axes or range(x.rank)})
-    if kind == "min":
-        return -reduce(-x, "max", axes)
-    total = apply("reduce", x, kind="max" if kind == "max" else "sum", axes=tuple(axes))
-    return total / math.prod(x.shape[axis] for axis in axes) if kind == "mean" else total
+    total = apply("reduce", x, kind="sum" if kind == "mean" else kind, axes=tuple(axes))
+    return total / product(x.shape[axis] for axis in axes) if kind == "mean" else total
 
 
 def variance(x: Node, axes: Iterable[int] | None, correction: float = 0) -> Node:
     squares = reduce(power(x - reduce(x, "mean", axes), 2), "sum", axes)
-    return squares / max(0, x.value.numel() // squares.value.numel() - correction)
+    count = Node.of(product(x.shape[axis] for axis in ordered(axes, x)))
+    return squares / apply("relu", as_float(count) - correction)
 
 
 def norm(x: Node, order: float, axes: Iterable[int] | None) -> Node:
     if math.isinf(order):
         return reduce(apply("abs", x), "max" if order > 0 else "min", axes)
     if order in (0, 1):
-        return reduce(apply("abs", x) if order else apply("number", truth(x)), "sum", axes)
+        return reduce(apply("abs", x) if order else as_float(truth(x)), "sum", axes)
     if order == 2:
         return apply("sqrt", reduce(x * x, "sum", axes))
     return power(reduce(power(apply("abs", x), order), "sum", axes), 1 / order)
+
+
+def position_of(x: Node, kind: str, axis: int, last: bool = False) -> Node:
+    """Of the max or the min. A NaN counts as either."""
+    if not x.rank:
+        return Node.of(0)
+    hits = apply("logical_or", apply("equal", x, reduce(x, kind, [axis])), is_nan(x))
+    missed = -1 if last else bounds(x.shape[axis])[1]
+    places = apply("where", hits, counter(x, axis), missed)
+    return reduce(places, "max" if last else "min", [axis])
+
+
+def scan(x: Node, kind: str, axis: int, exclusive: bool = False, reverse: bool = False) -> Node:
+    """The running sum or prod."""
+    if not x.rank or reverse:
+        return flip(scan(flip(x, [axis]), kind, axis, exclusive), [axis]) if x.rank else x
+    if exclusive:
+        none = [0] * x.rank
+        x = along(pad(x, changed(none, axis, 1), none, kind == "prod"), axis, 0, -1)
+    return apply("scan", x, kind=kind, axis=axis % x.rank)
 
 
 def softmax(x: Node, dim: int) -> Node:
@@ -158,7 +282,7 @@ def log_softmax(x: Node, dim: int) -> Node:
 
 def layer_norm(x: Node, first: int, scale: Node | None, shift: Node | None, epsilon: float) -> Node:
     """Over the axes from `first` on."""
-    shape, row = x.shape[first:], [math.prod(x.shape[first:])]
+    shape, row = x.shape[first:], [product(x.shape[first:])]
     if any(v and v.shape != shape for v in (scale, shift)):
         return affine(layer_norm(x, first, None, None, epsilon), scale, shift)
     vectors = (
@@ -182,33 +306,52 @@ def batch_norm(
     return x * by_channel(factor, x) + by_channel(offset, x)
 
 
-# Windows. One of a single axis becomes one of a single row.
+# Products
 
 
-def window(stride: Shape, dilation: Shape, before: Shape, after: Shape) -> Window:
-    if len(stride) > 2:
-        raise Unsupported("only one or two spatial axes are supported")
-    pairs = (1, *stride), (1, *dilation), (0, *before), (0, *after)
-    return Window(*((sizes[-2], sizes[-1]) for sizes in pairs))
+def matmul(a: Node, b: Node) -> Node:
+    if a.dtype.is_floating_point:
+        return apply("matmul", a, b)
+    rows, columns = (a if a.rank > 1 else unsqueeze(a, [0])), b if b.rank > 1 else unsqueeze(b, [1])
+    total = reduce(unsqueeze(rows, [-1]) * unsqueeze(columns, [-3]), "sum", [-2])
+    return squeeze(total, [-2, *[-3] * (a.rank == 1), *[-1] * (b.rank == 1)])
 
 
-def _image(x: Node) -> Node:
-    return reshape(x, (*x.shape[:2], *(1, *x.shape[2:])[-2:]))
+def einsum(equation: str, operands: Sequence[Node]) -> Node:
+    """Joins the operands from left to right, each pair by one matrix product."""
+    sides, arrow, result = equation.replace(" ", "").partition("->")
+    pairs = list(zip(sides.split(","), operands, strict=True))
+    spare = "".join(map(chr, range(256, 256 + max(x.rank - len(s) + 3 for s, x in pairs))))
+    dots = {s: spare[len(spare) - (x.rank - len(s) + 3) :] for s, x in pairs if "..." in s}
+    every = max(dots.values(), key=len, default="")
+    once = "".join(sorted(c for c in sides if c.isalpha() and sides.count(c) == 1))
+    result = result.replace("...", every) if arrow else every + once
+    (names, x), *rest = (_diagonals(s.replace("...", dots.get(s, "")), x) for s, x in pairs)
+    while rest:
+        (other, y), *rest = rest
+        later = result + "".join(s for s, _ in rest)
+        names, x = _contract(names, x, other, y, later)
+    if summed := [axis for axis, name in enumerate(names) if name not in result]:
+        x = squeeze(reduce(x, "sum", summed), summed)
+    return permute(x, map([name for name in names if name in result].index, result))
 
 
-def convolve(x: Node, weights: Node, bias: Node | None, frame: Window, groups: int) -> Node:
-    y = apply("conv", _image(x), _image(weights), window=frame, groups=groups)
-    y = reshape(y, (*y.shape[:2], *y.shape[2 - x.rank :]))
-    return affine(y, None, bias and by_channel(bias, y))
+def _diagonals(names: str, x: Node) -> tuple[str, Node]:
+    if (kept := "".join(dict.fromkeys(names))) == names:
+        return names, x
+    shape = tuple(x.shape[names.index(name)] for name in kept)
+    return kept, apply("take", x, axes=tuple(map(kept.index, names)), shape=shape)
 
 
-def pool(
-    x: Node, kind: str, size: Shape, frame: Window, shape: Shape, counts_padding: bool = False
-) -> Node:
-    """`shape` is the result's, which says how the last window was rounded."""
-    image, out = _image(x), (1, *shape[2:])[-2:]
-    # Taps beyond the padding never count, however many there are.
-    axes = zip((1, *size)[-2:], image.shape[2:], frame.before, frame.after, strict=True)
-    taps = tuple(min(count, sum(extent)) for count, *extent in axes)
-    attrs = {"size": taps, "window": frame, "out": out, "counts_padding": bool(counts_padding)}
-    return reshape(apply("pool", image, kind=kind, **attrs), shape)
+def _contract(own: str, x: Node, other: str, y: Node, later: str) -> tuple[str, Node]:
+    batch, summed = ([c for c in own if c in other and (c in later) == kept] for kept in (1, 0))
+    rows, columns = [c for c in own if c not in other], [c for c in other if c not in own]
+    x = permute(x, map(own.index, batch + rows + summed))
+    y = permute(y, map(other.index, batch + summed + columns))
+    lead, (x_rest, y_rest) = len(batch), (side.shape[len(batch) :] for side in (x, y))
+    m, n = x_rest[: len(rows)], y_rest[len(summed) :]
+    total = matmul(
+        reshape(x, [*x.shape[:lead], product(m), -1]), reshape(y, [*y.shape[:lead], -1, product(n)])
+    )
+    shape = [*broadcast_shape(x.shape[:lead], y.shape[:lead]), *m, *n]
+    return "".join(batch + rows + columns), reshape(total, shape)

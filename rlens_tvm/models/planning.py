@@ -4,281 +4,248 @@ Transposes and slices only change a view, and data is copied only where a step n
 that it is not in. Convolutions read and write channels-last, so between them nothing moves.
 """
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from rlens_tvm.models import fusing, patterns, routines
-from rlens_tvm.models.graph import ELEMENTWISE, VIEWS, Graph, Node, in_order
-from rlens_tvm.models.program import Layer, Program, View
-from rlens_tvm.models.routines import MAX_OPERANDS, Formula, Term, views_in
-from rlens_tvm.ops.conv2d import Conv2d
-from rlens_tvm.ops.matmul import Matmul
+from rlens_tvm.models import patterns, routines
+from rlens_tvm.models.fusing import Fusion
+from rlens_tvm.models.graph import Graph, Node, in_order, type_name
+from rlens_tvm.models.layers import Layers, mark_cold
+from rlens_tvm.models.meanings import COMPARISONS, ELEMENTWISE, VIEWS, Shape
+from rlens_tvm.models.placing import CHANNELS_LAST, Places, best_order, carried
+from rlens_tvm.models.program import Layer, Program, Routine
+from rlens_tvm.models.sizes import Extent, product, varies
+from rlens_tvm.models.terms import Formula, Literal, Lookup, Term, converted
+from rlens_tvm.models.views import View
 from rlens_tvm.ops.softmax import Softmax
 from rlens_tvm.ops.weighted_sum import WeightedSum
 from rlens_tvm.support.errors import InputError, quote
 
-CHANNELS_LAST = (0, 2, 3, 1)
 # More weights than this fit no core's own cache, so every run fetches them again.
 COLD_BYTES = 8 << 20
-_FEW_ROWS = 4  # up to here the fastest kernels want each output's weights in one run
+_KINDS = {
+    **dict.fromkeys(ELEMENTWISE, "elementwise"),
+    **dict.fromkeys(VIEWS, "look"),
+    **{"integer_conv": "conv", "integer_matmul": "matmul", "scan": "reduce", "nonzero": "index"},
+}
 
 
-def plan(graph: Graph) -> Program:
-    program = _Planner(patterns.simplify(graph)).program
-    fixed = [layer for layer in program.layers if layer.workload.const]
-    if sum(layer.workload.tensors[1].nbytes for layer in fixed) > COLD_BYTES:
-        for layer in fixed:
-            layer.workload = replace(layer.workload, cold=True)
+def plan(graph: Graph, precision: str = "float32") -> Program:
+    program = _Planner(patterns.simplify(graph), precision == "bfloat16").program
+    mark_cold(program.layers, COLD_BYTES)
     return program
 
 
 class _Planner:
-    def __init__(self, graph: Graph) -> None:
-        self.program = Program({name: View.new(node.shape) for name, node in graph.inputs.items()})
-        arguments = zip(graph.inputs.values(), self.program.arguments.values(), strict=True)
-        self._terms: dict[Node, Term] = dict(arguments)
+    def __init__(self, graph: Graph, bfloat16: bool) -> None:
+        arguments = {name: View.new(x.shape, None, x.dtype) for name, x in graph.inputs.items()}
+        self.program, self._inputs = Program(arguments, dims=graph.dims), graph.inputs
+        self._places = places = Places(self.program)
+        places.update(zip(graph.inputs.values(), arguments.values(), strict=True))
+        self._layers = Layers(places, bfloat16)
         # Nodes that are the whole output of a layer, which nothing else has seen or will see.
         self._open: dict[Node, Layer[WeightedSum]] = {}
-        order = in_order(outputs := list(graph.outputs.values()))
-        self._uses = Counter([*outputs, *(source for node in order for source in node.inputs)])
-        for node in (node for node in order if node.inputs):
-            kind = (
-                "elementwise" if node.op in ELEMENTWISE else "look" if node.op in VIEWS else node.op
-            )
-            self._terms[node] = getattr(self, f"_{kind}")(node)
-            if self._uses[node] > 1:
+        order = in_order(outputs := list(graph.outputs.values()), graph.inputs.values())
+        uses = Counter([*outputs, *(source for node in order for source in node.inputs)])
+        for node in (node for node in order if not node.is_constant):
+            places[node] = getattr(self, f"_{_KINDS.get(node.op, node.op)}")(node)
+            if uses[node] > 1 and not isinstance(places[node], Literal):
                 self._open.pop(node, None)
-                self._view(node)
+                places.view(node)
         for name, node in graph.outputs.items():
             self._finish(name, node)
 
     def _finish(self, name: str, node: Node) -> None:
-        if node.value.dtype != torch.float32:
-            kind = str(node.value.dtype).removeprefix("torch.")
-            raise InputError(
-                f"the output {quote(name)} is {kind}; --output can end at an earlier tensor"
-            )
-        view = self._dense(node)
-        taken = [
-            v.buffer for v in (*self.program.arguments.values(), *self.program.results.values())
-        ]
-        if view.buffer in taken or view.buffer.content or view.buffer.nbytes != node.value.nbytes:
-            view = self._write(view, View.new(node.shape))
-        self.program.results[name] = view
+        if carried(node.value).dtype != node.dtype or not node.value.numel():
+            raise InputError(f"the output {quote(name)} is empty, or of a type that we lack")
+        view, program = self._places.dense(node), self.program
+        taken = [v.buffer for v in (*program.arguments.values(), *program.results.values())]
+        own = View.new(node.shape, None, node.dtype)
+        # A caller's array takes the buffer's place, so that must be no larger at any size.
+        is_whole = view.offset == 0 and view.buffer.size == own.buffer.size
+        if view.buffer in taken or view.is_constant or not is_whole:
+            view = self._places.write(view, own)
+        program.results[name] = view
 
-    # Terms
-
-    def _term(self, node: Node) -> Term:
-        if node.is_constant:
-            return View.of(node.value) if node.number is None else node.number
-        return self._terms[node]
-
-    def _write(self, term: Term, out: View) -> View:
-        self.program.steps.append(routines.write(term, out))
-        return out
-
-    def _view(self, node: Node) -> View:
-        """A formula is written out in the order that its largest operand has."""
-        term = View.of(node.value) if node.is_constant else self._terms[node]
-        if not isinstance(term, View):
-            largest = max(
-                views_in(term), key=lambda view: (not view.buffer.content, view.form.numel())
-            )
-            order = largest.order if largest.form.ndim == len(node.shape) else None
-            term = self._terms[node] = self._write(term, View.new(node.shape, order))
-        return term
-
-    def _dense(self, node: Node, order: Sequence[int] | None = None) -> View:
-        order = range(len(node.shape)) if order is None else order
-        term = View.of(node.value) if node.is_constant else self._terms[node]
-        if isinstance(term, View) and term.is_dense(order):
-            return term
-        return self._write(term, View.new(node.shape, order))
-
-    def _add_layer(self, node: Node, layer: Layer[WeightedSum]) -> View:
-        self.program.steps.append(layer)
-        self._open[node] = layer
-        return layer.out
+    def _add(self, step: Layer[Any] | Routine) -> View:
+        self.program.steps.append(step)
+        return step.out if isinstance(step, Layer) else step.tensors[-1]
 
     # One method for each kind of node
 
     def _look(self, node: Node) -> View:
-        source = self._view(node.inputs[0])
-        if node.op == "permute" or node.shape == node.inputs[0].shape:
+        if node.op == "permute":
             self._keep_open(node, node.inputs[0])
-        return View(source.buffer, VIEWS[node.op](source.form, **node.attrs))
+        view: View = getattr(self._places.view(node.inputs[0]), node.op)(**node.attrs)
+        return view
 
-    def _reshape(self, node: Node) -> View:
-        source = self._view(node.inputs[0])
-        try:
-            form = source.form.view(node.shape)
-        except (RuntimeError, ValueError):
-            source = self._dense(node.inputs[0])
-            return View(source.buffer, source.form.view(node.shape))
-        self._keep_open(node, node.inputs[0])
-        return View(source.buffer, form)
+    def _reshape(self, node: Node) -> View | None:
+        (x,) = node.inputs
+        if view := self._places.view(x).reshape(node.shape):
+            self._keep_open(node, x)
+        return view or self._places.dense(x).reshape(node.shape)
 
     def _keep_open(self, node: Node, source: Node) -> None:
         if source in self._open:
             self._open[node] = self._open[source]
 
     def _elementwise(self, node: Node) -> Term:
+        places = self._places
         for source in (s for s in node.inputs[::-1] if s in self._open and s.shape == node.shape):
-            if self._fuse(node, source):
+            seen = places.view(source)
+            if Fusion(places, self._open[source], seen).take(node, source):
                 self._keep_open(node, source)
-                return self._terms[source]
+                return replace(seen, dtype=node.dtype)
+        if node.op == "cast":
+            return converted(places[node.inputs[0]], node.dtype)
         for source in node.inputs:  # what is broadcast is computed once, not for every element
-            if not source.is_constant and source.value.numel() < node.value.numel():
-                self._view(source)
-        formula = Formula(node.op, tuple(map(self._term, node.inputs)))
-        if len(list(views_in(formula))) <= MAX_OPERANDS:
-            return formula
-        return Formula(node.op, tuple(map(self._view, node.inputs)))
+            if not source.is_known and source.elements != node.elements:
+                places.view(source)
+        op = f"quantize_{type_name(node.dtype)}" if node.op == "quantize" else node.op
+        formula = Formula(op, self._terms(node.inputs), _operand_types(node), node.dtype)
+        if routines.is_too_wide(formula):
+            return formula._replace(operands=tuple(map(places.view, node.inputs)))
+        return formula
 
-    def _fuse(self, node: Node, source: Node) -> bool:
-        layer, seen, is_first = self._open[source], self._view(source), node.inputs[0] is source
-        if len(node.inputs) != 2:
-            return is_first and fusing.fuse_activation(layer, node)
-        other = node.inputs[is_first]
-        if other.is_constant:
-            commutes = is_first or node.op in ("add", "multiply")
-            return commutes and fusing.fuse_constant(layer, seen, node.op, other.value)
-        ways = fusing.fuse_residual, fusing.fuse_bias
-        if node.op != "add" or not any(fuse(layer, seen, self._view(other)) for fuse in ways):
-            return False
-        self.program.steps.remove(layer)  # it now needs what was made after it
-        self.program.steps.append(layer)
-        return True
+    def _terms(self, nodes: Sequence[Node]) -> tuple[Term, ...]:
+        return tuple(self._places[node] for node in nodes)
 
     def _conv(self, node: Node) -> View:
-        (x, weights), window = node.inputs, node.attrs["window"]
-        data, pad = self._dense(x, CHANNELS_LAST), tuple(map(min, window.before, window.after))
-        if pad != window.before:  # a kernel has its extra padding at the end
-            more = (0, 0, *(have - kept for have, kept in zip(window.before, pad, strict=True)))
-            data = self._padded(data, more, (0,) * 4, 0.0, CHANNELS_LAST)
-        (n, c, h, w), (k, _, r, s) = data.form.shape, weights.shape
-        workload = Conv2d(
-            *(n, c, h, w, k, r, s),
-            stride=window.stride,
-            pad=(pad[0], pad[1]),
-            dilation=window.dilation,
-            groups=node.attrs["groups"],
-            layout="nhwc",
-            trail=(window.after[0] - pad[0], window.after[1] - pad[1]),
-            const=weights.is_constant,
-        )
-        filters = weights.value if weights.is_constant else self._dense(weights)
-        return self._add_layer(
-            node, Layer(workload, data, View.new(node.shape, CHANNELS_LAST), filters)
-        )
+        self._open[node] = self._layers.conv(node)
+        return self._add(self._open[node])
 
     def _matmul(self, node: Node) -> View:
-        a, b = node.inputs
-        k, n = b.shape[-2:] if len(b.shape) > 1 else (b.shape[0], 1)
-        if math.prod(b.shape[:-2]) == 1:  # one matrix serves every row
-            lead, m = (), a.value.numel() // k
-        else:
-            lead, m = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), (1, *a.shape)[-2]
-        data, ta = self._matrices(a, lead, m, k)
-        weights: View | Tensor
-        if b.is_constant:
-            weights, tb = b.value.reshape(*b.shape[:-2], k, n), m <= _FEW_ROWS
-            weights = weights.expand(*lead, k, n) if lead else weights.reshape(k, n)
-            weights = weights.mT if tb else weights
-        else:
-            weights, tb = self._matrices(b, lead, k, n)
-        workload = Matmul(m, n, k, math.prod(lead), ta, tb, const=b.is_constant)
-        return self._add_layer(node, Layer(workload, data, View.new(node.shape), weights))
+        if isinstance(made := self._layers.matmul(node), View):
+            return made
+        self._open[node] = made
+        return self._add(made)
 
-    def _matrices(
-        self, node: Node, lead: Sequence[int], rows: int, columns: int
-    ) -> tuple[View, bool]:
-        """The operand's matrices end to end, and whether each is stored transposed."""
-        source = self._view(node)
-        if source.form.shape[-2:] != (rows, columns):
-            source = self._dense(node)
-            source = View(source.buffer, source.form.view(rows, columns))
-        if lead:
-            source = View(source.buffer, source.form.expand(*lead, rows, columns))
-        turned = source.form.stride(-2) == 1 and min(rows, columns) > 1
-        order = list(range(source.form.ndim))
-        order[-2:] = order[-2:][::-1] if turned else order[-2:]
-        if not source.is_dense(order):
-            source = self._write(source, View.new(source.form.shape, order))
-        return source, turned
+    def _attention(self, node: Node) -> View:
+        return self._add(self._layers.attention(node))
 
     def _softmax(self, node: Node) -> View:
-        axis = node.attrs["axis"]
-        order = [*(a for a in self._view(node.inputs[0]).order if a != axis), axis]
-        workload = Softmax(node.value.numel() // node.shape[axis], node.shape[axis])
-        layer = Layer(workload, self._dense(node.inputs[0], order), View.new(node.shape, order))
-        self.program.steps.append(layer)
-        return layer.out
+        axis, (x,) = node.attrs["axis"], node.inputs
+        order = [*(a for a in self._places.view(x).order if a != axis), axis]
+        source, out = self._places.dense(x, order), View.new(node.shape, order)
+        if varies(node.shape):
+            self._add(routines.rows("softmax", [source.permute(order), out]))
+            return out
+        lengths: Any = node.elements // node.shape[axis], node.shape[axis]
+        return self._add(Layer(Softmax(*lengths), source, out))
 
     def _layer_norm(self, node: Node) -> View:
-        source, scale, shift = map(self._dense, node.inputs)
-        out = View.new(node.shape)
-        self.program.steps.append(routines.layer_norm(source, scale, shift, out, **node.attrs))
-        return out
+        tensors = (
+            *(self._places.dense(x, None, torch.float32) for x in node.inputs),
+            View.new(node.shape),
+        )
+        return self._add(routines.rows("layer_norm", tensors, float(node.attrs["epsilon"])))
+
+    def _top(self, node: Node) -> View:
+        source, out = self._places.dense(node.inputs[0]), View.new(node.shape, None, node.dtype)
+        name = "top_floats" if source.dtype.is_floating_point else "top_integers"
+        return self._add(
+            routines.rows(name, [source, out], node.shape[-1], int(node.attrs["largest"]))
+        )
 
     def _pool(self, node: Node) -> View:
-        source, out = (
-            self._dense(node.inputs[0], CHANNELS_LAST),
-            View.new(node.shape, CHANNELS_LAST),
-        )
-        self.program.steps.append(routines.pool(source, out, node.attrs))
-        return out
+        source = self._places.dense(node.inputs[0], CHANNELS_LAST)
+        return self._add(routines.pool(source, View.new(node.shape, CHANNELS_LAST), node.attrs))
 
     def _reduce(self, node: Node) -> View:
-        (x,), axes = node.inputs, node.attrs["axes"]
-        order = self._view(x).order
-        first = min(
-            (n for n, axis in enumerate(order) if axis in axes and x.shape[axis] > 1), default=0
+        (x,), is_scan = node.inputs, node.op == "scan"
+        axes, order = (
+            [node.attrs["axis"]] if is_scan else node.attrs["axes"],
+            self._places.view(x).order,
         )
+        first = next((n for n, a in enumerate(order) if a in axes and x.shape[a] != 1), 0)
         groups = (
             [axis for axis in order[:first] if axis not in axes],
             [axis for axis in order if axis in axes],
             [axis for axis in order[first:] if axis not in axes],
         )
         order = [axis for group in groups for axis in group]
-        outer, count, inner = (math.prod(x.shape[axis] for axis in group) for group in groups)
-        source, out = self._dense(x, order), View.new(node.shape, order)
-        self.program.steps.append(
-            routines.reduce(source, out, node.attrs["kind"], (outer, count, inner))
-        )
-        return out
+        lengths = [product(x.shape[axis] for axis in group) for group in groups]
+        source, out = self._places.dense(x, order), View.new(node.shape, order, node.dtype)
+        return self._add(routines.reduce(source, out, node.attrs["kind"], lengths, is_scan))
+
+    def _range(self, node: Node) -> View:
+        source = self._places.dense(x := node.inputs[0], self._places.view(x).order)
+        return self._add(routines.value_range(source, View.new([2])))
 
     def _concat(self, node: Node) -> View:
-        axis, start = node.attrs["axis"], 0
-        views = (view for part in node.inputs for view in views_in(self._term(part)))
-        like = (v for v in views if v.form.ndim == len(node.shape) and not v.buffer.content)
-        out = View.new(node.shape, next((view.order for view in like), None))
-        for part in node.inputs:
-            self._write(
-                self._term(part), View(out.buffer, out.form.narrow(axis, start, part.shape[axis]))
-            )
+        axis, parts = node.attrs["axis"], self._terms(node.inputs)
+        out = View.new(node.shape, best_order(parts, node.shape), node.dtype)
+        start: Extent = 0
+        for part, term in zip(node.inputs, parts, strict=True):
+            self._places.write(term, out.slice(axis, start, part.shape[axis]))
             start += part.shape[axis]
         return out
 
     def _pad(self, node: Node) -> View:
-        source = self._view(node.inputs[0])
-        return self._padded(source, **node.attrs, order=source.order)
+        (x,), attrs = node.inputs, node.attrs
+        term, fill = self._places[x], Literal(attrs["fill"], node.dtype)
+        order = best_order([term], x.shape)
+        return self._places.padded(term, x.shape, attrs["before"], attrs["after"], fill, order)
 
-    def _padded(
-        self,
-        source: View,
-        before: Sequence[int],
-        after: Sequence[int],
-        fill: float,
-        order: Sequence[int],
-    ) -> View:
-        sizes = list(zip(before, source.form.shape, after, strict=True))
-        out = self._write(fill, View.new(list(map(sum, sizes)), order))
-        inside = tuple(slice(start, start + size) for start, size, _ in sizes)
-        self._write(source, View(out.buffer, out.form[inside]))
+    def _sizes(self, node: Node) -> Term:
+        if len(node.entries) == 1:
+            return Literal(node.entries[0], node.dtype)
+        return self._add(routines.numbers(node.entries, View.new(node.shape, None, node.dtype)))
+
+    def _count(self, node: Node) -> View:
+        return self._add(routines.count(View.new(node.shape, None, node.dtype)))
+
+    def _index(self, node: Node) -> View:
+        """It is a step of its own, so that the run ends before a bad value is used."""
+        sources = set(in_order(node.inputs))
+        names = [quote(name) for name, x in self._inputs.items() if x in sources]
+        origin = f" from {' and '.join(names[:4])}" if names else ""
+        settings = [Literal(value, torch.int64) for value in node.attrs.values()]
+        operands = self._places.view(node.inputs[0]), *settings
+        check = Formula(node.op, operands, (torch.int64,) * len(operands), node.dtype)
+        complaint = f"an integer{origin} is 0, and the model divides by it"
+        if node.op == "index":
+            complaint = f"an index{origin} is out of range for a size of {node.attrs['size']}"
+        return self._places.write(check, View.new(node.shape, None, node.dtype), complaint)
+
+    def _lookup(self, source: View, indices: Sequence[Node], axes: Any, shape: Shape) -> Lookup:
+        strides: list[Extent] = [0] * len(shape)
+        for axis, stride in zip(axes, source.strides, strict=True):
+            if axis is not None:
+                strides[axis] += stride
+        steps = (stride for axis, stride in zip(axes, source.strides, strict=True) if axis is None)
+        order = source.order if len(axes) == len(shape) else list(range(len(shape)))
+        base = replace(source, shape=tuple(shape), strides=tuple(strides))
+        if len(indices) >= routines.MAX_OPERANDS:
+            raise InputError(f"the model indexes {len(indices)} axes at once, which is too many")
+        return Lookup(base, tuple(zip(map(self._places.view, indices), steps, strict=True)), order)
+
+    def _take(self, node: Node) -> Term:
+        x, *indices = node.inputs
+        return self._lookup(self._places.view(x), indices, **node.attrs)
+
+    def _scatter(self, node: Node) -> View:
+        (x, updates, *indices), places = node.inputs, self._places
+        out = places.write(places[x], View.new(node.shape, None, node.dtype))
+        to = self._lookup(out, indices, node.attrs["axes"], updates.shape)
+        self._add(routines.scatter(places.view(updates), to, node.attrs["kind"]))
         return out
+
+
+def _operand_types(node: Node) -> tuple[torch.dtype, ...]:
+    """What each operand of an element-wise node is converted to first."""
+    values, count = [source.value for source in node.inputs], len(node.inputs)
+    special = {
+        "where": (torch.bool, node.dtype, node.dtype),
+        "quantize": (torch.float32,) * 3,
+        "dequantize": (torch.int32, torch.float32, torch.int32),
+    }
+    if node.op in special:
+        return special[node.op]
+    if node.op in COMPARISONS:
+        return (carried(torch.empty(0, dtype=torch.result_type(*values))).dtype,) * count
+    return (torch.bool if node.op.startswith("logical") else node.dtype,) * count

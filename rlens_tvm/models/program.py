@@ -1,67 +1,61 @@
 """A model as steps over buffers, before any of them has code or an address."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
-import torch
 from torch import Tensor
 
+from rlens_tvm.models.sizes import Dim, Extent, product
+from rlens_tvm.models.views import View
 from rlens_tvm.ops.workload import Operator
 
 Op = TypeVar("Op", bound=Operator)
 
 
-@dataclass(eq=False)
-class Buffer:
-    nbytes: int
-    content: bytes | None = None  # of a constant
+class Kind(NamedTuple):
+    """Layers of one kind share a kernel."""
 
-
-class View(NamedTuple):
-    """float32 values in a buffer. `form` is a tensor with no data: shape, strides and offset."""
-
-    buffer: Buffer
-    form: Tensor
-
-    @classmethod
-    def new(cls, shape: Sequence[int], order: Sequence[int] | None = None) -> "View":
-        """`order` lists the axes from the outermost in memory."""
-        axes = range(len(shape)) if order is None else order
-        form = torch.empty_permuted(tuple(shape), tuple(axes), device="meta")
-        return cls(Buffer(4 * math.prod(shape)), form)
-
-    @classmethod
-    def of(cls, value: Tensor) -> "View":
-        content = value.float().contiguous().numpy().tobytes()
-        return cls(Buffer(len(content), content), torch.empty(value.shape, device="meta"))
-
-    @property
-    def order(self) -> list[int]:
-        return sorted(range(self.form.ndim), key=lambda axis: -self.form.stride()[axis])
-
-    def is_dense(self, order: Sequence[int]) -> bool:
-        return self.form.permute(tuple(order)).is_contiguous()
+    workload: Operator
+    varying: bool
 
 
 @dataclass(eq=False)
 class Layer(Generic[Op]):
-    """A step that a tuned kernel computes. Weights and bias are tensors if they are fixed."""
+    """A step that a tuned kernel computes. An operand is a tensor if it is fixed."""
 
     workload: Op
     data: View
     out: View
     weights: View | Tensor | None = None
-    bias: View | Tensor | None = None
-    residual: View | None = None
+    more: dict[str, View | Tensor] = field(default_factory=dict)  # by the workload's names
+    # If it has any, the kernel reads these in place of the workload's, which are typical ones.
+    sizes: tuple[Extent, ...] = ()
+    times: Extent = 1  # it is called for each item of a batch whose size varies
+
+    @property
+    def kind(self) -> Kind:
+        return Kind(self.workload, bool(self.sizes))
+
+    def step(self, operand: View, name: str) -> Extent:
+        """The bytes from one item of the batch to the next. Filters serve every item."""
+        if self.times == 1 or name not in ("A", "B", "input", "residual", "out"):
+            return 0
+        return operand.dtype.itemsize * product(operand.shape) // self.times
+
+    @property
+    def residual(self) -> View | None:
+        return view if isinstance(view := self.more.get("residual"), View) else None
 
 
 class Routine(NamedTuple):
-    """A step in C, over `t[0]`, `t[1]` and so on. It writes the last of them."""
+    """A step in C, over `t0`, `t1` and so on. It writes the last of them."""
 
+    name: str
     body: str
     tensors: Sequence[View]
+    work: Extent  # about the elements that it touches
+    complaint: str = ""  # why the run has failed, if the step sets `*fault`
 
 
 @dataclass
@@ -69,6 +63,7 @@ class Program:
     arguments: dict[str, View] = field(default_factory=dict)
     results: dict[str, View] = field(default_factory=dict)
     steps: list[Layer[Any] | Routine] = field(default_factory=list)
+    dims: Sequence[Dim] = ()
 
     @property
     def layers(self) -> list[Layer[Any]]:

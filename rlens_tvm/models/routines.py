@@ -1,97 +1,147 @@
-"""The steps that are not tuned, as C with every size built in. clang vectorises it."""
+"""The steps that are not tuned, as C over native/model/. clang vectorises it.
 
-import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+A fixed size is built in, and any other is worked out from the dimensions in `d`.
+"""
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
-from rlens_tvm.models.program import Routine, View
+from rlens_tvm.models import sizes, terms
+from rlens_tvm.models.meanings import Shape
+from rlens_tvm.models.program import Routine
+from rlens_tvm.models.sizes import Extent, bounds, product
+from rlens_tvm.models.terms import C_TYPES, Formula, Literal, Lookup, Term, views_in
+from rlens_tvm.models.views import View, runs
 
 MAX_OPERANDS = 7
-_ENOUGH_TO_SHARE = 8  # turns of a loop
+_JOINS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 
 
-class Formula(NamedTuple):
-    """An element-wise result that has not been written anywhere yet."""
-
-    op: str
-    operands: tuple["Term", ...]
+def _list(*values: Extent) -> str:
+    return ", ".join(map(sizes.text, values))
 
 
-Term = Formula | View | float
-
-
-def views_in(term: Term) -> Iterator[View]:
-    if isinstance(term, View):
-        yield term
-    elif isinstance(term, Formula):
-        for operand in term.operands:
-            yield from views_in(operand)
-
-
-def write(term: Term, out: View) -> Routine:
-    """One loop nest in the output's order, with every operand broadcast to its shape."""
-    tensors = [*views_in(term), out]
-    forms = [view.form.expand(out.form.shape) for view in tensors]
-    loops: list[tuple[int, list[int]]] = []  # the extent, and each tensor's stride
-    for axis in (axis for axis in out.order if out.form.shape[axis] > 1):
-        extent, strides = out.form.shape[axis], [form.stride(axis) for form in forms]
-        if loops and loops[-1][1] == [stride * extent for stride in strides]:
-            extent *= loops.pop()[0]
-        loops.append((extent, strides))
-    loops = loops or [(1, [0] * len(forms))]
-    shared = next((n for n, loop in enumerate(loops) if loop[0] >= _ENOUGH_TO_SHARE), 0)
-    elements = iter(
-        f"t{t}[{' + '.join(f'i{n} * {strides[t]}' for n, (_, strides) in enumerate(loops))}]"
+def _nest(
+    tensors: Sequence[View], shape: Shape, order: Sequence[int], shares: bool
+) -> tuple[str, list[tuple[str, str]]]:
+    """Loops over `shape`, and where each tensor is read, once it is broadcast to that."""
+    strides = [view.broadcast(shape).permute(order).strides for view in tensors]
+    loops = runs([shape[axis] for axis in order], strides) or [(1, [0] * len(tensors))]
+    ranges = enumerate(bounds(length) for length, _ in loops)
+    shared = next((n for n, (low, high) in ranges if low >= 8 or high >= 32), 0)
+    heads = (
+        f"{'SHARE' if shares and n == shared else 'EACH'}(i{n}, {_list(length)})"
+        for n, (length, _) in enumerate(loops)
+    )
+    places = [
+        (f"t{t}", " + ".join(f"i{n} * {_list(steps[t])}" for n, (_, steps) in enumerate(loops)))
         for t in range(len(tensors))
-    )
-
-    def text(term: Term) -> str:
-        if isinstance(term, Formula):
-            return f"op_{term.op}({', '.join(map(text, term.operands))})"
-        return next(elements) if isinstance(term, View) else _literal(term)
-
-    value = text(term)
-    nest = (
-        f"{'SHARE' if n == shared else 'EACH'}(i{n}, {loop[0]})" for n, loop in enumerate(loops)
-    )
-    return Routine(f"{' '.join(nest)} {next(elements)} = {value};", tensors)
+    ]
+    return " ".join(heads), places
 
 
-def _literal(value: float) -> str:
-    bits = int(torch.tensor(value, dtype=torch.float32).view(torch.int32)) & 0xFFFFFFFF
-    return f"from_bits({bits:#x}u)"
+def write(term: Term, out: View, complaint: str = "") -> Routine:
+    tensors = [*views_in(term), out]
+    loops, places = _nest(tensors, out.shape, out.order, True)
+    value, to = terms.text(term, found := iter(places)), terms.text(out, found)
+    is_copy = isinstance(term, View | Literal)
+    name = "copy" if is_copy else "gather" if isinstance(term, Lookup) else "element-wise"
+    return Routine(name, f"{loops} {to} = {value};", tensors, product(out.shape), complaint)
+
+
+def scatter(updates: Term, to: Lookup, kind: str | None) -> Routine:
+    """On one thread, because several updates may meet in one place."""
+    tensors = [*views_in(updates), *views_in(to)]
+    loops, places = _nest(tensors, to.base.shape, range(len(to.base.shape)), False)
+    value, place = terms.text(updates, found := iter(places)), terms.text(to, found)
+    value = f"{_join(kind, to.dtype)}({place}, {value})" if kind else value
+    return Routine("scatter", f"if (!thread) {loops} {place} = {value};", tensors, 0)
+
+
+def _join(op: str, dtype: torch.dtype) -> str:
+    op = "logical_or" if (op, dtype) == ("add", torch.bool) else op
+    return f"{'op' if dtype.is_floating_point else 'int'}_{op}"
+
+
+def count(out: View) -> Routine:
+    return Routine("count", f"SHARE(i, {_list(*out.shape)}) t0[i] = i;", [out], out.shape[0])
+
+
+def numbers(entries: Sequence[Extent], out: View) -> Routine:
+    stores = " ".join(f"t0[{n}] = {_list(entry)};" for n, entry in enumerate(entries))
+    return Routine("sizes", f"if (!thread) {{ {stores} }}", [out], 0)
+
+
+def _call(
+    name: str, tensors: Sequence[View], *settings: str, work: Extent | None = None
+) -> Routine:
+    words = *(f"t{n}" for n in range(len(tensors))), *settings, "thread, threads"
+    work = product(tensors[0].shape) if work is None else work
+    return Routine(name.replace("_", " "), f"{name}({', '.join(words)});", tensors, work)
 
 
 def pool(source: View, out: View, attrs: dict[str, Any]) -> Routine:
     """Both are NCHW in shape and channels-last in memory."""
-    window, (images, channels, *sizes) = attrs["window"], source.form.shape
-    fields = sizes, attrs["out"], attrs["size"], window.stride, window.dilation
+    window, (images, channels, *lengths) = attrs["window"], source.shape
+    fields = lengths, attrs["out"], attrs["size"], window.stride, window.dilation
     axes = zip(*fields, window.before, window.after, strict=True)
-    down, across = (f"(axis){{{', '.join(map(str, axis))}}}" for axis in axes)
-    kind = f"POOL_{attrs['kind'].upper()}, {int(attrs['counts_padding'])}"
-    call = f"pool(t0, t1, {images}, {channels}, {down}, {across}, {kind}, thread, threads);"
-    return Routine(call, [source, out])
+    down, across = (f"(axis){{{_list(*axis)}}}" for axis in axes)
+    kind = f"{attrs['kind'].upper()}, {int(attrs['counts_padding'])}"
+    return _call("pool", [source, out], _list(images, channels), down, across, kind)
 
 
-def reduce(source: View, out: View, kind: str, sizes: tuple[int, int, int]) -> Routine:
-    """`sizes` are what lies outside the reduced axes in memory, those, and what lies inside."""
-    call = f"reduce(t0, t1, {', '.join(map(str, sizes))}, {int(kind == 'max')}, thread, threads);"
-    return Routine(call, [source, out])
+def reduce(source: View, out: View, kind: str, lengths: Shape, running: bool = False) -> Routine:
+    """`lengths` are what lies outside the reduced axes in memory, those, and what lies inside.
+
+    A `running` one writes every partial result.
+    """
+    dtype, (outer, steps, inner) = source.dtype, map(_list, lengths)
+    if dtype.is_floating_point and kind != "prod" and not running:
+        return _call("reduce", [source, out], _list(*lengths), kind.upper())
+    at = f"(o * {steps} + r) * {inner} + i"
+    first = f"t0[o * {steps} * {inner} + i]" if kind in ("max", "min") else int(kind == "prod")
+    step = f"total = {_join(_JOINS[kind], dtype)}(total, t0[{at}]);"
+    body = (
+        f"SHARE(o, {outer}) EACH(i, {inner}) {{ {C_TYPES[dtype]} total = {steps} ? {first} : "
+        f"{int(kind == 'prod')}; EACH(r, {steps}) {{ {step} {f't1[{at}] = total;' * running} }} "
+        f"{f't1[o * {inner} + i] = total;' * (not running)} }}"
+    )
+    return Routine("scan" if running else "reduce", body, [source, out], product(lengths))
 
 
-def layer_norm(source: View, scale: View, shift: View, out: View, epsilon: float) -> Routine:
-    *rows, length = source.form.shape
-    row = f"t0 + i * {length}, t1, t2, t3 + i * {length}, {length}, {_literal(epsilon)}"
-    return Routine(f"SHARE(i, {math.prod(rows)}) layer_norm({row});", [source, scale, shift, out])
+def value_range(source: View, out: View) -> Routine:
+    return _call("value_range", [source, out], _list(product(source.shape)), work=0)
+
+
+def rows(name: str, tensors: Sequence[View], *settings: Extent | float) -> Routine:
+    """A function of native/model/operators.h, over the first tensor's last axis."""
+    *lead, length = tensors[0].shape
+    more = (
+        terms.text(Literal(s, torch.float32), iter(())) if isinstance(s, float) else _list(s)
+        for s in settings
+    )
+    return _call(name, tensors, _list(product(lead), length), *more)
+
+
+def matmul(a: View, b: View, out: View, batch: Extent, m: Extent, n: Extent, k: Extent) -> Routine:
+    return _call("plain_matmul", [a, b, out], _list(batch, m, n, k), work=batch * m * n * k)
+
+
+def is_too_wide(term: Term) -> bool:
+    return len(list(views_in(term))) > MAX_OPERANDS or _depth(term) > 24
+
+
+def _depth(term: Term) -> int:
+    return 1 + max(map(_depth, term.operands)) if isinstance(term, Formula) else 0
 
 
 def definition(name: str, routine: Routine) -> str:
-    names = [f"t{number}" for number in range(len(routine.tensors))]
-    parameters = ", ".join(f"float *restrict {name}" for name in names)
-    arguments = ", ".join(f"t[{number}]" for number in range(len(names)))
+    types = [C_TYPES[view.dtype] for view in routine.tensors]
+    parameters = ", ".join(f"{kind} *restrict t{n}" for n, kind in enumerate(types))
+    arguments = ", ".join(f"t[{n}]" for n in range(len(types)))
     return (
-        f"INLINE void {name}_body({parameters}, long thread, long threads) {{ {routine.body} }}\n"
-        f"ENTRY({name}) {{ {name}_body({arguments}, thread, threads); }}\n"
+        f"INLINE void {name}_body({parameters}, STEP_PARAMETERS) {{ {routine.body} }}\n"
+        f"ENTRY({name}) {{ {name}_body({arguments}, STEP_ARGUMENTS); }}\n"
     )

@@ -21,11 +21,13 @@ from rlens_tvm.models.graph import Graph
 from rlens_tvm.models.loaded import LoadedModel
 from rlens_tvm.models.partition import Loader, Untraceable, partition
 from rlens_tvm.models.planning import plan
+from rlens_tvm.models.symbolic import Symbolic
 from rlens_tvm.models.torch_nodes import changes_expanded_memory, idle_dropouts_as_aliases
 from rlens_tvm.support.errors import InputError, quote, suggest
 from rlens_tvm.tuning.budgets import FEWEST_SECONDS
 from rlens_tvm.tuning.options import ModelOptions, Options
 
+MOST_SHAPES = 8  # that stay compiled, of a graph that is compiled for each one
 _OPTIONS = {"budget": 0, "db": None, "threads": 1, "winograd": True, "freeze": False}
 # Whether each of torch's modes tunes every layer. The rest of their meaning is about CUDA graphs.
 _MODES = dict.fromkeys(("default", "reduce-overhead"), False)
@@ -56,12 +58,11 @@ def backend(
         return module
     changed: list[int] = []
 
-    def compile_functional(graph: fx.GraphModule, _: Any) -> Callable[..., Any]:
+    def compile_functional(graph: fx.GraphModule, fakes: Any) -> Callable[..., Any]:
         inputs = TracingContext.get().fw_metadata.input_info  # type: ignore[union-attr]
         changed.extend(n for n, use in enumerate(inputs) if use.mutates_data)
-        return _Specialising(
-            graph, partial(_load, settings, _MODES[mode]), settings.freeze, changed
-        )
+        load = partial(_load, settings, _MODES[mode])
+        return _Specialising(graph, Symbolic.of(graph, fakes), load, settings.freeze, changed)
 
     compilers = {"fw_compiler": _as_it_is, "inference_compiler": compile_functional}
     trace = aot_autograd(**compilers, keep_inference_input_mutations=False)
@@ -107,31 +108,43 @@ def _overlap(arguments: Sequence[Any], changed: Sequence[int]) -> bool:
 
 
 class _Specialising:
-    """Runs a functional graph, and compiles it for each new set of shapes and frozen weights."""
+    """Runs a functional graph, and compiles it for each new set of sizes and frozen weights."""
 
     _boxed_call = True  # AOTAutograd then passes the arguments as one list
 
     def __init__(
-        self, graph: fx.GraphModule, load: Loader, freeze: bool, changed: Sequence[int]
+        self,
+        graph: fx.GraphModule,
+        symbolic: Symbolic | None,
+        load: Loader,
+        freeze: bool,
+        changed: Sequence[int],
     ) -> None:
-        self._graph, self._load, self._freeze, self._changed = graph, load, freeze, set(changed)
-        # With the frozen weights themselves, so that no other tensor comes to have their address.
-        self._built: dict[Any, tuple[Callable[..., Any], dict[int, tuple[Tensor, int]]]] = {}
+        self._graph, self._symbolic, self._load = graph, symbolic, load
+        self._freeze, self._changed = freeze, set(changed)
+        # By their addresses, as one graph serves every module of a class. The frozen weights are
+        # kept, so that no other tensor comes to have one of those.
+        self._built: dict[Any, tuple[dict[int, tuple[Tensor, int]], dict[Any, Any]]] = {}
 
     def __call__(self, arguments: list[Any]) -> Any:
         frozen = [n for n, a in enumerate(arguments) if self._freeze and self._may_freeze(n, a)]
-        forms = ((a.shape, _strides(a)) if isinstance(a, Tensor) else a for a in arguments)
-        # One graph serves every module of a class, so it may meet several sets of weights.
-        key = *forms, *(arguments[n].data_ptr() for n in frozen)
-        if key not in self._built:
-            weights = {n: (arguments[n].detach(), _version(arguments[n])) for n in frozen}
-            self._built[key] = self._compile(arguments, frozen), weights
-        run, weights = self._built[key]
+        if (key := tuple(arguments[n].data_ptr() for n in frozen)) not in self._built:
+            self._built[key] = (
+                {n: (arguments[n].detach(), _version(arguments[n])) for n in frozen},
+                {},
+            )
+        weights, by_sizes = self._built[key]
         # The promise was broken where torch can see it, so those weights are read from now on.
         if stale := {n for n, (_, was) in weights.items() if _version(arguments[n]) != was}:
             self._changed |= stale
             self._built.clear()
             return self(arguments)
+        dims = self._symbolic.dims_for(arguments) if self._symbolic else {}
+        forms = ((a.shape, _strides(a)) if isinstance(a, Tensor) else a for a in arguments)
+        form = tuple(dims.values() or forms)
+        by_sizes[form] = run = by_sizes.pop(form, None) or self._compile(arguments, frozen, dims)
+        for old in list(by_sizes)[: -1 if dims else -MOST_SHAPES]:
+            del by_sizes[old]
         return run(*arguments)
 
     def _may_freeze(self, number: int, value: Any) -> bool:
@@ -141,10 +154,13 @@ class _Specialising:
         )
         return is_own and number not in self._changed and value.layout == torch.strided
 
-    def _compile(self, arguments: Sequence[Any], frozen: Sequence[int]) -> Callable[..., Any]:
+    def _compile(
+        self, arguments: Sequence[Any], frozen: Sequence[int], dims: Any
+    ) -> Callable[..., Any]:
+        graph = self._symbolic.module if self._symbolic and dims else self._graph
         try:
             with torch.no_grad():
-                return partition(self._graph, arguments, frozen, self._load).forward
+                return partition(graph, arguments, frozen, self._load, dims).forward
         except Untraceable as error:
             _log.warning("leaving a graph to torch: %s", error)
             return self._graph

@@ -4,19 +4,25 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, reduce
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._decomp import get_decompositions
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from rlens_tvm.models import sizes
 from rlens_tvm.models.aten import TRANSLATORS
 from rlens_tvm.models.graph import Node, constant
+from rlens_tvm.models.refusals import Refusal, Unsupported
+from rlens_tvm.models.sizes import Extent
 from rlens_tvm.models.translating import Call, translate
-from rlens_tvm.support.errors import InputError, quote
+from rlens_tvm.support.errors import quote
 
+Symbols = Mapping[str, Extent]  # our size for each of torch's symbols
 _OF_SHAPE_ALONE = ("full_like", "empty_like", "sym_size", "sym_numel")
+_RESIZES = "nearest1d", "nearest2d", "nearest3d", "linear1d", "bilinear2d", "trilinear3d"
 _DROPOUTS = (
     *(torch.nn.functional.dropout, torch.dropout),
     *(torch.ops.aten.dropout, torch.ops.aten.dropout.default),
@@ -27,6 +33,9 @@ _DROPOUTS = (
 def decompositions() -> Mapping[Any, Callable[..., Any]]:
     """torch's own ways to write its other operators in the core ones."""
     table = torch.export.default_decompositions().materialize()
+    # torch's own definitions of these are sums of a few indexed values.
+    resizes = (getattr(torch.ops.aten, f"upsample_{kind}") for kind in _RESIZES)
+    table |= get_decompositions(list(resizes))
     return {**table, torch.ops.aten._safe_softmax.default: _safe_softmax}
 
 
@@ -58,39 +67,82 @@ def _safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tens
     return torch.where(x.amax(dim, keepdim=True) == -math.inf, 0.0, x.softmax(dim, dtype))
 
 
-def import_node(node: fx.Node, nodes: Mapping[fx.Node, Any]) -> Any:
-    """Our node for torch's; for one with several results, those that are used, by position.
+def size_of(value: Any, symbols: Symbols) -> Any:
+    """Our form of one of torch's sizes, or of an expression in its symbols."""
+    if isinstance(value, torch.SymInt):
+        value = value.node.expr
+    if isinstance(value, int) or value.is_Integer:
+        return int(value)
+    if value.is_Symbol and value.name in symbols:
+        return symbols[value.name]
+    if not (join := _ARITHMETIC.get(type(value).__name__)):
+        raise Unsupported(f"its size {value} depends on the model's values")
+    return reduce(join, (size_of(part, symbols) for part in value.args))
 
-    `nodes` has the same for its operands, or plain numbers. Raises InputError to refuse it.
-    """
-    target, sources = node.target, {source: nodes[source] for source in node.all_input_nodes}
-    if target is operator.getitem:
-        return next(iter(sources.values()))[node.args[1]]
-    name = getattr(target, "__name__", str(target))
+
+_ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
+    **{"Add": operator.add, "Mul": operator.mul, "Max": sizes.most, "Min": sizes.least},
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
+    **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
+    "Pow": lambda base, exponent: sizes.product([base] * exponent),
+}
+
+
+def describe(node: fx.Node) -> tuple[str, str]:
+    """How a refusal names it, and its operator."""
+    name = getattr(node.target, "__name__", str(node.target))
     shown = [str(a) for a in node.args if not isinstance(a, fx.Node)]
     shown += [f"{k}={v}" for k, v in node.kwargs.items()]
-    what = f"node {quote(node.name)} ({quote(' '.join([name, *shown]))})"
-    operands = [source for source in sources.values() if isinstance(source, Node)]
+    return f"node {quote(node.name)} ({quote(' '.join([name, *shown]))})", name.partition(".")[0]
+
+
+def translator_of(node: fx.Node) -> Any:
+    known = TRANSLATORS if getattr(node.target, "namespace", "") == "aten" else {}
+    name = getattr(node.target, "__name__", "")
+    return known.get(name) or known.get(name.partition(".")[0])
+
+
+def import_node(node: fx.Node, nodes: Mapping[fx.Node, Any], symbols: Symbols | None = None) -> Any:
+    """Our node for torch's; for one with several results, those that are used, by position.
+
+    `nodes` has the same for its operands, or plain numbers. With `symbols`, sizes are those that
+    torch traced, and otherwise the operands' own.
+    """
+    try:
+        if symbols and isinstance(node.meta.get("val"), torch.SymInt):
+            return size_of(node.meta["val"], symbols)
+        return _import(node, {source: nodes[source] for source in node.all_input_nodes}, symbols)
+    except Unsupported as error:
+        raise Refusal(*describe(node), str(error)) from None
+
+
+def _import(node: fx.Node, sources: Mapping[fx.Node, Any], symbols: Symbols | None) -> Any:
+    if (target := node.target) is operator.getitem:
+        return next(iter(sources.values()))[node.args[1]]
+    operands, name = [x for x in sources.values() if isinstance(x, Node)], describe(node)[1]
+    is_sized = sizes.varies([x.shape if isinstance(x, Node) else x for x in sources.values()])
+    is_sized = is_sized or any(x.op == "sizes" for x in operands)
     if not isinstance(target, torch._ops.OpOverload) or name.startswith("as_strided"):
-        if operands:
-            raise InputError(f"cannot import {what}: there is no kernel for it")
+        if operands or is_sized:
+            raise Unsupported
         return _run(node, sources, {})  # arithmetic on sizes
-    if target in decompositions() and (parts := _decomposed(node, sources)):
+    if not is_sized and target in decompositions() and (parts := _decomposed(node, sources)):
         return _import_parts(node, parts, operands)
     if torch.Tag.nondeterministic_seeded in target.tags:
-        raise InputError(f"cannot import {what}: it draws random numbers; call eval() first")
+        raise Unsupported("it draws random numbers; call eval() first")
 
     def reference(probe: Mapping[Node, Tensor]) -> dict[int, Any]:
         value = _run(node, sources, probe)
+        if name.startswith("empty"):
+            value.zero_()
         return {n: value[n] for n in _used(node)} if _used(node) else {0: value}
 
     found: Mapping[int, Any]
-    if name.startswith(_OF_SHAPE_ALONE) or all(operand.is_constant for operand in operands):
+    if not is_sized and (name in _OF_SHAPE_ALONE or all(x.is_constant for x in operands)):
         found = {n: constant(v) if isinstance(v, Tensor) else v for n, v in reference({}).items()}
     else:
-        known = TRANSLATORS if target.namespace == "aten" else {}
-        translator = known.get(name) or known.get(name.partition(".")[0])
-        found = translate(what, translator, _call(node, sources, operands), reference)
+        call = _call(node, sources, operands, symbols if is_sized else None)
+        found = translate(translator_of(node), call, reference)
     return found if _used(node) else found[0]
 
 
@@ -102,7 +154,7 @@ def _used(node: fx.Node) -> list[Any]:
 def _run(node: fx.Node, sources: Mapping[fx.Node, Any], probe: Mapping[Node, Tensor]) -> Any:
     def value_of(source: fx.Node) -> Any:
         given = sources[source]
-        return probe.get(given, given.value) if isinstance(given, Node) else given
+        return probe.get(given, given.value) if isinstance(given, Node) else sizes.at(given, {})
 
     arguments, keywords = fx.map_arg((node.args, node.kwargs), value_of)
     # Our values need not have the strides that would let torch view them in another shape.
@@ -110,12 +162,18 @@ def _run(node: fx.Node, sources: Mapping[fx.Node, Any], probe: Mapping[Node, Ten
     return target(*arguments, **keywords)
 
 
-def _call(node: fx.Node, sources: Mapping[fx.Node, Any], operands: list[Node]) -> Call:
+def _call(
+    node: fx.Node, sources: Mapping[fx.Node, Any], operands: list[Node], symbols: Symbols | None
+) -> Call:
     schema = node.target._schema.arguments  # type: ignore[union-attr]
     (first, *rest), keywords = fx.map_arg((node.args, node.kwargs), sources.__getitem__)
     named = {argument.name: value for argument, value in zip(schema[1:], rest, strict=False)}
     defaults = {a.name: a.default_value for a in schema if a.has_default_value()}
-    return Call(operands, [first], named | keywords, defaults)
+    if symbols:
+        traced = node.meta["val"]
+        result = traced[0] if isinstance(traced, tuple | list) else traced
+        defaults["result_shape"] = [size_of(size, symbols) for size in result.shape]
+    return Call(*describe(node), operands, [first], named | keywords, defaults)
 
 
 def _decomposed(node: fx.Node, sources: Mapping[fx.Node, Any]) -> fx.GraphModule | None:
@@ -128,7 +186,7 @@ def _decomposed(node: fx.Node, sources: Mapping[fx.Node, Any]) -> fx.GraphModule
 
     trace = make_fx(torch.func.functionalize(alone), decompositions(), tracing_mode="fake")
     try:
-        parts: fx.GraphModule = trace(*(torch.empty(x.shape, dtype=x.value.dtype) for x in tensors))
+        parts: fx.GraphModule = trace(*(torch.empty(x.value.shape, dtype=x.dtype) for x in tensors))
     except Exception:
         return None
     parts.graph.eliminate_dead_code()

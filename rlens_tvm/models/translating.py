@@ -6,39 +6,41 @@ As a second guard, the translation must agree with the node's own framework on s
 """
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from rlens_tvm.models.graph import Node, Unsupported, evaluate
-from rlens_tvm.models.probes import agrees, probes
-from rlens_tvm.support.errors import InputError
+from rlens_tvm.models.graph import Node, evaluate, unsupported_type
+from rlens_tvm.models.probes import VARIED, agrees, probes
+from rlens_tvm.models.refusals import TYING, Refusal, Unsupported
+from rlens_tvm.models.sizes import varies
 
-# Gives the node's first result, or a list of them all. It may ask for `result_shape`, the first's.
+# Gives the node's first result, or a list of them all. It may ask for `results`, the positions of
+# those that are used, and for the first one's `result_type` and `result_shape`. That shape is the
+# one at the example sizes, unless the call offers a better.
 Translator = Callable[..., Any]
 # From the values of the operands that vary, the framework's results by position.
 Reference = Callable[[Mapping[Node, Tensor]], Mapping[int, Tensor]]
 
 
 class Call(NamedTuple):
+    what: str  # names the node in a refusal
+    operator: str
     operands: Sequence[Node]  # every tensor among the arguments
     positional: Sequence[Any]
     named: Mapping[str, Any]
-    defaults: Mapping[str, Any]  # from the operator's schema
+    offered: Mapping[str, Any]  # the defaults of the operator's schema, and what else is known
 
 
-def translate(
-    what: str, translator: Translator | None, call: Call, reference: Reference
-) -> dict[int, Node]:
-    """The results that `reference` gives, by position. `what` names the node in a refusal."""
-    varying = [operand for operand in call.operands if not operand.is_constant]
+def translate(translator: Translator | None, call: Call, reference: Reference) -> dict[int, Node]:
+    """The results that `reference` gives, by position."""
     found: dict[int, Node] = {}
+    expected: Mapping[int, Tensor] = {}
     try:
-        if translator is None:
-            raise Unsupported("there is no kernel for it")
-        for probe in probes(varying):
-            expected = reference(probe)
+        for probe, expected in _answers(call, reference):
+            if translator is None:
+                raise Unsupported
             found = found or _results(translator, call, expected)
             pairs = zip(evaluate(list(found.values()), probe), found, strict=True)
             if not all(agrees(got, expected[position]) for got, position in pairs):
@@ -46,23 +48,55 @@ def translate(
     except Exception as error:  # torch and ONNX Runtime have no common base for theirs
         cause = str(error).strip().rpartition("\n")[2]
         reason = cause if isinstance(error, Unsupported) else f"it cannot be run ({cause:.200})"
-        raise InputError(f"cannot import {what}: {reason}") from None
+        if (
+            not found
+            and not isinstance(error, Unsupported)
+            and varies([x.shape for x in call.operands])
+        ):
+            shapes = " and ".join(str(list(x.shape)) for x in call.operands)
+            reason += f" on the shapes {shapes}; {TYING}"
+        refusal = Refusal(call.what, call.operator, reason if translator else None)
+        if not any(varies(x.shape) or x.op == "sizes" for x in call.operands):
+            refusal.stand_ins = {n: Node("input", x, tuple(x.shape)) for n, x in expected.items()}
+        raise refusal from None
     return found
+
+
+def _answers(
+    call: Call, reference: Reference
+) -> Iterator[tuple[dict[Node, Tensor], Mapping[int, Tensor]]]:
+    """For each probe that the framework accepts; it may not take an integer as an index."""
+    varying = [operand for operand in dict.fromkeys(call.operands) if not operand.is_known]
+    answered, errors = False, []
+    for turn, probe in enumerate(probes(varying)):
+        if answered and turn >= (VARIED if varying else 1):
+            return
+        try:
+            expected = reference(probe)
+        except Exception as error:
+            errors.append(error)
+            continue
+        answered = True
+        yield probe, expected
+    if not answered:
+        raise errors[0]
 
 
 def _results(translator: Translator, call: Call, expected: Mapping[int, Tensor]) -> dict[int, Node]:
     parameters = inspect.signature(translator).parameters
     for name, value in call.named.items():
-        if name not in parameters and (name not in call.defaults or value != call.defaults[name]):
+        if name not in parameters and (name not in call.offered or value != call.offered[name]):
             raise Unsupported(f"{name}={value} is not supported")
-    named = {**call.defaults, **call.named, "result_shape": tuple(expected[min(expected)].shape)}
+    first = expected[min(expected)]
+    known = {"results": list(expected), "result_shape": first.shape, "result_type": first.dtype}
+    named = {**known, **call.offered, **call.named}
     made = translator(*call.positional, **{k: v for k, v in named.items() if k in parameters})
     results = dict(enumerate(made if isinstance(made, list) else [made]))
     found = {}
     for position, want in expected.items():
         if not (node := results.get(position)):
             raise Unsupported(f"its result number {position + 1} is not supported")
-        if node.value.dtype != want.dtype:
-            raise Unsupported.of_type(want)
+        if node.dtype != want.dtype:
+            raise unsupported_type(want)
         found[position] = node
     return found

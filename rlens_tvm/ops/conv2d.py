@@ -1,12 +1,13 @@
 """Convolution of N images of C channels with K filters of R by S."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Self
 
 import numpy as np
 
 from rlens_tvm.ir.dtypes import Array
-from rlens_tvm.ir.spec import Pair, choice, pair
+from rlens_tvm.ir.spec import MAX_NUMBER, Pair, choice, pair
 from rlens_tvm.ir.tensor import Tensor
 from rlens_tvm.ops.weighted_sum import WeightedSum
 from rlens_tvm.ops.workload import Reader, key
@@ -30,6 +31,20 @@ class Conv2d(WeightedSum):
     groups: int = 1
     layout: str = key(choice({name: name for name in ("nchw", "nhwc")}), "nchw")
     trail: Pair = key(partial(pair, low=0), (0, 0))  # more padding, below and to the right only
+
+    @classmethod
+    def from_keys(cls, given: dict[str, str]) -> Self:
+        """`pad=same` keeps the size over the stride. An odd row or column goes at the end."""
+        if given.get("pad") != "same":
+            return super().from_keys(given | ({"pad": "0"} if given.get("pad") == "valid" else {}))
+        if "trail" in given:
+            raise InputError("pad=same sets trail itself")
+        w = super().from_keys(given | {"pad": str(MAX_NUMBER)})
+        axes = zip((w.H, w.W), w.stride, w.span, strict=True)
+        down, across = (
+            divmod(max(0, span - 1 - (size - 1) % step), 2) for size, step, span in axes
+        )
+        return replace(w, pad=(down[0], across[0]), trail=(down[1], across[1]))
 
     def __post_init__(self) -> None:
         for name, channels in (("C", self.C), ("K", self.K)):

@@ -1,5 +1,6 @@
 """The operators that a spec can name."""
 
+import re
 from dataclasses import fields
 
 from rlens_tvm.ir.spec import split_spec
@@ -10,9 +11,10 @@ from rlens_tvm.ops.softmax import Softmax
 from rlens_tvm.ops.workload import Operator
 
 OPERATORS: dict[str, type[Operator]] = {op.kind: op for op in (Matmul, Conv2d, Softmax, Attention)}
+_SHORT = re.compile(r"^\s*matmul\s*:" + "[x×]".join([r"\s*([0-9]+)\s*"] * 3) + "(?=,|$)", re.I)
 
 
 def parse_workload(text: str) -> Operator:
     keys = {kind: [field.name for field in fields(op)] for kind, op in OPERATORS.items()}
-    kind, given = split_spec(text, "workload", keys)
+    kind, given = split_spec(_SHORT.sub(r"matmul:M=\1,N=\2,K=\3", text), "workload", keys)
     return OPERATORS[kind].from_keys(given)

@@ -9,6 +9,7 @@ from typing import Any
 from rlens_tvm import _native
 from rlens_tvm.ir import cpu
 from rlens_tvm.ir.target import MAX_THREADS, Target
+from rlens_tvm.runtime import model
 from rlens_tvm.runtime.artifact import open_artifact
 from rlens_tvm.runtime.cuda import CudaKernel
 from rlens_tvm.runtime.function import LoadedFunction
@@ -20,10 +21,13 @@ def load(artifact: str | os.PathLike[str], *, threads: int | None = None) -> Any
     """Loads a tuned `Kernel`. It runs on as many threads as it was tuned for, or on `threads`.
 
     A tuned C function loads as a callable that takes its arrays and updates them in place.
+    The folder that `export` wrote loads as a model, on one thread or on `threads`.
     An artifact holds machine code: load only those that you trust.
     """
     if threads is not None and not 1 <= threads <= MAX_THREADS:
         raise InputError(f"threads must be from 1 to {MAX_THREADS}, not {threads}")
+    if Path(artifact, model.MANIFEST).is_file():
+        return model.Model(Path(artifact), threads or 1)
     with open_artifact(Path(artifact)) as (manifest, library):
         if reason := why_not_here(replace(manifest.target, features=manifest.features)):
             raise InputError(f"{quote(artifact)} {reason}")

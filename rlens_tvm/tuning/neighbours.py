@@ -7,23 +7,26 @@ from dataclasses import fields
 
 from rlens_tvm.ir.decisions import Schedule
 from rlens_tvm.ir.records import RunKey
+from rlens_tvm.ir.target import Target
 from rlens_tvm.ops.operators import parse_workload
 from rlens_tvm.ops.workload import Operator, Workload
 from rlens_tvm.support.errors import InputError
 from rlens_tvm.tuning.store import Store
 
 FARTHEST = 4.0  # doublings or halvings, over all the sizes together
+_OTHER_CPU = 2.0
 _EPILOGUE = "bias", "residual", "act", "out", "zero_a", "zero_out", "cold"  # they change little
 
 
 def nearby_winners(store: Store, key: RunKey, workload: Workload) -> Iterator[Schedule]:
-    """Those of other workloads on the same CPU and threads, the nearest first."""
+    """Those of other workloads or CPUs with the same vectors and threads, the nearest first."""
     if not isinstance(workload, Operator):
         return
     distances = {
         run: _distance(workload, other.workload)
+        + _OTHER_CPU * ((other.target, other.cpu) != (key.target, key.cpu))
         for run, other in store.keys(None, key.threads).items()
-        if (other.target, other.cpu) == (key.target, key.cpu)
+        if _vectors(other) == _vectors(key)
         and other.workload.startswith(f"{workload.kind}:")
         and not json.loads(other.options).get("schedule")
     }
@@ -31,6 +34,10 @@ def nearby_winners(store: Store, key: RunKey, workload: Workload) -> Iterator[Sc
         result = store.last_result(run) if 0 < distances[run] <= FARTHEST else None
         if result and result.measured and result.schedule:
             yield Schedule.from_canonical(result.schedule)
+
+
+def _vectors(key: RunKey) -> str:
+    return Target.from_fields(json.loads(key.target)).isa
 
 
 def _distance(workload: Operator, spec: str) -> float:

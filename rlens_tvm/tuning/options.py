@@ -3,6 +3,7 @@
 import inspect
 import math
 import os
+import re
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
@@ -10,14 +11,25 @@ from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic.fields import FieldInfo
+from pydantic_core import PydanticCustomError
 
+from rlens_tvm.ir.dtypes import BFLOAT16, FLOAT32
 from rlens_tvm.ir.spec import MAX_NUMBER
 from rlens_tvm.ir.target import MAX_THREADS
 from rlens_tvm.support.errors import InputError, quote
 
 T = TypeVar("T")
-_Seconds = Annotated[float, Field(gt=0, le=1e6, allow_inf_nan=False)]
-_Budget = Annotated[float, Field(ge=0, le=1e6, allow_inf_nan=False)]
+_UNITS = {"s": 1, "m": 60, "min": 60, "h": 3600}
+
+
+def in_seconds(given: Any) -> Any:
+    """A time may have a unit, as in 2m."""
+    found = isinstance(given, str) and re.fullmatch(r"(\d+\.?\d*) *([a-z]+)", given.strip().lower())
+    return float(found[1]) * _UNITS[found[2]] if found and found[2] in _UNITS else given
+
+
+_Seconds = Annotated[float, Field(gt=0, le=1e6, allow_inf_nan=False), BeforeValidator(in_seconds)]
+_Budget = Annotated[float, Field(ge=0, le=1e6, allow_inf_nan=False), BeforeValidator(in_seconds)]
 _Count = Annotated[int, Field(ge=1, le=MAX_NUMBER)]
 _OneOrMore = BeforeValidator(
     lambda given: [given] if isinstance(given, str | Path) else given or []
@@ -27,9 +39,17 @@ _Names = Annotated[list[str], _OneOrMore]
 # Which options each kind of command or function takes.
 DEVICE = "target tracker key threads seed timeout wait"
 SEARCH = f"{DEVICE} budget policy db winograd"
-TUNE = f"{SEARCH} trials schedule out arch require_gpu fast_math input output shape"
-EXPORT = f"{SEARCH} input output shape"
+MODEL = "input output shape dim precision"
+TUNE = f"{SEARCH} trials schedule out arch require_gpu fast_math {MODEL}"
+EXPORT = f"{SEARCH} {MODEL}"
 TRAIN = f"{DEVICE} n b e rtg dna exp_name epochs imitate one_target out db learn_from start survey"
+
+
+def _precision(given: Any) -> str:
+    meanings = {name: str(dtype) for dtype in (FLOAT32, BFLOAT16) for name in dtype.spellings}
+    if (name := str(given).strip().lower()) not in meanings:
+        raise PydanticCustomError("precision", "should be float32 or bfloat16")
+    return meanings[name]
 
 
 def option(default: Any, text: str, metavar: str | None = None, flags: str = "") -> Any:
@@ -51,7 +71,7 @@ class Options(BaseModel):
         "learned", "Who chooses hints: learned, stock, a baseline or a file.", "NAME"
     )
     schedule: str | None = option(None, "Keep to one schedule, such as gemm:mr=6,nv=4.", "SPEC")
-    out: Path = option("rlens-out", "The folder for artifacts.", "DIR")
+    out: Path = option("rlens-out", "The folder for artifacts.", "DIR", "-o --out")
     target: str = option("llvm", "llvm (the device's CPU), cuda, a profile, or a TVM target.", "T")
     tracker: str | None = option(None, "A TVM RPC tracker; one starts here if none.", "HOST:PORT")
     key: Annotated[list[Annotated[str, Field(pattern=r"^\S{1,200}$")]], _OneOrMore] = option(
@@ -73,6 +93,10 @@ class Options(BaseModel):
     input: _Names = option(None, "Start a model at this tensor.", "NAME")
     output: _Names = option(None, "End a model at this tensor.", "NAME")
     shape: _Names = option(None, "Fix the sizes of a model's input.", "NAME=1x3x8")
+    dim: _Names = option(None, "The range of a size that a model names.", "NAME=LO..HI")
+    precision: Annotated[str, BeforeValidator(_precision)] = option(
+        "float32", "Of a float32 model's products: float32 or bfloat16.", "TYPE"
+    )
 
     @classmethod
     def checked(cls, **given: Any) -> Self:
@@ -108,6 +132,14 @@ class ExportOptions(Options):
         None, "For the whole model; 120. With 0, only the store is used.", "SECONDS"
     )
     db: Path | None = option(None, "The trial store; rlens-out/trials.db by default.", "FILE")
+    target: _Names = option(  # type: ignore[assignment]
+        None, "The CPU, as for tune; repeat it for a library that picks the best.", "T"
+    )
+
+    def split(self) -> tuple[Self, list[str]]:
+        """These options with one target, as everything else takes them, and all the targets."""
+        targets = list(dict.fromkeys(self.target or ["llvm"]))
+        return self.model_copy(update={"target": targets[0]}), targets
 
 
 class DoctorOptions(Options):

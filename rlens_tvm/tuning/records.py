@@ -61,42 +61,51 @@ def resume(
     return Resumed(run, trials, next(filter(None, winners), None))
 
 
-def best_known(builder: Builder, workload: Workload, target: Target, options: Options) -> Choice:
-    """The measured record for that CPU with the largest gain, or else the default schedule.
+def best_known(
+    builder: Builder, workload: Workload, target: Target, options: Options, varying: bool = False
+) -> Choice:
+    """The measured record for that CPU with the largest gain, or else a first guess.
 
-    Times from different runs do not compare, but gains over the same default do.
+    Times from different runs do not compare, but gains over the same default do. The guess is the
+    winner on another CPU with the same vectors, or else the default schedule.
     """
+    every = catalog.templates(workload, target, options.threads, winograd=options.winograd)
+    space = [template for template in every if template.can_vary or not varying]
+    families = {template.family for template in space}
     if options.store.is_file():
         with closing(Store(options.store, read_only=True)) as store:
             for choice in _records(store, builder, workload, target, options.threads):
-                family = catalog.FAMILIES[choice.candidate.schedule.family]
-                if options.winograd or not family.rounds_more:
+                if choice.candidate.schedule.family in families:
                     return choice
-    space = catalog.templates(workload, target, options.threads, winograd=options.winograd)
     return Choice(target, Candidate(Ranking(space, options.threads, 0).default), False)
 
 
 def _records(
     store: Store, builder: Builder, workload: Workload, target: Target, threads: int
 ) -> Iterator[Choice]:
-    """The best first, and those of today's code before older ones."""
+    """The best first, those of today's code before older ones, and other CPUs' last."""
     today, keys = (
         (builder.version(target), catalog.revision(target.kind)),
         store.keys(str(workload), threads),
     )
     found = [(run, last) for run in keys if (last := store.last_result(run)) and last.measured]
+    borrowed = []
     for run, result in sorted(
         found, key=lambda pair: (_compilers(keys[pair[0]]) != today, -_gain(pair[1]))
     ):
         theirs = Target.from_fields(json.loads(keys[run].target))  # it knows the device's caches
         candidates = CandidateBuilder(builder, workload, theirs)
-        if theirs.to_json() != target.to_json() or not (schedule := _schedule(result, candidates)):
+        if theirs.isa != target.isa or not (schedule := _schedule(result, candidates)):
+            continue
+        if theirs.to_json() != target.to_json():
+            borrowed.append(Choice(target, Candidate(schedule), False))
             continue
         hints = Hints.from_json(result.hints or {})
         if hints and _compilers(keys[run]) != today:
             own = (t for t in store.trials(run) if (t.schedule, t.hints) == (schedule, hints))
             hints = hints if any(_is_unchanged(trial, candidates) for trial in own) else STOCK
         yield Choice(theirs, Candidate(schedule, hints), True)
+    yield from borrowed
 
 
 def _compilers(key: RunKey) -> tuple[str, str]:

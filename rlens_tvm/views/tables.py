@@ -90,8 +90,22 @@ def print_results(results: Sequence[Result]) -> None:
 def print_export(export: Export) -> None:
     lines = [export.header, export.library, export.cmake]
     if export.target["kind"] == "llvm":
-        sizes = export.weight_bytes / 1e6, export.scratch_bytes / 1e6, export.target["mcpu"]
-        lines.append("{:.1f} MB of weights and {:.1f} MB of scratch memory, for {}".format(*sizes))
+        sizes = export.weight_bytes / 1e6, export.scratch_bytes / 1e6
+        cpus = ", ".join(target["mcpu"] for target in export.targets)
+        lines.append(
+            "{:.1f} MB of weights and {:.1f} MB of scratch memory, for ".format(*sizes) + cpus
+        )
+    lines += [
+        f"{quote(name)} may be from {low} to {high}" for name, (low, high) in export.dims.items()
+    ]
+    if total := sum(row["seconds"] for row in export.profile):
+        lines.append(
+            f"one run here{', at typical sizes,' * bool(export.dims)} takes {cells.time(total)}:"
+        )
+        lines += [
+            f"  {row['seconds'] / total:4.0%} {row['count']:4} × {row['step']}"
+            for row in export.profile[:8]
+        ]
     if export.difference is not None:
         lines.append(
             f"on random inputs it differs from the model by at most {export.difference:.2g}"
@@ -108,11 +122,14 @@ def print_export(export: Export) -> None:
 
 
 def print_model_bench(row: dict[str, Any]) -> None:
-    (peer,) = row["peers"]
-    ours, theirs = cells.time(row["seconds"]), cells.time(peer["seconds"])
-    console_for_results().print(
-        f"{row['workload']}: {ours}, against {theirs} for {peer['name']}: "
+    ratios = (
+        f"  against {cells.time(peer['seconds'])} for {peer['name']}: "
         f"{cells.ratio(peer['ratio'], peer['interval'])}\n"
+        for peer in row["peers"]
+    )
+    sizes = "".join(f" {name}={size}" for name, size in row["dims"].items())
+    console_for_results().print(
+        f"{row['workload']}{sizes}: {cells.time(row['seconds'])}\n{''.join(ratios)}"
         f"  threads: {row['threads']}; untuned layers: {row['untuned']}; "
         f"scratch: {row['scratch_bytes'] / 1e6:.1f} MB; "
         f"largest difference: {row['difference']:.2g}",

@@ -85,10 +85,10 @@ class CpuBackend(Backend):
     def version(self, tools: Tools) -> str:
         return tools.llc.llvm_version
 
-    def generate(self, template: Any, packer_on: Target | None) -> Generated:
+    def generate(self, template: Any, packer_on: Target | None, varying: bool) -> Generated:
         from rlens_tvm.backends.cpu.lowering import generate
 
-        return generate(template, packer_on)
+        return generate(template, packer_on, varying)
 
     def optimize(self, generated: Generated, target: Target, tools: Tools) -> str:
         return tools.llc.optimize(_without_addresses(generated.ir), target, generated.exports)

@@ -11,11 +11,12 @@ from tvm import tirx
 from rlens_tvm.backends.statements import Index, Pointer, Statements, pointer_type
 from rlens_tvm.ir.dtypes import BFLOAT16, FLOAT32, INT32, DType
 from rlens_tvm.ir.target import Target
-from rlens_tvm.ir.tensor import Tensor
+from rlens_tvm.ir.tensor import MAX_TENSORS, MOST_SIZES, Tensor
 
 __all__ = ["Arguments", "Cell", "Code", "Index", "Pointer", "Vector"]
 
 Vector = Any  # a vector expression of float32, or of int32
+_SIZES = MAX_TENSORS + 1  # as in native/model/step.h
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Arguments:
     thread: Index
     threads: Index
     named: Mapping[str, Pointer]
+    # In a varying kernel, these replace the workload's: a product's M, or attention's B, T and S.
+    sizes: Sequence[Index] = ()
 
     @property
     def bias(self) -> Pointer | None:
@@ -80,7 +83,9 @@ class Code(Statements):
     # Functions
 
     @contextmanager
-    def entry(self, name: str, tensors: Sequence[Tensor], packed: DType) -> Iterator[Arguments]:
+    def entry(
+        self, name: str, tensors: Sequence[Tensor], packed: DType, varying: bool = False
+    ) -> Iterator[Arguments]:
         """Defines `pack` or `run`. `packed` is the element type of the packed weights."""
         kinds = [DType.UINT64, packed, FLOAT32, None, None]
         with self._function(name, kinds) as (table, packed_weights, scratch, thread, threads):
@@ -90,7 +95,12 @@ class Code(Statements):
                 address = tirx.reinterpret(pointer_type(tensor.dtype.storage), table.buffer[number])
                 pointers.append(self._declare(self.let(address), tensor.dtype))
             named = {t.name: pointer for t, pointer in zip(tensors, pointers, strict=True)}
-            yield Arguments(pointers, packed_weights, thread, threads, named)
+            sizes = []
+            if varying:
+                address = tirx.reinterpret(pointer_type("int64"), table.buffer[_SIZES])
+                values = self._declare(self.let(address), DType.INT64).buffer
+                sizes = [self.let(values[number]) for number in range(MOST_SIZES)]
+            yield Arguments(pointers, packed_weights, thread, threads, named, sizes)
 
     def call(self, name: str, body: Callable[..., None], *arguments: Any, work: float = 0) -> None:
         """Calls `body` as a function of its own, written on the first call under that name.
@@ -128,19 +138,28 @@ class Code(Statements):
     # Control flow
 
     @contextmanager
-    def share(self, tasks: int, arguments: Arguments) -> Iterator[Index]:
+    def share(self, tasks: Index, arguments: Arguments) -> Iterator[Index]:
         """Loops over this thread's even share of `tasks`."""
         first = self.let(tirx.truncdiv(arguments.thread * self._index(tasks), arguments.threads))
         end = tirx.truncdiv((arguments.thread + 1) * self._index(tasks), arguments.threads)
         with self.loop(end - first) as task:
             yield self.let(first + task)
 
-    def tiles(self, total: int, step: int, extent: Index = None) -> Iterator[tuple[Index, int]]:
+    def tiles(self, total: Index, step: int, extent: Index = None) -> Iterator[tuple[Index, int]]:
         """Covers `total` in steps: yields (start, size) inside a loop, and again for the edge.
 
         Sizes are plain ints, so no tile tests a bound. With `extent`, covers only that much, which
-        must be a multiple of `step` or leave the same edge as `total`.
+        must be a multiple of `step` or leave the same edge as `total`. If `total` is not known
+        here, there is code for every edge.
         """
+        if not isinstance(total, int):
+            whole, rest = self.divide(total if extent is None else extent, step)
+            with self.loop(whole) as tile:
+                yield tile * step, step
+            for size in range(1, step):
+                with self.when(tirx.EQ(rest, self._index(size))):
+                    yield whole * step, size
+            return
         whole = total // step if extent is None else self.let(self.divide(extent, step)[0])
         if total >= step:
             with self.loop(whole) as tile:

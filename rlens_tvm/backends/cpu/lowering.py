@@ -14,12 +14,12 @@ from rlens_tvm.ir.target import Target
 _SOFT_CONVERSIONS = ("__extendhfsf2", "__truncsfhf2")
 
 
-def generate(template: CpuTemplate[Any], packer_on: Target | None) -> Generated:
+def generate(template: CpuTemplate[Any], packer_on: Target | None, varying: bool) -> Generated:
     workload, code, packed = template.workload, Code(template.target), template.packed
     with code.entry(PACK, workload.tensors, packed.dtype) as arguments:
         if packed.elements:
             template.pack(code, arguments)
-    with code.entry(RUN, workload.tensors, packed.dtype) as arguments:
+    with code.entry(RUN, workload.tensors, packed.dtype, varying) as arguments:
         if not packer_on:
             template.run(code, arguments)
     target = packer_on or template.target

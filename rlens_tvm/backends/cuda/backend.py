@@ -65,7 +65,7 @@ class CudaBackend(Backend):
     def version(self, tools: Tools) -> str:
         return nvrtc_version()
 
-    def generate(self, template: Any, packer_on: Target | None) -> Generated:
+    def generate(self, template: Any, packer_on: Target | None, varying: bool) -> Generated:
         from rlens_tvm.backends.cuda.lowering import generate
 
         return generate(template)

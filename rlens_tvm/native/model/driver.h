@@ -7,13 +7,21 @@
 #include "../pool.c"
 
 #include "../cpu.h"
+#include "step.h"
 
-enum { NOWHERE, WEIGHTS, ARENA, FIRST_PORT, PACKED = 8 };
+enum { NOWHERE, WEIGHTS, ARENA, FIRST_PORT };
 
+/* A step that touches fewer elements is not worth waking other threads for. */
+#define LITTLE_WORK 8192
+
+/* Each int but `space` is the number of one of the instance's values. */
 typedef struct {
   rlens_entry entry;
+  const char *name, *complaint;
+  int times, sizes, work;
   struct {
-    int64_t space, offset;
+    int64_t offset;
+    int space, shift, step;
   } places[PACKED + 1];
 } call;
 
@@ -21,6 +29,18 @@ typedef struct {
   uint32_t word, bits;
   const char *complaint;
 } requirement;
+
+/* The model's code for one target. They come best first. */
+typedef struct {
+  const requirement *requirements;
+  const call *calls;
+  int count;
+} variant;
+
+typedef struct {
+  long low, high;
+  const char *complaint;
+} dimension;
 
 #else
 
@@ -32,9 +52,12 @@ typedef struct {
   rlens_pool *pool;
   parallel_for borrowed;
   void *context;
-  const char *unfit;
+  const char *weights, *unfit;
+  const variant *code;
+  long values[VALUES]; /* the dimensions, the ports' shapes, and every other size that varies */
 } instance;
 
+#define COUNT(array) (long)(sizeof array / sizeof *array)
 #define EXPORTED __attribute__((visibility("default")))
 
 static void do_nothing(void *const *t, void *packed, void *scratch, int64_t n, int64_t count) {}
@@ -68,41 +91,71 @@ EXPORTED const char *API(set_threads)(instance *self, int threads, parallel_for 
 }
 
 /* Null when there is no memory. Otherwise `ports` gets its own arguments and results. */
-EXPORTED instance *API(create)(void **ports) {
+EXPORTED instance *API(create)(void **ports, const void *weights) {
   instance *self = calloc(1, sizeof *self);
   if (!self || !(self->memory = rlens_alloc(MEMORY_BYTES)) || !(self->pool = rlens_pool_create()) ||
       API(set_threads)(self, 1, NULL, NULL))
     return API(destroy)(self), NULL;
-  for (size_t i = 0; i < sizeof port_offsets / sizeof *port_offsets; i++)
-    ports[i] = self->memory + port_offsets[i];
+  self->weights = weights;
+  EACH(i, COUNT(port_offsets)) ports[i] = self->memory + port_offsets[i];
+  EACH(i, DIMS) self->values[i] = dimensions[i].high;
+  work_out(self->values);
   rlens_cpu_words words;
   rlens_read_cpu(words);
-  for (const requirement *r = requirements; r->complaint && !self->unfit; r++)
-    self->unfit = (words[r->word] & r->bits) == r->bits ? NULL : r->complaint;
+  EACH(i, COUNT(variants)) {
+    self->code = variants + i, self->unfit = NULL;
+    for (const requirement *r = self->code->requirements; r->complaint && !self->unfit; r++)
+      self->unfit = (words[r->word] & r->bits) == r->bits ? NULL : r->complaint;
+    if (!self->unfit)
+      break;
+  }
   return self;
 }
 
-/* Makes the calls from `first` up to `end`. Returns null, or what is wrong. */
+EXPORTED const long *API(values)(const instance *self) { return self ? self->values : NULL; }
+
+/* Returns null, or what is wrong. */
+EXPORTED const char *API(set_dim)(instance *self, int number, long size) {
+  if (!self || number < 0 || number >= DIMS)
+    return self ? "the model has no size of that name" : "out of memory";
+  if (size < dimensions[number].low || size > dimensions[number].high)
+    return dimensions[number].complaint;
+  self->values[number] = size;
+  work_out(self->values);
+  return NULL;
+}
+
+/* What a call computes; null after the last. */
+EXPORTED const char *API(step)(const instance *self, int number) {
+  return number < self->code->count ? self->code->calls[number].name : NULL;
+}
+
+static int fails(instance *self, void *const *ports, const call *c, long turn) {
+  int fault = 0;
+  long *v = self->values, threads = v[c->work] < LITTLE_WORK ? 1 : self->threads;
+  void *at[SLOTS] = {[SIZES] = v + c->sizes, [FAULT] = &fault};
+  EACH(i, PACKED + 1) {
+    __auto_type place = c->places + i;
+    char *own[] = {[WEIGHTS] = (char *)self->weights, [ARENA] = self->memory};
+    char *start = place->space < FIRST_PORT ? own[place->space] : ports[place->space - FIRST_PORT];
+    at[i] = start ? start + place->offset + v[place->shift] + turn * v[place->step] : NULL;
+  }
+  rlens_job job = {c->entry, at, at[PACKED], self->scratch, THREAD_BYTES, threads};
+  if (self->borrowed && threads > 1)
+    self->borrowed(self->context, threads, run_borrowed, &job);
+  else
+    rlens_pool_run(self->pool, &job);
+  return fault;
+}
+
+/* Makes the calls from `first` up to `end`, or to the last. Returns null, or what is wrong. */
 EXPORTED const char *API(run)(instance *self, void *const *ports, int first, int end) {
   if (!self || self->unfit)
     return self ? self->unfit : "out of memory";
-  for (size_t i = 0; i < sizeof port_offsets / sizeof *port_offsets; i++)
-    if (!ports[i])
-      return "an argument's buffer is null";
-  for (const call *c = calls + first; c < calls + end; c++) {
-    void *at[PACKED + 1];
-    for (int i = 0; i <= PACKED; i++) {
-      int64_t space = c->places[i].space;
-      char *own[] = {[WEIGHTS] = (char *)weights, [ARENA] = self->memory};
-      char *start = space < FIRST_PORT ? own[space] : ports[space - FIRST_PORT];
-      at[i] = start ? start + c->places[i].offset : NULL;
-    }
-    rlens_job job = {c->entry, at, at[PACKED], self->scratch, THREAD_BYTES, self->threads};
-    if (self->borrowed)
-      self->borrowed(self->context, self->threads, run_borrowed, &job);
-    else
-      rlens_pool_run(self->pool, &job);
-  }
+  EACH(i, COUNT(port_offsets)) if (!ports[i]) return "an argument's buffer is null";
+  const call *calls = self->code->calls;
+  for (const call *c = calls + first; c < calls + least(end, self->code->count); c++)
+    EACH(turn, self->values[c->times]) if (fails(self, ports, c, turn)) return c->complaint;
   return NULL;
 }
 

@@ -19,8 +19,9 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 
 from rlens_tvm.backends.blocking import ceil_div, combinations, even_block, imbalance, round_up
 from rlens_tvm.backends.cpu.templates import running, tile
-from rlens_tvm.backends.cpu.templates.moves import Block, clear, copy, pack_panel
+from rlens_tvm.backends.cpu.templates.moves import Block, clear
 from rlens_tvm.backends.cpu.templates.tile import Tile
+from rlens_tvm.backends.cpu.templates.turning import Fixed, Varying
 from rlens_tvm.backends.template import CpuTemplate, HotLoop, knob
 from rlens_tvm.ir.dtypes import INT32
 from rlens_tvm.ir.target import Target
@@ -45,7 +46,7 @@ class _Panel(NamedTuple):
 
 @dataclass(frozen=True)
 class Flash(CpuTemplate[Attention]):
-    family = "flash"
+    family, can_vary = "flash", True
 
     mr: int = knob(6, high=32)
     nv: int = knob(2, high=8)
@@ -97,25 +98,27 @@ class Flash(CpuTemplate[Attention]):
         return w.B * w.H * cycles * imbalance(w.B * w.H * ceil_div(w.T, self.nr), threads)
 
     def run(self, code: Code, arguments: Arguments) -> None:
-        w, nr, panels = self.workload, self.nr, ceil_div(self.workload.T, self.nr)
-        queries, results, scores = (Block(code.scratch(n * nr), nr) for n in (w.D, w.D, self.block))
+        w, nr, rows = self.workload, self.nr, round_up(self.block, code.lanes)
+        sides = (Varying if arguments.sizes else Fixed)(w, code, arguments, nr, self.block)
+        queries, results, scores = (Block(code.scratch(n * nr), nr) for n in (w.D, w.D, rows))
         panel = _Panel(queries, results, scores, *(code.scratch(nr) for _ in range(4)))
-        with code.share(w.B * w.H * panels, arguments) as task:
+        panels = code.cover(sides.T, nr)
+        with code.share(sides.B * w.H * panels, arguments) as task:
             head, number = code.divide(task, panels)
             if w.causal and panels > w.B * w.H:  # long and short by turns, to keep threads level
                 half, is_odd = code.divide(number, 2)
                 number = half + is_odd * (panels - 1 - 2 * half)
             first = code.let(number * nr)
-            for _, width in code.tiles(w.T, nr, code.minimum(nr, w.T - first)):
-                self._use_panel(code, arguments, panel, head, first, width)
+            for width in sides.widths(code.minimum(nr, sides.T - first)):
+                self._use_panel(code, sides, panel, head, first, width)
 
     def _use_panel(
-        self, code: Code, arguments: Arguments, panel: _Panel, head: Index, first: Index, width: int
+        self, code: Code, sides: Fixed, panel: _Panel, head: Index, first: Index, width: int
     ) -> None:
         w, kc, whole = self.workload, self.block, round_up(width, code.lanes)
-        q, k, v, *_, out = arguments.tensors
-        own, shared = (head * w.T + first) * w.D, code.divide(head, w.sharing)[0] * (w.S * w.D)
-        pack_panel(code, panel.queries, Block(q + own, 1, w.D), w.D, width)
+        (q, k, v, *_, out), T, S = sides.arguments.tensors, sides.T, sides.S
+        own, shared = (head * T + first) * w.D, code.divide(head, w.sharing)[0] * (S * w.D)
+        sides.read_queries(panel.queries, q + own, width)
         self._scale(code, panel.queries, whole, lambda _: code.constant(running.query_scale(w)))
         clear(code, panel.results, w.D, whole)
         for row, value in (
@@ -124,51 +127,43 @@ class Flash(CpuTemplate[Attention]):
             (panel.total, 0),
         ):
             clear(code, Block(row, 0), 1, whole, code.constant(value))
-        end = w.S
+        end = S
         if w.causal:
-            seen = code.maximum(first + width + w.S - w.T, 0)
-            end = code.minimum(code.divide(seen + self.mr - 1, self.mr)[0] * self.mr, w.S)
-        with code.loop(code.divide(end + kc - 1, kc)[0]) as block:
+            seen = code.maximum(first + width + S - T, 0)
+            end = code.minimum(code.cover(seen, self.mr) * self.mr, S)
+        with code.loop(code.cover(end, kc)) as block:
             key = block * kc
             keys, count = shared + key * w.D, code.minimum(kc, end - key)
             if w.mask:
-                mask = arguments.named["mask"] + (
-                    (code.divide(head, w.H)[0] * w.T + first) * w.S + key
+                mask = sides.arguments.named["mask"] + (
+                    (code.divide(head, w.H)[0] * T + first) * S + key
                 )
-                for _, rows in code.tiles(w.S, kc, code.minimum(kc, w.S - key)):
-                    pack_panel(code, panel.scores, Block(mask, 1, w.S), rows, width)
-            for i, height in code.tiles(w.S, self.mr, count):
-                blind = code.let(key + i - (first + w.S - w.T))  # the queries before this key's own
+                sides.read_mask(panel.scores, mask, code.minimum(kc, S - key), width)
+            for i, height in code.tiles(S, self.mr, count):
+                blind = code.let(key + i - (first + S - T))  # the queries before this key's own
                 strip = panel._replace(scores=panel.scores._replace(start=panel.scores.at(i)))
-                sides = strip, Block(k + keys + i * w.D, w.D), v + keys + i * w.D
+                operands = strip, Block(k + keys + i * w.D, w.D), v + keys + i * w.D
+                work = height * whole * (w.S // self.mr if height == self.mr else 1)
                 for masks in code.cases(code.all(w.causal, blind + height > 1)):
                     code.call(
                         f"tile_{height}x{whole}_{'diagonal' if masks else 'scores'}",
                         partial(self._score, code, height, whole),
-                        *sides,
+                        *operands,
                         blind if masks else None,
-                        work=0
-                        if masks
-                        else height * whole * (w.S // self.mr if height == self.mr else 1),
+                        work=0 if masks else work,
                     )
             code.call(f"weigh_{whole}", partial(self._weigh, code, whole), panel, count)
             for d, height in code.tiles(w.D, self.mr):
                 strip = panel._replace(results=panel.results._replace(start=panel.results.at(d)))
-                body = partial(self._mix, code, height, whole)
-                code.call(
-                    f"tile_{height}x{whole}_results",
-                    body,
-                    strip,
-                    Block(v + keys + d, 1, w.D),
-                    count,
-                )
+                body, values = partial(self._mix, code, height, whole), Block(v + keys + d, 1, w.D)
+                code.call(f"tile_{height}x{whole}_results", body, strip, values, count)
         self._scale(
             code,
             panel.results,
             whole,
             lambda j: running.normaliser(code, code.load(panel.total + j)),
         )
-        copy(code, Block(out + own, 1, w.D), panel.results, w.D, width)
+        sides.write_results(out + own, panel.results, width)
 
     def _scale(self, code: Code, block: Block, width: int, factor: Callable[[int], Vector]) -> None:
         factors = {j: factor(j) for j in range(0, width, code.lanes)}

@@ -43,7 +43,7 @@ class PackB(IntEnum):
 
 @dataclass(frozen=True)
 class Gemm(CpuTemplate[WeightedSum]):
-    family = "gemm"
+    family, can_vary = "gemm", True
 
     mr: int = knob(6, high=32)
     nv: int = knob(2, high=16)
@@ -240,7 +240,7 @@ class _Nest:
     def __init__(self, gemm: Gemm, code: Code, arguments: Arguments) -> None:
         self.gemm, self.code, self.arguments, self.p = gemm, code, arguments, gemm.product
         self.mc, self.nc, self.kc = gemm.block
-        self.sliced = self.kc < self.p.k
+        self.m, self.sliced = (*arguments.sizes, self.p.m)[0], self.kc < self.p.k
         self.arithmetic = own = gemm.arithmetic
         # An odd number of cache lines between rows spreads a strip over the cache's sets.
         line = tile.LINE_BYTES // own.data.nbytes
@@ -254,12 +254,14 @@ class _Nest:
 
     def write(self) -> None:
         code, p = self.code, self.p
-        row_blocks, column_blocks = ceil_div(p.m, self.mc), ceil_div(p.n, self.nc)
+        row_blocks, column_blocks, mc = code.cover(self.m, self.mc), ceil_div(p.n, self.nc), self.mc
+        if self.arguments.sizes:  # even blocks, so that no thread is left with a sliver
+            mc = code.cover(self.m, code.maximum(row_blocks, 1) * self.gemm.mr) * self.gemm.mr
         with code.share(p.batch * row_blocks * column_blocks, self.arguments) as task:
             outer, column_block = code.divide(task, column_blocks)
             self.item, row_block = code.divide(outer, row_blocks)
-            self.row, self.column = row_block * self.mc, column_block * self.nc
-            self.rows = code.minimum(self.mc, p.m - self.row)
+            self.row, self.column = row_block * mc, column_block * self.nc
+            self.rows = code.minimum(mc, self.m - self.row)
             with code.loop(ceil_div(p.k, self.kc)) as self.slice:
                 self.k = self.slice * self.kc
                 self.depth = code.minimum(self.kc, p.k - self.k)
@@ -280,7 +282,7 @@ class _Nest:
 
     def _copy_a(self) -> None:
         for _, count in self.code.tiles(self.p.k, self.kc, self.depth):
-            for i, height in self.code.tiles(self.p.m, self.gemm.mr, self.rows):
+            for i, height in self.code.tiles(self.m, self.gemm.mr, self.rows):
                 to, source = self._strip(i, copied=True), self._strip(i, copied=False)
                 copy(self.code, to, source, height, count, self.arithmetic.shift)
                 if unfilled := -count % self.arithmetic.depth:
@@ -304,7 +306,7 @@ class _Nest:
             self.arithmetic.open_panel(code, self.panel)
             for _, count in code.tiles(p.k, self.kc, self.depth):
                 self.arithmetic.pack(code, self.panel, 0, source, count, width)
-        for i, height in code.tiles(p.m, gemm.mr, self.rows):
+        for i, height in code.tiles(self.m, gemm.mr, self.rows):
             out = p.output(self.arguments, self.item, self.row + i, self.column + j)
             site = _Site(
                 a=self._strip(i, copied=gemm.copies_a),

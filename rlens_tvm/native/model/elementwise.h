@@ -1,0 +1,188 @@
+/* A function for each element-wise operator: op_ for floats, and int_ for integers and truths. */
+#pragma once
+
+#include "step.h"
+
+INLINE float from_bits(unsigned bits) {
+  return (union {
+           unsigned u;
+           float f;
+         }){bits}
+      .f;
+}
+INLINE int to_bits(float value) {
+  return (union {
+           float f;
+           int i;
+         }){value}
+      .i;
+}
+
+#define UNARY(name, result)                                                                        \
+  INLINE float op_##name(float x) { return result; }
+#define BINARY(name, result)                                                                       \
+  INLINE float op_##name(float x, float y) { return result; }
+
+BINARY(add, x + y)
+BINARY(subtract, x - y)
+BINARY(multiply, (x) * (y))
+BINARY(divide, x / y)
+BINARY(maximum, (x > y) | (x != x) ? x : y) /* a NaN wins, as in torch */
+BINARY(minimum, (x < y) | (x != x) ? x : y)
+BINARY(power, __builtin_powf(x, y))
+BINARY(less, x < y)
+BINARY(less_equal, x <= y)
+BINARY(greater, x > y)
+BINARY(greater_equal, x >= y)
+BINARY(equal, x == y)
+BINARY(not_equal, x != y)
+BINARY(atan2, __builtin_atan2f(x, y))
+BINARY(fmod, __builtin_fmodf(x, y))
+BINARY(trunc_divide, __builtin_truncf(x / y))
+UNARY(negative, -x)
+UNARY(abs, __builtin_fabsf(x))
+UNARY(sqrt, __builtin_sqrtf(x))
+UNARY(rsqrt, 1 / __builtin_sqrtf(x))
+UNARY(floor, __builtin_floorf(x))
+UNARY(ceil, __builtin_ceilf(x))
+UNARY(trunc, __builtin_truncf(x))
+UNARY(round, __builtin_rintf(x))
+UNARY(sign, (x > 0) - (x < 0))
+#define FROM_LIBC(name) UNARY(name, __builtin_##name##f(x))
+FROM_LIBC(log) FROM_LIBC(log1p) FROM_LIBC(sin) FROM_LIBC(cos) FROM_LIBC(tan)
+FROM_LIBC(asin) FROM_LIBC(acos) FROM_LIBC(atan) FROM_LIBC(sinh) FROM_LIBC(cosh)
+FROM_LIBC(asinh) FROM_LIBC(acosh) FROM_LIBC(atanh)
+UNARY(relu, x < 0 ? 0 : x)
+INLINE float op_where(int test, float x, float y) { return test ? x : y; }
+INLINE float op_clip(float x, float low, float high) {
+  return op_minimum(op_maximum(x, low), high);
+}
+
+/* The C library's exp, and what is built on it, would keep a loop from being vectorised. */
+INLINE float op_exp(float x) {
+  const float rounder = 0x1.8p23f; /* adding it leaves the nearest integer in the low bits */
+  x = op_clip(x, -104, 89);
+  float shifted = x * 1.44269504f + rounder, whole = shifted - rounder;
+  float r = x - whole * 0x1.63p-1f + whole * 2.12194440e-4f, series = 1.f / 5040;
+  static const float terms[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1, 1};
+  EACH(i, 7) series = series * r + terms[i];
+  /* In two halves, so that neither factor leaves the range of normal numbers. */
+  int power = to_bits(shifted) - to_bits(rounder), half = power / 2;
+  return series * from_bits(half + 127u << 23) * from_bits(power - half + 127u << 23);
+}
+
+INLINE float op_expm1(float x) {
+  float series = x * (1 + x * (0.5f + x * (1.f / 6 + x * (1.f / 24 + x * (1.f / 120)))));
+  return op_abs(x) < 0.1f ? series : op_exp(x) - 1;
+}
+
+INLINE float op_tanh(float x) {
+  float e = op_exp(-2 * op_abs(x));
+  return op_abs(x) < 0.05f ? x * (1 - x * x / 3) : __builtin_copysignf((1 - e) / (1 + e), x);
+}
+
+/* Abramowitz and Stegun's 7.1.26, and the start of its series near 0. */
+INLINE float op_erf(float x) {
+  static const float terms[] = {1.061405429f, -1.453152027f, 1.421413741f, -0.284496736f,
+                                0.254829592f};
+  float t = 1 / (1 + 0.3275911f * op_abs(x)), sum = 0;
+  EACH(i, 5) sum = (sum + terms[i]) * t;
+  float large = __builtin_copysignf(1 - sum * op_exp(-x * x), x);
+  return op_abs(x) < 0.05f ? 1.12837917f * x * (1 - x * x / 3) : large;
+}
+
+UNARY(sigmoid, 1 / (1 + op_exp(-x)))
+UNARY(gelu, 0.5f * x * (1 + op_erf(0.70710678f * x)))
+UNARY(gelu_tanh, (x)*op_sigmoid(1.59576912f * (x + 0.044715f * x * x * x)))
+
+UNARY(silu, (x)*op_sigmoid(x))
+
+/* With the divisor's sign, and the quotient that goes with that, as Python has them. */
+INLINE float op_remainder(float x, float y) {
+  float left = op_fmod(x, y);
+  return left != 0 && (left < 0) != (y < 0) ? left + y : left;
+}
+
+INLINE float op_floor_divide(float x, float y) {
+  float left = op_fmod(x, y), whole = (x - left) / y - (left != 0 && (left < 0) != (y < 0));
+  float below = op_floor(whole);
+  return y == 0 ? x / y : whole == 0 ? __builtin_copysignf(0, x / y) : below + (whole - below > 0.5f);
+}
+
+/* A NaN gives the lowest value. The low bits of what is returned are the result. */
+INLINE int quantize(float x, float scale, float zero, float low, float high) {
+  float steps = x / scale;
+  steps = steps > low - zero ? steps : low - zero;
+  return to_bits((steps < high - zero ? steps : high - zero) + 0x1.8p23f) + (int)zero;
+}
+#define op_quantize_uint8(...) quantize(__VA_ARGS__, 0, 255)
+#define op_quantize_int8(...) quantize(__VA_ARGS__, -128, 127)
+#define op_quantize_int16(...) quantize(__VA_ARGS__, -32768, 32767)
+INLINE float op_dequantize(int x, float scale, int zero) { return (int)(x + 0u - zero) * scale; }
+
+/* C leaves it undefined for a float that does not fit. */
+INLINE long to_integer(float x) { return op_abs(x) < 0x1p63f ? (long)x : -__LONG_MAX__ - 1; }
+
+INLINE unsigned short to_bfloat16(float x) {
+  unsigned bits = to_bits(x);
+  return x == x ? (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 : 0x7FC0;
+}
+
+/* Integers wrap round. The caller narrows a result to its own type. */
+#define INT_UNARY(name, result)                                                                    \
+  INLINE long int_##name(long x) { return result; }
+#define INT_BINARY(name, result)                                                                   \
+  INLINE long int_##name(long x, long y) { return result; }
+
+INT_BINARY(add, x + 0ul + y)
+INT_BINARY(subtract, x + 0ul - y)
+INT_BINARY(multiply, x * 1ul * y)
+INT_BINARY(maximum, most(x, y))
+INT_BINARY(minimum, least(x, y))
+INT_BINARY(trunc_divide, y == -1 ? 0ul - x : x / y)
+INT_BINARY(fmod, y == -1 ? 0 : x % y)
+INT_BINARY(floor_divide, int_trunc_divide(x, y) - (int_fmod(x, y) && (x < 0) != (y < 0)))
+INT_BINARY(remainder, int_subtract(x, int_multiply(int_floor_divide(x, y), y)))
+INT_BINARY(less, x < y)
+INT_BINARY(less_equal, x <= y)
+INT_BINARY(greater, x > y)
+INT_BINARY(greater_equal, x >= y)
+INT_BINARY(equal, x == y)
+INT_BINARY(not_equal, x != y)
+INT_BINARY(logical_and, (x != 0) & (y != 0))
+INT_BINARY(logical_or, (x | y) != 0)
+INT_BINARY(bitwise_and, (x) & (y))
+INT_BINARY(bitwise_or, x | y)
+INT_BINARY(bitwise_xor, x ^ y)
+INT_BINARY(bitwise_left_shift, y + 0ul < 64 ? (x + 0ul) << y : 0)
+INT_BINARY(bitwise_right_shift, x >> (y + 0ul < 64 ? y : 63))
+INT_UNARY(logical_not, !x)
+INT_UNARY(bitwise_not, ~x)
+INT_UNARY(negative, 0ul - x)
+INT_UNARY(abs, x < 0 ? 0ul - x : x)
+INT_UNARY(sign, (x > 0) - (x < 0))
+INT_UNARY(relu, most(x, 0))
+INT_UNARY(floor, x)
+INT_UNARY(ceil, x)
+INT_UNARY(trunc, x)
+INT_UNARY(round, x)
+INLINE long int_where(int test, long x, long y) { return test ? x : y; }
+
+INLINE long int_power(long x, long y) {
+  unsigned long result = y >= 0 || x == 1 || x == -1, base = x;
+  for (unsigned long left = y; left; left /= 2, base *= base)
+    result *= left % 2 ? base : 1;
+  return result;
+}
+
+/* Each of these two tells the driver of a value that no later step may use. */
+INLINE long checked(long value, int is_good, int *fault) {
+  if (!is_good)
+    __atomic_store_n(fault, 1, __ATOMIC_RELAXED);
+  return value;
+}
+INLINE long position(long x, long size, long wraps, int *fault) {
+  return checked(x < 0 ? x + size : x, x >= -size * wraps && x < size, fault);
+}
+#define int_index(...) position(__VA_ARGS__, fault)
+#define int_nonzero(x) checked(x, (x) != 0, fault)

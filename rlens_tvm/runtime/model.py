@@ -1,0 +1,244 @@
+"""An exported model, called from Python through the C functions that its C++ class calls."""
+
+import ctypes
+import hashlib
+import itertools
+import mmap
+import platform
+import shutil
+import sys
+import tempfile
+import threading
+import time
+import weakref
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import BaseModel, Field, ValidationError
+
+from rlens_tvm.ir.dtypes import Array, DType
+from rlens_tvm.runtime.arrays import is_torch
+from rlens_tvm.support.errors import InputError, quote, suggest
+
+FORMAT = 1
+MANIFEST, CODE, WEIGHTS = "model.json", "model.so", "model.weights"
+_ALL_STEPS = 2**31 - 1
+
+
+class ModelPort(BaseModel):
+    name: str
+    dtype: DType | Literal["bool"]
+    shape: list[int | str | None]  # a dimension's name, or None for a size that follows from some
+
+
+class _Versioned(BaseModel):
+    format: int = FORMAT
+
+
+class ModelManifest(_Versioned):
+    prefix: Annotated[str, Field(pattern=r"^\w+$")]
+    arch: str
+    dims: dict[str, tuple[int, int]]
+    inputs: list[ModelPort]
+    outputs: list[ModelPort]
+    code_sha256: str
+    weights_crc32: int
+
+
+def _storage(port: ModelPort) -> str:
+    return port.dtype if port.dtype == "bool" else port.dtype.storage
+
+
+class Instance:
+    """One of the library's instances, for NumPy arrays. Calls from several threads take turns."""
+
+    def new_output(self, port: ModelPort, shape: tuple[int, ...]) -> Any:
+        return np.empty(shape, _storage(port))
+
+    def address(self, array: Any) -> int:
+        return int(array.ctypes.data)
+
+    def __init__(self, manifest: ModelManifest, code: Path, weights: Path, threads: int) -> None:
+        self._manifest, self._lock = manifest, threading.Lock()
+        self._weights = _read_weights(weights, manifest.weights_crc32)
+        library, pointer = ctypes.CDLL(str(code)), ctypes.c_void_p
+
+        def function(name: str, result: Any, *parameters: Any) -> Any:
+            return ctypes.CFUNCTYPE(result, *parameters)((f"{manifest.prefix}_{name}", library))
+
+        text, number = ctypes.c_char_p, ctypes.c_int
+        self._run = function("run", text, pointer, pointer, number, number)
+        self._set_dim = function("set_dim", text, pointer, number, ctypes.c_long)
+        self._step = function("step", text, pointer, number)
+        self._table = pointer * (len(manifest.inputs) + len(manifest.outputs))
+        create = function("create", pointer, pointer, pointer)
+        self._self = create(self._table(), self._weights.ctypes.data)
+        weakref.finalize(self, function("destroy", None, pointer), self._self)
+        set_threads = function("set_threads", text, pointer, number, pointer, pointer)
+        if complaint := set_threads(self._self, threads, None, None):
+            raise MemoryError(complaint.decode())
+        self._values = function("values", ctypes.POINTER(ctypes.c_long), pointer)(self._self)
+        ranks = (len(port.shape) for port in (*manifest.inputs, *manifest.outputs))
+        self._spans = list(
+            itertools.pairwise(itertools.accumulate(ranks, initial=len(manifest.dims)))
+        )
+        outputs = self._table(*[1] * self._table._length_)  # no step runs, so none is read
+        if complaint := self._run(self._self, outputs, 0, 0):
+            raise InputError(complaint.decode())
+
+    def run(self, inputs: Sequence[Any], dims: Sequence[int] = ()) -> list[Any]:
+        """The inputs are dense and of their ports' types. Raises ValueError if they do not fit."""
+        with self._prepared(inputs, dims) as (ports, outputs):
+            _require_no(self._run(self._self, ports, 0, _ALL_STEPS))
+        return list(outputs)
+
+    def time_steps(self, inputs: Sequence[Any]) -> list[tuple[str, float]]:
+        steps: list[tuple[str, float]] = []
+        with self._prepared(inputs, ()) as (ports, _):
+            while name := self._step(self._self, number := len(steps)):
+                start = time.perf_counter()
+                _require_no(self._run(self._self, ports, number, number + 1))
+                steps.append((name.decode(), time.perf_counter() - start))
+        return steps
+
+    @contextmanager
+    def _prepared(self, inputs: Sequence[Any], dims: Sequence[int]) -> Iterator[Any]:
+        manifest = self._manifest
+        dims = dims or self._dims(inputs)
+        with self._lock:
+            for number, size in enumerate(dims):
+                if self._values[number] != size:
+                    _require_no(self._set_dim(self._self, number, size))
+            shapes = iter([tuple(self._values[start:end]) for start, end in self._spans])
+            for port, array, shape in zip(manifest.inputs, inputs, shapes, strict=False):
+                if array.shape != shape:
+                    raise ValueError(
+                        f"{quote(port.name)} must have the shape {shape}, not {tuple(array.shape)}"
+                    )
+            outputs = [self.new_output(port, next(shapes)) for port in manifest.outputs]
+            # An empty array has no address of its own, and nothing reads it.
+            yield self._table(*(self.address(x) or 1 for x in (*inputs, *outputs))), outputs
+
+    def _dims(self, inputs: Sequence[Any]) -> list[int]:
+        ranges, found = self._manifest.dims, dict[str, tuple[int, str]]()
+        for port, array in zip(self._manifest.inputs, inputs, strict=True):
+            name = quote(port.name)
+            if array.ndim != len(port.shape):
+                raise ValueError(f"{name} must have {len(port.shape)} axes, not {array.ndim}")
+            for dim, size in zip(port.shape, array.shape, strict=True):
+                if not isinstance(dim, str):
+                    continue
+                (low, high), (known, source) = ranges[dim], found.setdefault(dim, (size, name))
+                if size != known:
+                    raise ValueError(f"{quote(dim)} is {known} in {source}, but {size} in {name}")
+                if not low <= size <= high:
+                    raise ValueError(
+                        f"{quote(dim)} is {size} in {name}; it was exported for {low}..{high}"
+                    )
+        return [found[dim][0] if dim in found else high for dim, (_, high) in ranges.items()]
+
+
+def _require_no(complaint: bytes | None) -> None:
+    if complaint:
+        raise ValueError(complaint.decode())
+
+
+def _read_weights(path: Path, crc32: int) -> Array:
+    """Into large pages where there are any: every run reads all of them."""
+    with path.open("rb", buffering=0) as file:
+        size = path.stat().st_size
+        memory = mmap.mmap(-1, max(1, size), mmap.MAP_PRIVATE)
+        with suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        file.readinto(memory)
+    weights = np.frombuffer(memory, np.uint8)
+    if zlib.crc32(weights[:size].data) != crc32:
+        raise InputError(f"{quote(path)} is damaged; export again to rewrite it")
+    return weights
+
+
+class Model:
+    """Call it with its inputs, in order or by name. It gives a dict of its outputs, in order.
+
+    `inputs` and `outputs` are their names, and `dims` has the range of each size that varies.
+    """
+
+    def __init__(self, folder: Path, threads: int) -> None:
+        try:
+            self._manifest = manifest = _read_manifest(folder)
+            if manifest.arch != platform.machine():
+                raise InputError(
+                    f"{quote(folder)} is for {manifest.arch}, not {platform.machine()}"
+                )
+            # The system would take a new export for one that it has loaded from the same path.
+            with tempfile.TemporaryDirectory(prefix="rlens-") as private:
+                code = Path(shutil.copyfile(folder / CODE, Path(private, CODE)))
+                if hashlib.sha256(code.read_bytes()).hexdigest() != manifest.code_sha256:
+                    raise InputError(
+                        f"{quote(folder / CODE)} is damaged; export again to rewrite it"
+                    )
+                self._instance = Instance(manifest, code, folder / WEIGHTS, threads)
+        except OSError as error:
+            raise InputError(f"cannot load {quote(folder)}: {error}") from None
+        self.inputs, self.outputs = (
+            [p.name for p in s] for s in (manifest.inputs, manifest.outputs)
+        )
+        self.dims = dict(manifest.dims)
+
+    def __call__(self, /, *positional: Any, **named: Any) -> dict[str, Any]:
+        if len(positional) > len(self.inputs):
+            raise ValueError(f"the model has {len(self.inputs)} inputs, not {len(positional)}")
+        given = dict(zip(self.inputs, positional, strict=False))
+        for name in named:
+            if name in given:
+                raise ValueError(f"{quote(name)} is given twice")
+            if name not in self.inputs:
+                raise ValueError(
+                    f"the model has no input {quote(name)}{suggest(name, self.inputs)}"
+                )
+        if missing := [name for name in self.inputs if name not in given and name not in named]:
+            raise ValueError(f"the model needs {', '.join(map(quote, missing))}")
+        given |= named
+        outputs: Any = self._instance.run([_array(given[p.name], p) for p in self._manifest.inputs])
+        if any(map(is_torch, given.values())):
+            torch, ports = sys.modules["torch"], self._manifest.outputs
+            pairs = zip(outputs, ports, strict=True)
+            outputs = [torch.from_numpy(x).view(getattr(torch, port.dtype)) for x, port in pairs]
+        return dict(zip(self.outputs, outputs, strict=True))
+
+
+def _read_manifest(folder: Path) -> ModelManifest:
+    text = (folder / MANIFEST).read_bytes()
+    try:
+        if (version := _Versioned.model_validate_json(text).format) > FORMAT:
+            raise InputError(
+                f"{quote(folder)} is in model format {version}, and this release reads up to "
+                f"{FORMAT}; upgrade rlens_tvm"
+            )
+        return ModelManifest.model_validate_json(text)
+    except ValidationError as error:
+        raise InputError(
+            f"{quote(folder / MANIFEST)} is damaged: {error.errors()[0]['msg']}"
+        ) from None
+
+
+def _array(value: Any, port: ModelPort) -> Array:
+    """Integers and truths may come in any such type that holds their values."""
+    name, want = quote(port.name), np.dtype(_storage(port))
+    if is_torch(value):
+        if value.device.type != "cpu":
+            raise ValueError(f"{name} must be on the CPU, not on {value.device}")
+        if str(value.dtype) == "torch.bfloat16":
+            if port.dtype != DType.BFLOAT16:
+                raise ValueError(f"{name} must be {port.dtype}, not bfloat16")
+            value = value.view(sys.modules["torch"].uint16)
+        value = value.detach().resolve_neg().numpy()
+    array = np.asarray(value)
+    is_whole = array.dtype.kind in "biu" and want.kind in "biu" and port.dtype != DType.BFLOAT16
+    if array.dtype != want and not (is_whole and (array.astype(want) == array).all()):
+        raise ValueError(f"{name} must be {port.dtype}, not {array.dtype}")
+    return np.require(array, want, "CA")
