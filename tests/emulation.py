@@ -16,6 +16,20 @@ _WIDENING = """define internal <16 x float> @widen(<16 x i16> %bits, <16 x float
 }"""
 
 
+_PAIRS = "@llvm.x86.avx512.pmaddubs.w.512"
+
+
+def _saturating_pairs():
+    lines = ["define internal <32 x i16> @pairs(<64 x i8> %a, <64 x i8> %b) {"]
+    lines += ["%x = zext <64 x i8> %a to <64 x i16>", "%y = sext <64 x i8> %b to <64 x i16>"]
+    lines += ["%all = mul <64 x i16> %x, %y"]
+    for n in range(2):
+        picks = ", ".join(f"i32 {lane}" for lane in range(n, 64, 2))
+        lines += [f"%p{n} = shufflevector <64 x i16> %all, <64 x i16> poison, <32 x i32> <{picks}>"]
+    lines += ["%sum = call <32 x i16> @llvm.sadd.sat.v32i16(<32 x i16> %p0, <32 x i16> %p1)"]
+    return "\n".join([*lines, "ret <32 x i16> %sum", "}"])
+
+
 def _function(name, lanes):
     terms, element, extend, add, multiply = {
         "vpdpbusd": (4, "i8", ("zext", "sext"), "add", "mul"),
@@ -43,6 +57,7 @@ def for_this_cpu(shop, lowered):
         rf"(?m)^declare .*{_CALL}.*$", lambda f: _function(f[1], int(f[2]) // 32), lowered.ir
     )
     assert count == 1
+    ir = re.sub(rf"(?m)^declare .*{_PAIRS}.*$", _saturating_pairs(), ir).replace(_PAIRS, "@pairs")
     ir = re.sub(rf"(?m)^declare .*{_WIDEN}.*$", _WIDENING, ir).replace(_WIDEN, "@widen")
     ir = re.sub(r'"target-(cpu|features)"="[^"]*"', "", re.sub(_CALL, r"@\1.\2", ir))
     return shop.builder.emit(replace(lowered, ir=ir, target=shop.target))

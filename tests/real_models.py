@@ -8,17 +8,18 @@ It needs the examples extra and the Hugging Face hub. DIR keeps the models, for 
 
 import argparse
 import json
-import os
 import shutil
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnxruntime
+import psutil
 import small_models
 import torch
 import transformers as hub
@@ -152,9 +153,12 @@ def save(case, path):
     if isinstance(case.model, str):
         return shutil.copyfile(case.model, path)
     inputs = tuple(case.inputs.values())
-    shapes = torch.export.ShapesCollection()
+    shapes, Dim = torch.export.ShapesCollection(), torch.export.Dim
+    ends = {text.split("=")[0]: int(text.split("..")[1]) for text in case.dims}
+    # torch cannot prove its guards for a name of sizes that a convolution has divided.
+    named = {k: Dim.DYNAMIC if k == "samples" else Dim(k, max=end) for k, end in ends.items()}
     for x, axes in zip(inputs, case.axes, strict=False):
-        shapes[x] = dict.fromkeys(axes, torch.export.Dim.DYNAMIC)
+        shapes[x] = {axis: named[name] for axis, name in axes.items()}
     program = torch.export.export(case.model.eval(), inputs, dynamic_shapes=shapes)
     if path.suffix == ".pt2":
         return torch.export.save(program, path)
@@ -166,18 +170,20 @@ def save(case, path):
 
 
 def export(path, dims):
-    """In a process of its own, for its peak memory."""
+    """In a process of its own, for the peak memory of it and its helpers."""
     flags = "--out", path.with_suffix(""), "--budget", "0", "--json", *(f"--dim={d}" for d in dims)
     started, command = time.monotonic(), [sys.executable, "-m", "rlens_tvm.export", path, *flags]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-        text, (_, status, usage) = process.stdout.read(), os.wait4(process.pid, 0)
-    assert status == 0, "it was refused"
-    sizes = {"file_mb": path.stat().st_size // 10**6, "peak_mb": usage.ru_maxrss * 1024 // 10**6}
-    return {
-        "seconds": round(time.monotonic() - started),
-        **sizes,
-        "unchecked": json.loads(text)["unchecked"],
-    }
+    peak = 0
+    with psutil.Popen(command, stdout=subprocess.PIPE) as process:
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                family = process, *process.children(recursive=True)
+                peak = max(peak, sum(each.memory_full_info().pss for each in family))
+            time.sleep(0.1)
+        assert process.returncode == 0, "it was refused"
+        unchecked = json.load(process.stdout)["unchecked"]
+    sizes = {"file_mb": path.stat().st_size // 10**6, "peak_mb": peak // 10**6}
+    return {"seconds": round(time.monotonic() - started), **sizes, "unchecked": unchecked}
 
 
 def greedy(step, case):
@@ -218,8 +224,13 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", default=list(CASES))
     parser.add_argument("--onnx", action="store_true")
-    flags = parser.parse_args()
+    flags, failures = parser.parse_args(), []
     flags.folder.mkdir(parents=True, exist_ok=True)
     with torch.no_grad():
         for name in flags.names:
-            check(name, flags.folder, ".onnx" if flags.onnx else ".pt2")
+            try:
+                check(name, flags.folder, ".onnx" if flags.onnx else ".pt2")
+            except Exception as error:
+                failures.append(name)
+                print(name, "FAILED", repr(error)[:500], flush=True)
+    sys.exit(bool(failures))

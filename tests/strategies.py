@@ -24,7 +24,7 @@ def _common(draw, types, residual):
         out, more = draw(st.sampled_from(IEEE if types == IEEE else FLOATS)), ""
     else:
         out = draw(st.sampled_from(["int32", "int32", "float32", "int8", "uint8"]))
-        more = f",a={draw(st.sampled_from(['int8', 'uint8']))}{some('zero_a', 'zero_b')}"
+        more = f",a={draw(st.sampled_from(['int8', 'uint8']))}{some('zero_a', 'zero_b', 'clip_b')}"
         acts = acts if out == "float32" else acts[:2]
     more += some("zero_out") if "int8" in out else draw(_RESIDUAL) * residual
     return f"dtype={dtype},out={out},act={draw(st.sampled_from(acts))}{some('bias', 'const')}{more}"

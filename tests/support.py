@@ -153,6 +153,7 @@ def torch_answer(spec, inputs):
     if isinstance(w, Attention):
         return torch_attention(w, x, *others).numpy()
     x, weights, zero_b = x - named.get("zero_a", 0), others[0], named.get("zero_b", torch.zeros(1))
+    weights = weights.clip(-64, 64) if w.clip_b else weights
     if isinstance(w, Matmul):
         out = (x.mT if w.ta else x) @ ((weights.mT if w.tb else weights) - zero_b)
     else:

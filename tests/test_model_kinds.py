@@ -127,7 +127,7 @@ def test_a_dynamically_quantized_encoder_runs_on_integers(shop, tmp_path):
     quantization.quantize_dynamic(path, path, per_channel=True, reduce_range=True)
     graph = read(path, "batch=1..2", "length=1..40")
     products = [w for w in kinds_of(graph) if w.kind == "matmul"]
-    assert all(w.is_quantized and w.zero_a and w.bias and w.out == "float32" for w in products)
+    assert all(w.clip_b and w.zero_a and w.bias and w.out == "float32" for w in products)
     assert (len(products), sum(w.residual for w in products), products[4].act) == (6, 2, "gelu")
     library = loaded(shop, graph, 2)
     for inputs in (sentence(1, 5), sentence(2, 33)):

@@ -83,6 +83,15 @@ def test_extreme_values_sum_exactly_up_to_the_longest_sum(shop, cpu, a, k):
     assert k > 64 or got[0, 0] == 2072640
 
 
+@pytest.mark.parametrize("cpu", ["x86-64-v2", "x86-64-v3", "skylake-avx512"])
+def test_clipped_weights_use_pairs_of_bytes_that_cannot_saturate(shop, cpu):
+    spec = "matmul:M=2,N=4,K=640,dtype=int8,a=uint8,clip_b=1"
+    assert "pmaddubsw" in shop.hot_assembly(shop.lower(spec, target=shop.cpu(cpu)))
+    kernel = shop.load(spec, build(shop, spec, None, cpu))
+    got = kernel(np.full((2, 640), 255, np.uint8), np.int8([[64, -64, 127, -128]] * 640))
+    assert got.tolist() == [[640 * 255 * 64, -640 * 255 * 64] * 2] * 2
+
+
 def test_the_largest_exact_depthwise_filter_and_the_next(shop):
     for rows, family in ((16, "depthwise"), (17, "narrow_direct")):
         spec = (

@@ -22,7 +22,7 @@ from rlens_tvm.runtime.loading import why_not_here
 from rlens_tvm.support.errors import FarmError, InputError, quote, suggest
 from rlens_tvm.tuning.options import Options
 
-RACE_SECONDS = 60.0  # for all of a model's rows
+RACE_SECONDS = 30.0  # for all of a model's rows
 _Runner = Callable[[dict[str, Array]], Any]
 
 

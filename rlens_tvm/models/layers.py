@@ -18,6 +18,7 @@ from rlens_tvm.models.views import View
 from rlens_tvm.ops.attention import Attention
 from rlens_tvm.ops.conv2d import Conv2d
 from rlens_tvm.ops.matmul import Matmul
+from rlens_tvm.ops.weighted_sum import CLIPPED
 
 TYPICAL = 128  # rows or tokens, that a kernel is tuned for when their number varies
 _FEW_ROWS = 4  # up to here the fastest kernels want each output's weights in one run
@@ -118,6 +119,10 @@ class Layers:
             elif zero.value.any():
                 more[name] = zero.value.flatten().expand(size)  # type: ignore[call-overload]
         keys = {"dtype": INT8, "a": UINT8 if x.dtype == torch.uint8 else None, "out": INT32}
+        if narrows and weights.is_constant:  # clipping them then changes nothing
+            keys["clip_b"] = (
+                -CLIPPED <= int(weights.value.min()) <= int(weights.value.max()) <= CLIPPED
+            )
         return keys | dict.fromkeys(more, True), more
 
     def _matrices(

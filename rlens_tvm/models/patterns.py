@@ -19,7 +19,11 @@ _SMALL = 16  # elements of a constant that is compared by its value
 
 
 def simplify(graph: Graph) -> Graph:
-    """Nodes that do the same to the same operands also become one."""
+    """Nodes that do the same to the same operands also become one, those of patterns too."""
+    return _pass(_pass(graph))
+
+
+def _pass(graph: Graph) -> Graph:
     new, seen = {node: node for node in graph.inputs.values()}, dict[Any, Node]()
     for old in in_order(list(graph.outputs.values()), graph.inputs.values()):
         node = replace(old, inputs=tuple(map(new.__getitem__, old.inputs))) if old.inputs else old

@@ -184,7 +184,7 @@ def most(a: Extent, b: Extent) -> Extent:
 
 
 def product(sizes: Iterable[Extent]) -> Extent:
-    return math.prod(sizes)  # type: ignore[type-var, return-value]
+    return math.prod(sizes)
 
 
 def varies(value: Any) -> bool:

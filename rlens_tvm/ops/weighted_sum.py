@@ -24,6 +24,7 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": lambda x: x * (1 + np.tanh(x / 2)) / 2,
 }
 _ZERO_POINTS = "zero_a", "zero_b", "zero_out"
+CLIPPED = 64  # two such weights times any data fit in 16 bits
 
 
 def _one_of(*dtypes: DType) -> Callable[[str, str], object]:
@@ -41,6 +42,7 @@ class WeightedSum(Operator):
     zero_a: bool = key(flag, False)
     zero_b: bool = key(flag, False)
     zero_out: bool = key(flag, False)
+    clip_b: bool = key(flag, False)  # weights count as no further than CLIPPED from 0
     residual: bool = key(flag, False)
     act: str = key(choice({name: name for name in _ACTIVATIONS}), "none")
     const: bool = key(flag, False)
@@ -55,7 +57,7 @@ class WeightedSum(Operator):
 
     def __post_init__(self) -> None:
         if not self.is_quantized:
-            for name in filter(partial(getattr, self), ("a", *_ZERO_POINTS)):
+            for name in filter(partial(getattr, self), ("a", "clip_b", *_ZERO_POINTS)):
                 raise InputError(f"{name} needs dtype=int8")
             if not self.out.is_float:
                 raise InputError(f"out={self.out} needs dtype=int8")
@@ -90,7 +92,7 @@ class WeightedSum(Operator):
     @property
     def is_standard(self) -> bool:
         if self.is_quantized:
-            return len(self.tensors) == 3 and self.act == "none" and not self.cold
+            return len(self.tensors) == 3 and self.act == "none" and not (self.cold or self.clip_b)
         return not (self.residual or self.cold or self.act == "relu6")
 
     @property
@@ -131,7 +133,8 @@ class WeightedSum(Operator):
 
         def centred(number: int, *index: Array) -> Array:
             zero = optional("zero_b", channel) if number else optional("zero_a", first)
-            return np.asarray(read(number, *index) - zero)
+            reach = CLIPPED if number and self.clip_b else np.inf
+            return np.asarray(read(number, *index).clip(-reach, reach) - zero)
 
         channel, first = at[self.channel_axis], np.zeros(1, int)
         sums = total(

@@ -86,8 +86,8 @@ class Instance:
         self._spans = list(
             itertools.pairwise(itertools.accumulate(ranks, initial=len(manifest.dims)))
         )
-        outputs = self._table(*[1] * self._table._length_)  # no step runs, so none is read
-        if complaint := self._run(self._self, outputs, 0, 0):
+        unread = self._table(*(1 for _ in self._spans))  # as no step runs
+        if complaint := self._run(self._self, unread, 0, 0):
             raise InputError(complaint.decode())
 
     def run(self, inputs: Sequence[Any], dims: Sequence[int] = ()) -> list[Any]:
@@ -241,4 +241,4 @@ def _array(value: Any, port: ModelPort) -> Array:
     is_whole = array.dtype.kind in "biu" and want.kind in "biu" and port.dtype != DType.BFLOAT16
     if array.dtype != want and not (is_whole and (array.astype(want) == array).all()):
         raise ValueError(f"{name} must be {port.dtype}, not {array.dtype}")
-    return np.require(array, want, "CA")
+    return np.require(array, want, ("C", "A"))

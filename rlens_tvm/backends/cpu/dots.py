@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from rlens_tvm.ir.dtypes import BFLOAT16, INT8, UINT8, DType
 from rlens_tvm.ir.target import Target
+from rlens_tvm.ops.weighted_sum import WeightedSum
 
 
 class Dots(NamedTuple):
@@ -27,7 +28,8 @@ class Dots(NamedTuple):
 
 _INT16 = DType.INT16
 VPDPBUSD = Dots("vpdpbusd", UINT8, INT8, 4, "x86.avx512.vpdpbusd.{bits}")
-# x86 can multiply bytes too, but pmaddubsw saturates its pairs at 16 bits.
+# pmaddubsw saturates its pairs at 16 bits, so it is exact only for small weights.
+PMADDUBSW = Dots("pmaddubsw", UINT8, INT8, 4, "x86.{pmaddwd}", accumulates=False)
 PMADDWD = Dots("pmaddwd", _INT16, _INT16, 2, "x86.{pmaddwd}", accumulates=False)
 SDOT = Dots("sdot", INT8, INT8, 4, "aarch64.neon.sdot.v4i32.v16i8")
 SMMLA = Dots("smmla", INT8, INT8, 8, "aarch64.neon.smmla.v4i32.v16i8", rows=2)
@@ -35,20 +37,22 @@ PLAIN = Dots("plain", _INT16, _INT16, 1)  # LLVM chooses; on AArch64 it is smlal
 VDPBF16PS = Dots("vdpbf16ps", BFLOAT16, BFLOAT16, 2, "x86.avx512bf16.dpbf16ps.{bits}")
 BFDOT = Dots("bfdot", BFLOAT16, BFLOAT16, 2, "aarch64.neon.bfdot.v4f32.v8bf16")
 
-_BY_SYMBOL = {d.symbol: d for d in (VPDPBUSD, PMADDWD, SDOT, SMMLA, VDPBF16PS, BFDOT)}
+_BY_SYMBOL = {d.symbol: d for d in (VPDPBUSD, PMADDUBSW, PMADDWD, SDOT, SMMLA, VDPBF16PS, BFDOT)}
 _PMADDWD = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}
+_PMADDUBSW = {128: "ssse3.pmadd.ub.sw.128", 256: "avx2.pmadd.ub.sw", 512: "avx512.pmaddubs.w.512"}
 
 
-def dots_for(dtype: DType, target: Target, rows: int = 1) -> Dots | None:
+def dots_for(w: WeightedSum, target: Target, rows: int = 1) -> Dots | None:
     """The best that the target has for a tile of so many rows."""
     has = set(target.features).__contains__
-    if dtype == BFLOAT16:
+    if w.dtype == BFLOAT16:
         return VDPBF16PS if has("avx512bf16") else BFDOT if has("bf16") else None
     if target.arch == "aarch64":
         return SMMLA if has("i8mm") and rows % 2 == 0 else SDOT if has("dotprod") else PLAIN
+    pairs = PMADDUBSW if w.clip_b and has("ssse3") else PMADDWD
     if target.isa == "avx512":
-        return VPDPBUSD if has("avx512vnni") else PMADDWD if has("avx512bw") else PLAIN
-    return VPDPBUSD if has("avxvnni") else PMADDWD
+        return VPDPBUSD if has("avx512vnni") else pairs if has("avx512bw") else PLAIN
+    return VPDPBUSD if has("avxvnni") else pairs
 
 
 def define_instructions(ir: str, lanes: int) -> str:
@@ -63,6 +67,11 @@ def _definition(dots: Dots, lanes: int) -> str:
     name = "@llvm." + dots.intrinsic.format(bits=32 * lanes, pmaddwd=_PMADDWD[32 * lanes])
     if dots.accumulates:
         body = f"%new = call {sums} {name}({sums} %old, {operand} %x, {operand} %y)"
+    elif dots == PMADDUBSW:
+        halves, multiply = f"<{2 * lanes} x i16>", f"@llvm.x86.{_PMADDUBSW[32 * lanes]}"
+        body = f"""%pairs = call {halves} {multiply}({operand} %x, {operand} %y)
+  %dots = call {sums} {name}({halves} %pairs, {halves} splat (i16 1))
+  %new = add {sums} %old, %dots"""
     else:
         body = f"%dots = call {sums} {name}({operand} %x, {operand} %y)\n"
         body += f"  %new = add {sums} %old, %dots"

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Self
 
 from rlens_tvm.backends.blocking import ceil_div, combinations, even_block, imbalance, round_up
 from rlens_tvm.backends.cpu.templates import image
-from rlens_tvm.backends.cpu.templates.epilogue import Quantization, store_tile
+from rlens_tvm.backends.cpu.templates.epilogue import Quantization, clipped, store_tile
 from rlens_tvm.backends.cpu.templates.image import Image
 from rlens_tvm.backends.cpu.templates.moves import Block, copy, pack_panel
 from rlens_tvm.backends.cpu.templates.window import Axis, Run, is_depthwise
@@ -169,7 +169,8 @@ class Depthwise(CpuTemplate[Conv2d]):
             for v, c in enumerate(channels):
                 zero_a = coding.zero_a and code.broadcast(coding.zero_a)
                 zero_b = coding.zero_b and code.load(coding.zero_b + c, width - c)
-                held = [_centred(code, code.load(taps.at(s, c)), zero_b) for s in range(w.S)]
+                held = [code.load(taps.at(s, c)) for s in range(w.S)]
+                held = [_centred(code, clipped(code, x) if w.clip_b else x, zero_b) for x in held]
                 for column, pairs in users.items():
                     value = code.load(line.moved(0, column, c).start, width - c)
                     value = _centred(code, value, zero_a)

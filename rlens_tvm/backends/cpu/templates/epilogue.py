@@ -10,6 +10,7 @@ import numpy as np
 
 from rlens_tvm.backends.cpu.templates.moves import Block
 from rlens_tvm.ir.dtypes import FLOAT32, INT32, DType
+from rlens_tvm.ops.weighted_sum import CLIPPED
 
 if TYPE_CHECKING:
     from rlens_tvm.backends.cpu.code import Arguments, Code, Index, Pointer, Vector
@@ -36,6 +37,11 @@ class Quantization(NamedTuple):
     def at(cls, arguments: Arguments, channel: Index) -> Quantization:
         scale, zero_a, zero_b, zero_out = map(arguments.named.get, cls._fields)
         return cls(scale and scale + channel, zero_a, zero_b and zero_b + channel, zero_out)
+
+
+def clipped(code: Code, weights: Vector) -> Vector:
+    low, high = (code.constant(end, code.dtype_of(weights)) for end in (-CLIPPED, CLIPPED))
+    return code.minimum(code.maximum(weights, low), high)
 
 
 def residual_for(arguments: Arguments, out: Block) -> Block | None:

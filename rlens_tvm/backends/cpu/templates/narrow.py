@@ -31,7 +31,7 @@ class NarrowGemm(Gemm):
 
     @classmethod
     def space(cls, workload: WeightedSum, target: Target, threads: int) -> Iterator[Self]:
-        if dots_for(workload.dtype, target):
+        if dots_for(workload, target):
             every = super().space(workload, target, threads)
             yield from (t for t in every if t.product.b_fixed or not t.prefetch)
 
@@ -68,7 +68,7 @@ class NarrowDirect(Direct):
 
     @classmethod
     def space(cls, workload: Conv2d, target: Target, threads: int) -> Iterator[Self]:
-        if dots_for(workload.dtype, target):
+        if dots_for(workload, target):
             yield from super().space(workload, target, threads)
 
     @cached_property

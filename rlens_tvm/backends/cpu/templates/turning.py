@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from rlens_tvm.backends.blocking import round_up
@@ -18,7 +18,8 @@ class Fixed:
 
     def __init__(self, w: Attention, code: Code, arguments: Arguments, nr: int, kc: int) -> None:
         self.w, self.code, self.arguments, self.nr, self.kc = w, code, arguments, nr, kc
-        self.B, self.T, self.S = arguments.sizes or (w.B, w.T, w.S)
+        sizes: Sequence[Index] = arguments.sizes or (w.B, w.T, w.S)
+        self.B, self.T, self.S = sizes
 
     def widths(self, queries: Index) -> Iterator[int]:
         """Yields each width that the panel may have, inside the test for it."""

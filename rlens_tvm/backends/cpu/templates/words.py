@@ -17,8 +17,9 @@ from functools import cache, partial, reduce
 from typing import TYPE_CHECKING
 
 from rlens_tvm.backends.blocking import ceil_div
-from rlens_tvm.backends.cpu.dots import PLAIN, Dots, dots_for
+from rlens_tvm.backends.cpu.dots import PLAIN, PMADDUBSW, Dots, dots_for
 from rlens_tvm.backends.cpu.templates.arithmetic import Arithmetic
+from rlens_tvm.backends.cpu.templates.epilogue import clipped
 from rlens_tvm.backends.cpu.templates.moves import Block, clear, copy
 from rlens_tvm.backends.cpu.templates.tile import Ahead, Tile
 from rlens_tvm.backends.template import HotLoop
@@ -42,19 +43,23 @@ def has_words(w: Workload) -> bool:
 @cache
 def words_for(w: WeightedSum, target: Target, mr: int, nv: int, widened: bool) -> Words:
     """Where the instruction takes 16 bits, weights are `widened` as they are packed, or as read."""
-    if not (dots := dots_for(w.dtype, target, mr)):
+    if not (dots := dots_for(w, target, mr)):
         raise InputError(f"{target.mcpu} has no dot product of {w.dtype}; use gemm or direct")
     shift = {(INT8, UINT8): 128, (UINT8, INT8): -128}.get((w.data_dtype, dots.data), 0)
     pitch, weights = (nv + w.zero_b) * target.lanes, dots.weights if widened else w.dtype
     head = pitch * INT32.nbytes // weights.nbytes if shift or w.zero_a else 0
     effort = (1 + (weights != dots.weights) * 0.7 / mr) * (1 + w.zero_b / nv) / dots.depth
-    return Words(pitch, weights, dots.data, dots.depth, shift, head, effort, dots, w.zero_b)
+    effort *= 1.5 if dots == PMADDUBSW else 1
+    return Words(
+        pitch, weights, dots.data, dots.depth, shift, head, effort, dots, w.zero_b, w.clip_b
+    )
 
 
 @dataclass(frozen=True)
 class Words(Arithmetic):
     dots: Dots = PLAIN
     ones: bool = False
+    clips: bool = False
 
     def open_panel(self, code: Code, panel: Block) -> None:
         if self.head:
@@ -87,6 +92,7 @@ class Words(Arithmetic):
     def hot_loop(self, rows: int, vectors: int, unroll: int) -> HotLoop:
         vectors, pair = vectors + self.ones, self.dots.rows
         spare = (not self.dots.accumulates) + 2 * (pair - 1)  # a pair of rows is joined from two
+        spare += self.dots == PMADDUBSW  # its vector of ones
         return HotLoop(rows * vectors, vectors * pair, rows // pair, unroll, unroll, spare)
 
     def columns(self, code: Code, width: int) -> list[int]:
@@ -110,6 +116,7 @@ class Words(Arithmetic):
                     else code.constant(1, INT32)
                     for term in range(count)
                 ]
+                values = [clipped(code, value) for value in values] if self.clips else values
                 self._store_words(code, to.at(k, column), values)
                 if head:
                     code.assign(sums[column], sum(values, sums[column].value))
