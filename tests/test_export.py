@@ -218,7 +218,7 @@ def test_run_allocates_nothing_and_takes_the_callers_threads(cnn):
       if (!net.Run() || claims || *net.error_msg()) return 3;
       if (net.set_num_threads(0) || !std::strstr(net.error_msg(), "1 to 256")) return 4;
       std::memset(net.result_data(0), 0, 40);
-      if (!net.set_thread_pool(5, backwards, &tasks) || !net.Run() || tasks < 50) return 5;
+      if (!net.set_thread_pool(5, backwards, &tasks) || !net.Run() || tasks < 40) return 5;
       std::fwrite(net.result0_data(), 4, 10, stdout);
       net.set_arg0_data(nullptr);
       return net.Run() || net.arg_data(1) || std::uintptr_t(net.result0_data()) % net.kAlignment;

@@ -17,6 +17,7 @@ from rlens_tvm.support.toolchain import OLDEST_GLIBC, ZIG
 
 _SYMBOL_TABLE = 2  # ELF's SHT_SYMTAB
 LOADED, EXECUTABLE = 2, 4  # its flags for sections
+_ARCHIVE = "ar", "--format=gnu", "rcsD"
 _MACHINES = {"x86_64": 62, "aarch64": 183}
 
 
@@ -51,9 +52,15 @@ def link(objects: Sequence[bytes]) -> bytes:
         return made.read_bytes()
 
 
-def archive(objects: Sequence[bytes | Path], to: Path) -> None:
-    """Writes a static library."""
-    with _combined(objects, "ar", "--format=gnu", "rcsD") as made:
+def archive(objects: Sequence[bytes]) -> bytes:
+    """A static library."""
+    with _combined(objects, *_ARCHIVE) as made:
+        return made.read_bytes()
+
+
+def write_archive(objects: Sequence[bytes | Path], to: Path) -> None:
+    """The same, for one that is too large to hold."""
+    with _combined(objects, *_ARCHIVE) as made:
         copy_file(made, to)
 
 

@@ -9,7 +9,7 @@ from rlens_tvm.cli.running import Json, print_json, with_flags
 from rlens_tvm.tuning.options import EXPORT, ExportOptions
 
 
-@with_flags(ExportOptions, EXPORT)
+@with_flags(ExportOptions, EXPORT, target=["llvm"])
 def export(
     model: Annotated[Path, Argument(help="A .onnx or .pt2 file, or a tuned kernel's folder.")],
     out: Annotated[Path, Option("-o", "--out", metavar="DIR", help="For the library.")],

@@ -94,7 +94,7 @@ def _making(make: Callable[..., Node]) -> Translator:
 
 
 def _arange(first: Any, _: Any, end: Any, step: Any, shape: Shape, dtype: torch.dtype) -> Node:
-    return ops.arange(*((0, first) if end is None else (first, end)), step, dtype)
+    return ops.arange(0 if end is None else first, first if end is None else end, step, dtype)
 
 
 def _index_select(x: Node, dim: int, index: Node, result_shape: Shape) -> Node:

@@ -5,6 +5,7 @@ import hashlib
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,7 +23,7 @@ from rlens_tvm.backends.cpu.targets import offline_target
 from rlens_tvm.backends.linking import rename
 from rlens_tvm.backends.template import CpuTemplate
 from rlens_tvm.ir.binary import Layout
-from rlens_tvm.ir.decisions import STOCK, Schedule
+from rlens_tvm.ir.decisions import STOCK, Hints, Schedule
 from rlens_tvm.ir.target import Target
 from rlens_tvm.models import memory, routines
 from rlens_tvm.models.driver import Call, Library, Place, Port, Variant, assemble
@@ -31,6 +32,8 @@ from rlens_tvm.models.program import Kind, Layer, Program, Routine
 from rlens_tvm.models.views import Buffer, View
 from rlens_tvm.models.weights import Stored, Weights
 from rlens_tvm.ops.matmul import Matmul
+from rlens_tvm.policy import one_pass
+from rlens_tvm.policy.checkpoint import Checkpoint
 from rlens_tvm.runtime.artifact import Manifest
 from rlens_tvm.support.files import write_file
 from rlens_tvm.tuning.runner import Choice
@@ -53,11 +56,17 @@ def build_program(
     *,
     threads: int = 1,
     portable: bool = False,
+    policy: Checkpoint | None = None,
 ) -> Library:
-    """A `portable` one demands only the features that it uses, which takes a while to learn."""
+    """A `portable` one demands only the features that it uses, which takes a while to learn.
+
+    The `policy` advises, in one compile, on the code that has not been timed as it is.
+    """
     prefix, constants, variants = _prefix(name), _Constants(), []
     for number, (target, layers) in enumerate(choices):
-        kernels = {k: _Kernel(k, own, builder, prefix, threads) for k, own in layers.items()}
+        kernels = {
+            k: _Kernel(k, own, builder, prefix, threads, policy) for k, own in layers.items()
+        }
         calls, bodies = list[Call](), dict[str, tuple[str, Routine]]()
         for step in program.steps:
             if isinstance(step, Layer):
@@ -68,7 +77,7 @@ def build_program(
             places = list(map(constants.place, step.tensors))
             calls.append(Call(symbol, step.name, places, work=step.work, complaint=step.complaint))
         homes = memory.overwritten(program, {k for k, own in kernels.items() if own.adds_in_place})
-        steps = _compile_routines(dict(bodies.values()), target, builder)
+        steps = _compile_routines(dict(bodies.values()), target, builder, policy)
         if portable:
             units = dict.fromkeys([*(kernel.unit for kernel in kernels.values()), steps])
             target = replace(target, features=used_features(builder.llc, target, units))
@@ -129,16 +138,23 @@ def _split_by_columns(schedule: Schedule, w: Matmul, lanes: int, threads: int) -
 
 class _Kernel:
     def __init__(
-        self, kind: Kind, choice: Choice, builder: Builder, owner: str, threads: int
+        self,
+        kind: Kind,
+        choice: Choice,
+        builder: Builder,
+        owner: str,
+        threads: int,
+        policy: Checkpoint | None,
     ) -> None:
         (workload, varying), (schedule, hints), target = kind, choice.candidate, choice.target
-        if varying:  # hints belong to the very code that they were timed with
-            hints = STOCK
         if varying and isinstance(workload, Matmul):
             schedule = _split_by_columns(schedule, workload, target.lanes, threads)
         template = catalog.instantiate(workload, target, schedule)
         self.adds_in_place = isinstance(template, CpuTemplate) and template.adds_in_place
-        built = builder.emit(builder.lower(workload, target, schedule, varying=varying), hints)
+        lowered = builder.lower(workload, target, schedule, varying=varying)
+        if varying:  # tuned hints belong to the very code that they were timed with
+            hints = _advice(lowered.ir, target, builder, policy, only=[lowered.hot_function])
+        built = builder.emit(lowered, hints)
         self.unit = Unit(built.lowered.ir, hints, built.code)
         self.code, self._layout = renamed(built.code, built.lowered.layout, owner)
         if workload.const and self._layout.packed_bytes:
@@ -179,7 +195,9 @@ class _Kernel:
         return memories[0]
 
 
-def _compile_routines(named: Mapping[str, Routine], target: Target, builder: Builder) -> Unit:
+def _compile_routines(
+    named: Mapping[str, Routine], target: Target, builder: Builder, policy: Checkpoint | None
+) -> Unit:
     definitions = "".join(routines.definition(*pair) for pair in named.items())
     flags = f"-I{resources.files('rlens_tvm.native')}", "-fno-math-errno", "-fno-stack-protector"
     with tempfile.TemporaryDirectory(prefix="rlens-") as folder:
@@ -187,4 +205,16 @@ def _compile_routines(named: Mapping[str, Routine], target: Target, builder: Bui
         write_file(source, f'#include "model/operators.h"\n{definitions}'.encode())
         module = read_source(source, flags, target, _C_SECONDS)
     ir, _ = builder.llc.read(module, target)
-    return Unit(ir, STOCK, builder.llc.emit(ir, target).code)
+    emitted = builder.llc.emit(ir, target)
+    spilling = [name for name, report in emitted.functions.items() if report.hot_spills]
+    hints = _advice(ir, target, builder, policy, only=spilling)
+    return Unit(ir, hints, (builder.llc.emit(ir, target, hints) if hints else emitted).code)
+
+
+def _advice(
+    ir: str, target: Target, builder: Builder, policy: Checkpoint | None, only: list[str]
+) -> Hints:
+    if not policy or not only:
+        return STOCK
+    policy.require_fit(target)
+    return builder.llc.converse(ir, target, partial(one_pass.advise, policy), only=only)[1]

@@ -73,6 +73,6 @@ def profile(graph: Graph, model: LoadedModel) -> list[dict[str, Any]]:
             runs = [model.time_steps(list(probe.values())) for _ in range(2)]
             counts, seconds = Counter(name for name, _ in runs[0]), Counter[str]()
             for (name, first), (_, second) in zip(*runs, strict=True):
-                seconds[name] += min(first, second)  # type: ignore[assignment]
+                seconds[name] += min(first, second)
             return [{"step": k, "count": counts[k], "seconds": v} for k, v in seconds.most_common()]
     return []

@@ -24,6 +24,7 @@ from rlens_tvm.models.graph import Graph
 from rlens_tvm.models.planning import plan
 from rlens_tvm.models.program import Program
 from rlens_tvm.models.selecting import Selection
+from rlens_tvm.policy.policies import Policies
 from rlens_tvm.support.errors import FarmError, InputError, quote
 from rlens_tvm.support.process import WorkerError
 from rlens_tvm.tuning.config import Entry
@@ -104,6 +105,7 @@ def compile_program(
         choices = [choose(program, target, builder, options) for target in best_first]
         try:
             settings: Any = {"threads": options.threads, "portable": portable}
+            settings["policy"] = Policies(options.policy).checkpoint
             return Compiled(build_program(program, choices, builder, name, **settings), choices)
         except WorkerError as error:
             raise FarmError(f"cannot build the model: {error}") from None

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from rlens_tvm.backends.catalog import backend_of
-from rlens_tvm.backends.linking import LOADED, archive, link, sections, write_data_object
+from rlens_tvm.backends.linking import LOADED, link, sections, write_archive, write_data_object
 from rlens_tvm.backends.targets import NO_WHOLE_MODELS, parse_cpu_target
 from rlens_tvm.ir.result import Export
 from rlens_tvm.models import checking, header
@@ -173,7 +173,7 @@ def _write(
 ) -> dict[str, Any]:
     prepare_folder(folder)
     files: dict[str, tuple[str, Any]] = {
-        "library": (f"lib{name.name}.a", partial(archive, objects)),
+        "library": (f"lib{name.name}.a", partial(write_archive, objects)),
         "header": (f"{name.name}.h", text.encode()),
         "cmake": (f"{name.name}Config.cmake", header.cmake_package(name).encode()),
     }

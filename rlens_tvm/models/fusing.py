@@ -48,8 +48,8 @@ class Fusion:
         return True
 
     def _set(self, operands: dict[str, View | Tensor], **keys: Any) -> bool:
-        flags = {name: True for name in operands if name != "scale"}
-        self._layer.workload = replace(self._w, **flags, **keys)
+        keys |= {name: True for name in operands if name != "scale"}
+        self._layer.workload = replace(self._w, **keys)
         self._more |= operands
         return True
 

@@ -108,7 +108,7 @@ def top(x: Node, count: Extent, dim: int, largest: bool) -> list[Node]:
 
 def pad(x: Node, before: Shape, after: Shape, mode: str) -> Node:
     """By reflect, edge or wrap. A negative size cuts."""
-    x = ops.pad(x, *([least(size, 0) for size in side] for side in (before, after)), 0)
+    x = ops.pad(x, [least(n, 0) for n in before], [least(n, 0) for n in after], 0)
     for axis, (first, last) in enumerate(zip(before, after, strict=True)):
         first, last, size = most(first, 0), most(last, 0), x.shape[axis]
         if first == last == 0:

@@ -12,7 +12,7 @@ from rlens_tvm.models.graph import Node
 from rlens_tvm.models.meanings import Shape, broadcast_shape
 from rlens_tvm.models.placing import CHANNELS_LAST, Places
 from rlens_tvm.models.program import Layer
-from rlens_tvm.models.sizes import Extent, bounds, product, varies
+from rlens_tvm.models.sizes import Extent, bounds, largest, product, varies
 from rlens_tvm.models.terms import Literal
 from rlens_tvm.models.views import View
 from rlens_tvm.ops.attention import Attention
@@ -46,11 +46,11 @@ class Layers:
             fill = places[zeros[0]] if zeros else Literal(0, torch.float32)
             source = places.dense(x, CHANNELS_LAST, dtype)
             data = places.padded(source, x.shape, extra, (0,) * 4, fill, CHANNELS_LAST)
-        shape: Any = (*data.shape, weights.shape[0], *weights.shape[2:])
-        images, times = (1, shape[0]) if varies(shape[0]) else (shape[0], 1)
+        shape: Any = (*data.shape, *weights.shape)
+        n, c, h, w, k, _, r, s = shape
+        images, times = (1, n) if varies(n) else (n, 1)
         workload = Conv2d(
-            images,
-            *shape[1:],
+            *(images, c, h, w, k, r, s),
             stride=window.stride,
             pad=(pad[0], pad[1]),
             dilation=window.dilation,
@@ -75,8 +75,8 @@ class Layers:
             lead, m = broadcast_shape(a.shape[:-2], b.shape[:-2]), (1, *a.shape)[-2]
         batch = product(lead)
         if not (isinstance(n, int) and isinstance(k, int)):
-            sides = (self._matrices(x, lead, *own)[0] for x, own in ((a, (m, k)), (b, (k, n))))
-            self._places.steps.append(routines.matmul(*sides, out, batch, m, n, k))
+            (left, _), (right, _) = self._matrices(a, lead, m, k), self._matrices(b, lead, k, n)
+            self._places.steps.append(routines.matmul(left, right, out, batch, m, n, k))
             return out
         items, times = (batch, 1) if isinstance(batch, int) and not varies(m) else (1, batch)
         is_fixed = b.is_constant and times == 1
@@ -117,8 +117,9 @@ class Layers:
                 term = self._places[zero]
                 more[name] = self._places.write(term, View.new([size], None, zero.dtype))
             elif zero.value.any():
-                more[name] = zero.value.flatten().expand(size)  # type: ignore[call-overload]
-        keys = {"dtype": INT8, "a": UINT8 if x.dtype == torch.uint8 else None, "out": INT32}
+                more[name] = zero.value.flatten().expand(largest(size))
+        keys: dict[str, Any] = {"dtype": INT8, "out": INT32}
+        keys["a"] = UINT8 if x.dtype == torch.uint8 else None
         if narrows and weights.is_constant:  # clipping them then changes nothing
             keys["clip_b"] = (
                 -CLIPPED <= int(weights.value.min()) <= int(weights.value.max()) <= CLIPPED

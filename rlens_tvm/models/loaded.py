@@ -19,7 +19,7 @@ def manifest_of(library: Library, shared: bytes) -> ModelManifest:
 
     def described(port: Port) -> ModelPort:
         shape = [size if isinstance(size, int) else names.get(size) for size in port.shape]
-        return ModelPort(name=port.name, dtype=port.dtype, shape=shape)
+        return ModelPort.model_validate({"name": port.name, "dtype": port.dtype, "shape": shape})
 
     return ModelManifest(
         prefix=library.prefix,

@@ -213,7 +213,7 @@ def same(*sizes: Extent) -> Extent:
 
 def broadcast_shape(*shapes: Shape) -> list[Extent]:
     rank = max(map(len, shapes))
-    columns = zip(*([1] * (rank - len(shape)) + list(shape) for shape in shapes), strict=True)
+    columns = zip(*((*[1] * (rank - len(shape)), *shape) for shape in shapes), strict=True)
     return [same(*[size for size in column if size != 1] or [1]) for column in columns]
 
 

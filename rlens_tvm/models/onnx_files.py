@@ -71,7 +71,7 @@ def is_function(node: Any, opsets: Any) -> bool:
     return bool(schema and (schema.has_function or schema.has_context_dependent_function))
 
 
-def body_of(node: Any, opsets: Any, inputs: Sequence[Node | None]) -> onnx.FunctionProto | None:
+def body_of(node: Any, opsets: Any, inputs: Sequence[Node | None]) -> Any:
     """ONNX's own definition of the node by other operators, with its attributes filled in."""
     if not is_function(node, opsets):
         return None

@@ -205,7 +205,7 @@ class _Planner:
         names = [quote(name) for name, x in self._inputs.items() if x in sources]
         origin = f" from {' and '.join(names[:4])}" if names else ""
         settings = [Literal(value, torch.int64) for value in node.attrs.values()]
-        operands = self._places.view(node.inputs[0]), *settings
+        operands: tuple[Term, ...] = (self._places.view(node.inputs[0]), *settings)
         check = Formula(node.op, operands, (torch.int64,) * len(operands), node.dtype)
         complaint = f"an integer{origin} is 0, and the model divides by it"
         if node.op == "index":

@@ -72,14 +72,16 @@ def _targets(lengths: list[Any], scales: Any, sizes: Any, policy: str) -> list[t
             for n, s in pairs
         ]
     pairs = zip(lengths, sizes.entries, strict=True)
-    ratios = [
-        1.0 if n == out else np.divide(*ops.fixed([out, n], "its sizes"), dtype=_F)
-        for n, out in pairs
-    ]
+    ratios: list[Any] = [1.0 if n == out else _ratio(out, n) for n, out in pairs]
     if policy == "stretch":
         return list(zip(sizes.entries, ratios, strict=True))
     scale = {"not_larger": min, "not_smaller": max}[policy](ratios)
     return [(math.floor(scale * n + 0.5), scale) for n in ops.fixed(lengths, "its sizes")]
+
+
+def _ratio(*sizes: Any) -> Any:
+    new, old = ops.fixed(sizes, "the sizes that it changes")
+    return _F(new) / _F(old)
 
 
 def _coordinates(mode: str, size: int, out: int, scale: Any, start: Any, end: Any) -> Any:

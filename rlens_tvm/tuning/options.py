@@ -133,7 +133,7 @@ class ExportOptions(Options):
     )
     db: Path | None = option(None, "The trial store; rlens-out/trials.db by default.", "FILE")
     target: _Names = option(  # type: ignore[assignment]
-        None, "The CPU, as for tune; repeat it for a library that picks the best.", "T"
+        "llvm", "The CPU, as for tune; repeat it for a library that picks the best.", "T"
     )
 
     def split(self) -> tuple[Self, list[str]]:

@@ -138,10 +138,10 @@ static void run_grid(unsigned threads) {
 }
 
 template <typename... T> HELPER void call(void (*kernel)(T *...), void **parameters) {
-  void *p[4] = {};
+  void *p[5] = {};
   for (unsigned i = 0; i < sizeof...(T); i++)
     p[i] = *(void **)parameters[i];
-  ((void (*)(void *, void *, void *, void *))kernel)(p[0], p[1], p[2], p[3]);
+  ((void (*)(void *, void *, void *, void *, void *))kernel)(p[0], p[1], p[2], p[3], p[4]);
 }
 
 #define EXPORT(name, static_bytes)                                                                 \
