@@ -108,18 +108,21 @@ class Comparison:
     def load(self, graph):
         program = plan(graph)
         choices = Choices(self.target, {k.kind: self.choose(k.kind) for k in program.layers})
-        self.counts["libraries"] += 1
+        self.counts.update(["libraries", *["libraries for a range"] * bool(graph.dims)])
         return LoadedModel(build_program(program, [choices], self.builder, "drawn"))
 
     @torch.no_grad()
     def compare(self, seed):
         drawer = Drawer(seed)
         module, shape = drawer.draw(), drawer.shape
+        twin = copy.deepcopy(module)
         try:
             with warnings.catch_warnings(action="ignore"):
                 self.exported(copy.deepcopy(module), shape)
                 with mock.patch.object(torch_backend, "_load", lambda *given: self.load(given[-1])):
                     self.compiled(module, shape, freeze=seed % 5 == 0)
+                    if seed % 2:
+                        self.resized(copy.deepcopy(twin), shape)
         except Exception as error:
             error.add_note(f"seed {seed}, inputs of {shape}:\n{module.source}")
             raise
@@ -132,8 +135,7 @@ class Comparison:
             inputs, shared = [make(shape), make(shape)], turn == 3
             try:
                 want, moved = leeway(eager, inputs, shared)
-            except RuntimeError:  # torch refuses to write to memory that the same step reads
-                assert shared
+            except (RuntimeError, IndexError):  # as when it writes to memory that it also reads
                 break
             got = call(fast, module, inputs, shared)
             assert_same_values(got, want, moved)
@@ -147,6 +149,20 @@ class Comparison:
             for result in (x for x in got if x.untyped_storage().data_ptr() not in own):
                 result.untyped_storage().fill_(1)
 
+    def resized(self, module, shape):
+        """Traced for sizes that vary, and called with each axis longer where eager torch allows."""
+        torch.compiler.reset()
+        eager, fast = copy.deepcopy(module), torch.compile(module, backend="rlens_tvm", dynamic=True)
+        for axis in range(-1, len(shape)):
+            inputs = [torch.randn([n + 6 * (a == axis) for a, n in enumerate(shape)]) for _ in "ab"]
+            try:
+                leeway(copy.deepcopy(eager), inputs, False)
+            except (RuntimeError, IndexError, ValueError):
+                continue
+            want, moved = leeway(eager, inputs, False)
+            assert_same_values(call(fast, module, inputs, False), want, moved)
+            self.counts["resized calls"] += 1
+
     def exported(self, module, shape):
         try:
             graph = read_model(
@@ -159,7 +175,10 @@ class Comparison:
         self.counts["exported"] += 1
         for scale in (0, 1, 30):
             inputs = [scale * torch.randn(shape) + 0.0 for _ in "ab"]  # and no minus zeros
-            want, moved = leeway(module, inputs, False)
+            try:
+                want, moved = leeway(module, inputs, False)
+            except (RuntimeError, IndexError):  # an integer was divided by zero, or was no index
+                continue
             count = len(graph.outputs)
             assert_same_values([*model(inputs), *inputs], want[: count + 2], moved[: count + 2])
 

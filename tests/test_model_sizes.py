@@ -182,6 +182,13 @@ def test_a_damaged_export_is_refused(exported, tmp_path, name):
         rlens_tvm.load(folder)
 
 
+def test_a_folder_with_a_tuned_kernel_still_loads_as_that(tmp_path):
+    for name in ("artifact-1", "model-1"):
+        shutil.copytree(ROOT / "tests/formats" / name, tmp_path, dirs_exist_ok=True)
+    assert isinstance(rlens_tvm.load(tmp_path), rlens_tvm.Kernel)
+    assert rlens_tvm.load(tmp_path / "model.json").inputs == ["ids"]
+
+
 def test_the_released_format_still_loads():
     model = rlens_tvm.load(ROOT / "tests/formats/model-1")
     np.testing.assert_array_equal(model(ids=[2, 0])["y"], [[4, 5], [0, 1]])

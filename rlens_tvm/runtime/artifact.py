@@ -104,6 +104,13 @@ def open_artifact(path: Path) -> Iterator[tuple[Manifest, Path]]:
         yield manifest, library
 
 
+def holds_one(path: Path) -> bool:
+    try:
+        return bool(_find(path))
+    except InputError:
+        return False
+
+
 def _find(path: Path) -> Path:
     """The artifact at `path`, or that of the only workload in an output folder: the newest."""
     if (path / MANIFEST).is_file():

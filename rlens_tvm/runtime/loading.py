@@ -10,7 +10,7 @@ from rlens_tvm import _native
 from rlens_tvm.ir import cpu
 from rlens_tvm.ir.target import MAX_THREADS, Target
 from rlens_tvm.runtime import model
-from rlens_tvm.runtime.artifact import open_artifact
+from rlens_tvm.runtime.artifact import holds_one, open_artifact
 from rlens_tvm.runtime.cuda import CudaKernel
 from rlens_tvm.runtime.function import LoadedFunction
 from rlens_tvm.runtime.kernel import Kernel
@@ -26,9 +26,11 @@ def load(artifact: str | os.PathLike[str], *, threads: int | None = None) -> Any
     """
     if threads is not None and not 1 <= threads <= MAX_THREADS:
         raise InputError(f"threads must be from 1 to {MAX_THREADS}, not {threads}")
-    if Path(artifact, model.MANIFEST).is_file():
-        return model.Model(Path(artifact), threads or 1)
-    with open_artifact(Path(artifact)) as (manifest, library):
+    if (path := Path(artifact)).name == model.MANIFEST:
+        return model.Model(path.parent, threads or 1)
+    if (path / model.MANIFEST).is_file() and not holds_one(path):
+        return model.Model(path, threads or 1)
+    with open_artifact(path) as (manifest, library):
         if reason := why_not_here(replace(manifest.target, features=manifest.features)):
             raise InputError(f"{quote(artifact)} {reason}")
         if manifest.roles:

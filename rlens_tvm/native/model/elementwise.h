@@ -49,9 +49,19 @@ UNARY(trunc, __builtin_truncf(x))
 UNARY(round, __builtin_rintf(x))
 UNARY(sign, (x > 0) - (x < 0))
 #define FROM_LIBC(name) UNARY(name, __builtin_##name##f(x))
-FROM_LIBC(log) FROM_LIBC(log1p) FROM_LIBC(sin) FROM_LIBC(cos) FROM_LIBC(tan)
-FROM_LIBC(asin) FROM_LIBC(acos) FROM_LIBC(atan) FROM_LIBC(sinh) FROM_LIBC(cosh)
-FROM_LIBC(asinh) FROM_LIBC(acosh) FROM_LIBC(atanh)
+FROM_LIBC(log)
+FROM_LIBC(log1p)
+FROM_LIBC(sin)
+FROM_LIBC(cos)
+FROM_LIBC(tan)
+FROM_LIBC(asin)
+FROM_LIBC(acos)
+FROM_LIBC(atan)
+FROM_LIBC(sinh)
+FROM_LIBC(cosh)
+FROM_LIBC(asinh)
+FROM_LIBC(acosh)
+FROM_LIBC(atanh)
 UNARY(relu, x < 0 ? 0 : x)
 INLINE float op_where(int test, float x, float y) { return test ? x : y; }
 INLINE float op_clip(float x, float low, float high) {
@@ -106,7 +116,9 @@ INLINE float op_remainder(float x, float y) {
 INLINE float op_floor_divide(float x, float y) {
   float left = op_fmod(x, y), whole = (x - left) / y - (left != 0 && (left < 0) != (y < 0));
   float below = op_floor(whole);
-  return y == 0 ? x / y : whole == 0 ? __builtin_copysignf(0, x / y) : below + (whole - below > 0.5f);
+  return y == 0       ? x / y
+         : whole == 0 ? __builtin_copysignf(0, x / y)
+                      : below + (whole - below > 0.5f);
 }
 
 /* A NaN gives the lowest value. The low bits of what is returned are the result. */

@@ -20,7 +20,9 @@ enum { MAX, MIN, SUM, AVG };
 INLINE float combine(float x, float y, int kind) {
   return kind == MAX ? op_maximum(x, y) : kind == MIN ? op_minimum(x, y) : x + y;
 }
-INLINE float neutral(int kind) { return kind > MIN ? 0 : (kind == MAX ? -1 : 1) * __builtin_inff(); }
+INLINE float neutral(int kind) {
+  return kind > MIN ? 0 : (kind == MAX ? -1 : 1) * __builtin_inff();
+}
 
 /* Combines a row, or with `squares` its squared distances from `centre`. */
 INLINE float fold(const float *row, long length, int kind, int squares, float centre) {
@@ -67,7 +69,8 @@ INLINE void layer_norm(const float *restrict in, const float *scale, const float
   }
 }
 
-INLINE void softmax(const float *restrict in, float *restrict out, long rows, long length, THREADS) {
+INLINE void softmax(const float *restrict in, float *restrict out, long rows, long length,
+                    THREADS) {
   SHARE(r, rows) {
     float top = fold(in + r * length, length, MAX, 0, 0), *row = out + r * length;
     EACH(i, length) row[i] = op_exp(in[r * length + i] - top);
