@@ -152,7 +152,10 @@ class Comparison:
     def resized(self, module, shape):
         """Traced for sizes that vary, and called with each axis longer where eager torch allows."""
         torch.compiler.reset()
-        eager, fast = copy.deepcopy(module), torch.compile(module, backend="rlens_tvm", dynamic=True)
+        eager, fast = (
+            copy.deepcopy(module),
+            torch.compile(module, backend="rlens_tvm", dynamic=True),
+        )
         for axis in range(-1, len(shape)):
             inputs = [torch.randn([n + 6 * (a == axis) for a, n in enumerate(shape)]) for _ in "ab"]
             try:

@@ -1,6 +1,7 @@
 """The run behind `bench MODEL.onnx`: the whole model against ONNX Runtime and OpenVINO."""
 
 import importlib.util
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -69,7 +70,12 @@ def _bench(path: str, options: Options, at: Sequence[str]) -> Iterator[dict[str,
         {"ONNX Runtime": model_runner(path, options.threads)},
     )
     if importlib.util.find_spec("openvino"):
-        runners["OpenVINO"] = _openvino(path, options)
+        try:
+            runners["OpenVINO"] = _openvino(path, options)
+        except RuntimeError as error:
+            logging.getLogger(__name__).warning(
+                "leaving out OpenVINO: %.300s", " ".join(str(error).split())
+            )
     for binding in bindings:
         peers, largest = _entrants(path, graph, binding, model, runners, options.precision)
         yield {

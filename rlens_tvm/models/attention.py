@@ -116,6 +116,8 @@ def _scores(x: Node, steps: int) -> _Scores | None:
     for own, other in ((x.inputs[a], x.inputs[b]) for a, b in ways):
         if own.shape != x.shape or not (found := _scores(own, steps - 1)):
             continue
+        if x.op == "add" and _is_all(other, 0):
+            return found
         if x.op == "where":
             if (fill := _only_value(other)) is None or not fill < _HIDES:
                 return None

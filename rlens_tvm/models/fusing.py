@@ -70,7 +70,8 @@ class Fusion:
         if w.residual or w.act not in ("none", "relu"):
             return False
         sums = bias.double() / scale
-        is_whole = ((sums - sums.round()).abs() <= 3e-7 * sums.abs()) & (sums.abs() < 2**24)
+        room = 2**31 - 1 - w.reduction * 255**2  # that the products' sum leaves
+        is_whole = ((sums - sums.round()).abs() <= 3e-7 * sums.abs()) & (sums.abs() < room)
         if not is_whole.all() or not (step.number or 0) > 0 or zero.dtype.itemsize != 1:
             return False
         operands: dict[str, View | Tensor] = {"scale": scale / step.value.flatten()}

@@ -294,8 +294,12 @@ def layer_norm(x: Node, first: int, scale: Node | None, shift: Node | None, epsi
 
 
 def group_norm(x: Node, groups: int, scale: Node | None, shift: Node | None, eps: float) -> Node:
-    normal = reshape(layer_norm(reshape(x, [x.shape[0], groups, -1]), 2, None, None, eps), x.shape)
-    return affine(normal, scale and by_channel(scale, x), shift and by_channel(shift, x))
+    """Each channel is summed on its own first, which needs no copy in any layout."""
+    rows = reshape(x, [x.shape[0], groups, x.shape[1] // groups, -1])
+    centred = rows - reduce(reduce(rows, "mean", [3]), "mean", [2])
+    spread = reduce(reduce(centred * centred, "mean", [3]), "mean", [2])
+    scale, shift = (v and reshape(v, [groups, -1, 1]) for v in (scale, shift))
+    return reshape(affine(centred * apply("rsqrt", spread + eps), scale, shift), x.shape)
 
 
 def batch_norm(

@@ -37,14 +37,22 @@ INLINE float fold(const float *row, long length, int kind, int squares, float ce
   return combine(total, parts[0], kind);
 }
 
+#define BLOCK 256 /* columns at a time, and rows: a long sum would lose its small terms */
+
 INLINE void reduce(const float *restrict in, float *restrict out, long outer, long count,
                    long inner, int kind, THREADS) {
-  SHARE(o, outer) {
-    const float *from = in + o * count * inner;
-    float *to = out + o * inner;
-    EACH(i, inner) to[i] = inner > 1 ? neutral(kind) : fold(from, count, kind, 0, 0);
-    EACH(r, inner > 1 ? count : 0)
-    EACH(i, inner) to[i] = combine(to[i], from[r * inner + i], kind);
+  long strips = (inner + BLOCK - 1) / BLOCK;
+  SHARE(task, outer * strips) {
+    long o = task / strips, first = task % strips * BLOCK, width = least(BLOCK, inner - first);
+    const float *from = in + o * count * inner + first;
+    float *to = out + o * inner + first, part[BLOCK];
+    EACH(i, width) to[i] = inner > 1 ? neutral(kind) : fold(from, count, kind, 0, 0);
+    for (long top = 0; inner > 1 && top < count; top += BLOCK, from += BLOCK * inner) {
+      EACH(i, width) part[i] = neutral(kind);
+      EACH(r, least(BLOCK, count - top))
+      EACH(i, width) part[i] = combine(part[i], from[r * inner + i], kind);
+      EACH(i, width) to[i] = combine(to[i], part[i], kind);
+    }
   }
 }
 
