@@ -24,6 +24,7 @@ from support import (
 
 import rlens_tvm
 from rlens_tvm.ops.operators import parse_workload
+from rlens_tvm.tuning.options import Options
 
 SPEC = "matmul:M=48,N=96,K=64"
 
@@ -168,3 +169,8 @@ def test_help_and_load_import_nothing_heavy():
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"torch", "tvm", "xgboost", "scipy", "pandas", "matplotlib"} & set(modules)
     assert "--budget" in run_tune(ROOT, "--help").stdout
+
+
+def test_the_version_and_times_with_units():
+    assert re.fullmatch(r"rlens_tvm \d+\.\d+\S*\n", run_command("tune", ROOT, "--version").stdout)
+    assert [Options.checked(budget=t).seconds for t in ("2m", " 1.5 H", "30s")] == [120, 5400, 30]

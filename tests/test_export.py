@@ -17,7 +17,16 @@ import pytest
 import torch
 from gpus import NO_GPU
 from models import FILTER, Lambda, build_app, filter_through, node, onnx_file, small_cnn, weights
-from support import ROOT, json_lines, random_inputs, refusal, run_command, run_tune, torch_answer
+from support import (
+    ROOT,
+    assert_computes,
+    json_lines,
+    random_inputs,
+    refusal,
+    run_command,
+    run_tune,
+    torch_answer,
+)
 
 import rlens_tvm
 from rlens_tvm.backends.cpu.features import Unit, used_features
@@ -344,6 +353,18 @@ def test_an_artifact_exports_with_its_weights_as_arguments(tmp_path):
     np.testing.assert_allclose(
         got.view(np.float16).reshape(2, 5, 20), [torch_answer(spec, inputs)] * 2, atol=3e-3
     )
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "spec", ["matmul:M=5,N=20,K=9,dtype=int8,a=uint8,bias=1", "attention:B=1,H=2,T=5,D=8,mask=1"]
+)
+def test_the_other_kinds_of_artifact_export(tmp_path, spec):
+    tuned = rlens_tvm.autotune(spec, trials=1, out=tmp_path, policy="stock", quiet=True)
+    export(tuned.artifact, tmp_path)
+    app = build_app(tmp_path, "int main() { return !demo::Net().Run(); }", "Net")
+    assert subprocess.run(app).returncode == 0
+    assert_computes(spec, lambda *inputs: rlens_tvm.load(tmp_path / "Net")(*inputs)["out"])
 
 
 @pytest.mark.long

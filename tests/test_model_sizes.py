@@ -256,3 +256,17 @@ def test_one_library_picks_the_best_code_that_the_cpu_can_run(qemu, tmp_path):
         run_command("export", tmp_path, path, *flags, "--target=znver3", "--target=cortex-a76")
     )
     assert "one architecture" in said
+
+
+@pytest.mark.long
+def test_a_size_that_must_be_a_sum_of_others_is_found(tmp_path, caplog):
+    nodes = [node("Concat", "cache,x", "both", axis=0), node("Mul", "both,mask", "y")]
+    inputs = {"cache": ["past"], "x": ["new"], "mask": ["total"]}
+    path = onnx_file(tmp_path / "m.onnx", nodes, inputs)
+    dims = ["past=0..8", "new=1..4", "total=1..16"]
+    rlens_tvm.export_cpp(path, out=tmp_path, dim=dims, budget=0, quiet=True)
+    assert "'total' to be past+new" in caplog.text
+    model, (cache, x, mask) = rlens_tvm.load(tmp_path), map(weights, (5, 2, 7))
+    np.testing.assert_array_equal(model(cache, x, mask)["y"], np.r_[cache, x] * mask)
+    with pytest.raises(ValueError, match=r"'mask' must have the shape \(7,\)"):
+        model(cache, x, mask[1:])

@@ -166,6 +166,9 @@ def test_when_all_code_changes_the_old_best_is_tried_first_and_exported(
     assert best.hints["functions"]
     upgrade(monkeypatch)
     assert exported().candidate.hints.to_json() == best.hints
+    relative = replace(shop.target, mattr=(*shop.target.mattr, "-fast-lzcnt"))  # the same vectors
+    guess = best_known(shop.builder, parse_workload(SPEC), relative, Options(out=tmp_path))
+    assert guess == (relative, Candidate(parse_schedule(best.schedule)), False)
     upgrade(monkeypatch, lambda _: True)
     assert exported()[1:] == (Candidate(parse_schedule(best.schedule)), True)
     tune(trials=4)

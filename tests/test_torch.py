@@ -30,11 +30,15 @@ def values_and_gradients(function, *inputs):
 @pytest.mark.long
 @pytest.mark.parametrize(
     ("a", "b", "dtype"),
-    [((2, 5, 17), (17, 9), torch.float32), ((2, 1, 6, 6), (3, 6, 6), torch.float16)],
+    [
+        ((2, 5, 17), (17, 9), torch.float32),
+        ((2, 1, 6, 6), (3, 6, 6), torch.float16),
+        ((6, 6), (6, 6), torch.bfloat16),
+    ],
 )
 def test_matmul_has_torchs_gradients(ops, a, b, dtype):
     a, b = torch.randn(a, dtype=dtype), torch.randn(b, dtype=dtype)
-    tolerance = {"atol": 1e-2, "rtol": 1e-2} if dtype == torch.float16 else {}
+    tolerance = {"atol": 1e-2, "rtol": 1e-2} if dtype != torch.float32 else {}
     pair = (values_and_gradients(function, a, b) for function in (ops.matmul, torch.matmul))
     torch.testing.assert_close(*pair, **tolerance)
 

@@ -2,11 +2,13 @@
 
 import importlib.util
 import json
+import logging
 import os
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +25,7 @@ from rlens_tvm.models.driver import Library
 from rlens_tvm.models.graph import Graph
 from rlens_tvm.models.planning import plan
 from rlens_tvm.models.program import Program
+from rlens_tvm.models.refusals import TYING
 from rlens_tvm.models.selecting import Selection
 from rlens_tvm.policy.policies import Policies
 from rlens_tvm.support.errors import FarmError, InputError, quote
@@ -32,6 +35,8 @@ from rlens_tvm.tuning.options import Options
 from rlens_tvm.tuning.records import best_known
 from rlens_tvm.tuning.running import tune_each
 from rlens_tvm.tuning.suite import models_among
+
+_TIES = 8  # that are tried; each is a whole import
 
 
 class Compiled(NamedTuple):
@@ -43,6 +48,22 @@ def read_model(model: Any, options: Options, example_inputs: Sequence[Any] = ())
     """`model` is a file, a torch module with its example inputs, or an exported program."""
     parse_cpu_target(options.target, NO_WHOLE_MODELS)
     selection = Selection.of(options)
+    try:
+        return _read(model, selection, example_inputs)
+    except InputError as error:
+        # A file may name a mask's length, and not say that it is the cache's and the tokens'.
+        for name, formula in selection.likely_ties()[:_TIES] if TYING in str(error) else ():
+            with suppress(InputError):
+                tied = replace(selection, dims={**selection.dims, name: formula})
+                graph = _read(model, tied, example_inputs)
+                logging.getLogger(__name__).warning(
+                    "the model needs %s to be %s, which now sets its range", quote(name), formula
+                )
+                return graph
+        raise
+
+
+def _read(model: Any, selection: Selection, example_inputs: Sequence[Any]) -> Graph:
     if isinstance(model, torch.nn.Module):
         if not len(example_inputs):
             raise InputError("a torch module needs example_inputs")

@@ -7,6 +7,7 @@ import re
 import shlex
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import combinations
 from typing import Any, Self
 
 import torch
@@ -39,6 +40,19 @@ class Selection:
         if len(dims) < len(options.dim):
             raise InputError("--dim names one size twice")
         return cls(options.input, options.output, dict(map(_shape, options.shape)), dims)
+
+    def likely_ties(self) -> list[tuple[str, str]]:
+        """Each size that varies, as another or a sum of two. Those whose ranges fit come first."""
+        ranges = {name: ends for name, ends in self.dims.items() if not isinstance(ends, str)}
+        terms = {name: ends for name, ends in ranges.items() if name.isidentifier()} | {"1": (1, 1)}
+        fits = {}
+        for name, (low, high) in ranges.items():
+            others = [term for term in terms if term != name]
+            for parts in (*combinations(others, 2), *combinations(others[:-1], 1)):
+                least, most = (sum(terms[part][end] for part in parts) for end in (0, 1))
+                if low <= least < most and least < high:
+                    fits[name, "+".join(parts)] = abs(high - most) + least - low
+        return sorted(fits, key=lambda tie: (fits[tie], "total" not in tie[0].lower()))
 
 
 def _split(flag: str, text: str, example: str) -> tuple[str, str]:
