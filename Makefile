@@ -6,7 +6,7 @@ export PATH := $(BIN):$(PATH)
 # The tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-NATIVE := setup.py pyproject.toml $(wildcard cmake/*.* cmake/src/* rlens_tvm/native/*.[ch] rlens_tvm/native/*/*.[ch])
+NATIVE := setup.py pyproject.toml $(wildcard cmake/*.* cmake/src/* rlens_tvm/native/*.[ch] rlens_tvm/native/*/*.*)
 
 .PHONY: tune test test-all lint wheel classify notebooks install lock clean
 

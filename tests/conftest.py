@@ -2,12 +2,14 @@ import os
 import shutil
 import threading
 from contextlib import closing
+from functools import partial
 
 import pytest
 from farms import Farm
 from gpus import MockGpu
 from hypothesis import HealthCheck, Phase, settings
 from support import Workshop
+from torch_mock import pretend
 
 from rlens_tvm.backends.base import TargetRequest
 from rlens_tvm.backends.builder import Builder
@@ -113,6 +115,14 @@ def farm(_shared_farm):
 @pytest.fixture(scope="session")
 def mock_gpu(tmp_path_factory):
     return MockGpu(tmp_path_factory.mktemp("gpu"))
+
+
+@pytest.fixture
+def torch_cuda(mock_gpu, monkeypatch):
+    mock_gpu.plug_in(monkeypatch)
+    monkeypatch.setattr("rlens_tvm.runtime.cuda.ON_GPU", "is_cpu")
+    monkeypatch.setattr("rlens_tvm.bench.cuda.DEVICE", "cpu")
+    return pretend(mock_gpu.driver, partial(monkeypatch.setattr, raising=False))
 
 
 def require(request, missing):

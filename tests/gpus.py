@@ -1,7 +1,7 @@
-"""A GPU for machines that have none: a mock driver that runs generated source on CPU threads."""
+"""A GPU for machines that have none: a mock driver for the source, and an interpreter for PTX."""
 
-import ctypes
 import hashlib
+import itertools
 import os
 import platform
 import re
@@ -9,9 +9,11 @@ import subprocess
 from functools import reduce
 from pathlib import Path
 
-import numpy as np
+from ptx import Run
+from ptx_memory import Memory
 
 from rlens_tvm.backends.builder import Builder
+from rlens_tvm.backends.cuda.launcher import entries
 from rlens_tvm.ir.gpu import STATIC_SHARED_BYTES, typical_gpu
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ops.operators import parse_workload
@@ -31,6 +33,7 @@ class MockGpu:
         self.folder, self.driver = folder, folder / "libcuda.so.1"
         flags = ["-shared", "-fPIC", f'-DFOLDER="{folder}"', "-Wl,-soname,libcuda.so.1"]
         subprocess.run(["cc", *flags, HERE / "driver.c", "-o", self.driver], check=True)
+        (folder / "libnvidia-ml.so.1").symlink_to(self.driver)
 
     def environment(self, chip=AMPERE):
         return {"LD_LIBRARY_PATH": str(self.folder), "MOCK_GPU": chip}
@@ -56,7 +59,11 @@ class MockGpu:
     @property
     def loaded(self):
         """The kinds of code that the driver was given."""
-        return set((self.folder / "log").read_text().split())
+        return set(self.log) & {"cubin", "ptx"}
+
+    @property
+    def log(self):
+        return (self.folder / "log").read_text().split()
 
     def _teach(self, built, source, times):
         library = self.folder / hashlib.sha256(source.encode()).hexdigest()
@@ -89,37 +96,39 @@ def build_for_threads(lowered, source, path):
 
 
 def _entries(lowered):
-    pairs = zip((lowered.layout.pack, lowered.layout.run), lowered.launches, strict=True)
-    return [(name, launch) for name, launch in pairs if launch.blocks]
+    return [(name, launch) for name, launch in entries(lowered).items() if launch.blocks]
 
 
 def _dynamic_bytes(launch):
     return launch.shared_bytes * (launch.shared_bytes > STATIC_SHARED_BYTES)
 
 
-def on_threads(spec, lowered, path, source=None):
-    """The kernel as a function of NumPy arrays, with no driver between."""
-    build_for_threads(lowered, source or lowered.ir, path)
-    library, tensors = ctypes.CDLL(str(path)), parse_workload(spec).tensors
+class Interpreted:
+    """A kernel's PTX as a function of NumPy arrays. `run` is the last call's main launch."""
 
-    def launch(name, shape, *arrays):
-        pointers = [ctypes.c_void_p(array.ctypes.data) for array in arrays]
-        parameters = (ctypes.c_void_p * len(arrays))(*map(ctypes.addressof, pointers))
-        library[f"launch_{name}"](*shape[:2], _dynamic_bytes(shape), parameters)
+    def __init__(self, spec, lowered, ptx):
+        self._tensors, self._lowered, self._ptx = parse_workload(spec).tensors, lowered, ptx
 
-    def kernel(*inputs):
-        sizes = [tensor.nbytes for tensor in tensors] + [lowered.layout.packed_bytes]
-        memories = [np.full(size + 2 * MARGIN, 0xFF, np.uint8) for size in sizes]
-        *arrays, packed = (memory[MARGIN:-MARGIN] for memory in memories)
-        arrays = [a.view(t.dtype).reshape(t.shape) for a, t in zip(arrays, tensors, strict=True)]
-        for array, given in zip(arrays, inputs, strict=False):
-            array[...] = given
-        *packing, running = _entries(lowered)
-        if packing:
-            launch(*packing[0], arrays[1], packed)
-            arrays[1] = packed
-        launch(*running, *arrays)
-        assert all((m[:MARGIN] & m[-MARGIN:] == 0xFF).all() for m in memories)
-        return arrays[-1]
-
-    return kernel
+    def __call__(self, *inputs):
+        layout, tensors = self._lowered.layout, self._tensors
+        sizes = [tensor.nbytes for tensor in tensors] + [layout.packed_bytes, layout.scratch_bytes]
+        *starts, end = itertools.accumulate((n + MARGIN & -256 for n in sizes), initial=MARGIN)
+        memory = Memory(end)
+        memory.mapped[:] = False
+        for start, size in zip(starts, sizes, strict=True):
+            memory.mapped[start : start + size] = True
+        *arrays, packed, scratch = starts
+        views = [
+            memory.bytes[start : start + t.nbytes].view(t.dtype.storage).reshape(t.shape)
+            for start, t in zip(arrays, tensors, strict=True)
+        ]
+        for view, given in zip(views, inputs, strict=False):
+            view[...] = given.view(view.dtype)
+        for name, launch in _entries(self._lowered):
+            if name == layout.pack:
+                Run(self._ptx, name, launch, memory, [arrays[1], packed])
+                arrays[1] = packed
+                continue
+            done = Run(self._ptx, name, launch, memory, [*arrays, scratch])
+            self.run = done if name == layout.run else self.run
+        return views[-1]

@@ -8,9 +8,19 @@ from rlens_tvm.backends.catalog import FAMILIES
 from rlens_tvm.ops.operators import parse_workload
 
 SMALL_KNOBS = {"mr": 9, "nv": 3, "kc": 40, "mc": 30, "nc": 70, "band": 5, "split": 3, "unroll": 4}
-SMALL_KNOBS |= {"tm": 8, "tn": 8, "ty": 8, "tx": 8, "bk": 16, "stages": 3}
+SMALL_KNOBS |= {
+    "tm": 8,
+    "tn": 8,
+    "ty": 8,
+    "tx": 8,
+    "bk": 16,
+    "stages": 3,
+    "tk": 8,
+    "th": 5,
+    "block": 96,
+}
 SMALL_KNOBS |= dict.fromkeys(("wm", "wn", "wy", "wx", "wk"), 2)
-FLOATS, IEEE, INT8 = ("float32", "float16", "bfloat16"), ("float32", "float16"), ("int8",)
+FLOATS, INT8 = ("float32", "float16", "bfloat16"), ("int8",)
 _RESIDUAL = st.sampled_from(["", "", ",residual=1"])
 
 
@@ -21,7 +31,7 @@ def _common(draw, types, residual):
 
     dtype, acts = draw(st.sampled_from(types)), ["none", "relu", "relu6", "gelu", "silu"]
     if dtype != "int8":
-        out, more = draw(st.sampled_from(IEEE if types == IEEE else FLOATS)), ""
+        out, more = draw(st.sampled_from(FLOATS)), ""
     else:
         out = draw(st.sampled_from(["int32", "int32", "float32", "int8", "uint8"]))
         more = f",a={draw(st.sampled_from(['int8', 'uint8']))}{some('zero_a', 'zero_b', 'clip_b')}"

@@ -5,7 +5,6 @@ import json
 import subprocess
 import sys
 import zipfile
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -23,16 +22,17 @@ from support import (
     stored,
     torch_answer,
 )
+from torch_mock import taking_6_ms
 
 import rlens_tvm
 from rlens_tvm.backends.base import UnfitDevice
 from rlens_tvm.backends.catalog import parse_schedule
 from rlens_tvm.backends.targets import choose_target, parse_target
-from rlens_tvm.bench import libraries, race
+from rlens_tvm.bench import cuda as peers
+from rlens_tvm.bench import race
 from rlens_tvm.bench.kernels import bench_each
 from rlens_tvm.ir.gpu import typical_gpu
 from rlens_tvm.ops.operators import parse_workload
-from rlens_tvm.runtime import cuda
 from rlens_tvm.tuning import comparison
 from rlens_tvm.tuning.options import Options
 from rlens_tvm.tuning.packing import write_pack
@@ -46,32 +46,6 @@ SMALL = "tiled:tm=8,tn=8,ty=2,tx=2"
 
 def tune(out, spec=SPEC, **flags):
     return rlens_tvm.autotune(spec, out=out, quiet=True, **{"target": "cuda", "trials": 1} | flags)
-
-
-@pytest.fixture
-def torch_cuda(mock_gpu, monkeypatch):
-    """Lets CPU tensors pass for CUDA ones, as the mock's memory is the host's."""
-
-    driver = ctypes.CDLL(str(mock_gpu.driver))
-    clock = ctypes.c_double.in_dll(driver, "clock_milliseconds")
-
-    class Event(SimpleNamespace):
-        def record(self):
-            self.at = clock.value
-
-        def synchronize(self):
-            pass
-
-        def elapsed_time(self, later):
-            return later.at - self.at
-
-    mock_gpu.plug_in(monkeypatch)
-    monkeypatch.setattr(cuda, "DEVICE_TYPE", "cpu")
-    stream = SimpleNamespace(cuda_stream=0x5EED_0000_0001)
-    parts = {"device": nullcontext, "current_stream": lambda: stream, "Event": Event}
-    for name, part in {**parts, "is_available": lambda: True}.items():
-        monkeypatch.setattr(torch.cuda, name, part)
-    return driver
 
 
 @pytest.mark.long
@@ -129,7 +103,11 @@ def test_code_is_built_for_the_device_and_not_for_the_host(shop):
         choose_target(parse_target("cuda -arch=sm_90"), orin, shop.builder)
     thor = replace(orin, gpu=replace(gpu, arch="sm_110", cuda="13.0"))
     newest = choose_target(parse_target("cuda"), thor, shop.builder)
-    assert (newest.mcpu, newest.compiles_on_device) == ("sm_90", True)
+    assert (newest.mcpu, newest.compiles_on_device) == ("sm_100", True)
+    for arch, on_device in {"sm_87": True, "sm_86": False}.items():
+        chip = replace(orin, gpu=replace(gpu, arch=arch, cuda="12.6"))
+        older = choose_target(parse_target("cuda -arch=sm_80"), chip, shop.builder)
+        assert older.compiles_on_device == on_device
 
 
 @pytest.mark.long
@@ -140,6 +118,7 @@ def test_tuning_on_a_gpu_checks_times_and_stores(mock_gpu, monkeypatch, tmp_path
     assert (result.cycles, result.device["gpu"], mock_gpu.loaded) == (None, "Ampere", {"cubin"})
     rows = stored(tmp_path / "trials.db", "status, policy")
     assert {status for status, _ in rows} <= {"timed", "tie"}
+    assert mock_gpu.log.count("context") == 1
     assert {policy for _, policy in rows} == {"stock", "learned:occupancy"}
     print_results([result])
     assert f"{result.registers['per_thread']} registers" in capsys.readouterr().out
@@ -242,21 +221,8 @@ def test_bench_compares_every_output_and_the_time_with_torch(
 ):
     here = SimpleNamespace(call=lambda request, _: race.race(request | {"seconds": 0}), close=int)
     monkeypatch.setattr(comparison.Worker, "for_module", _unless(comparison, here))
-    clock, error = ctypes.c_double.in_dll(torch_cuda, "clock_milliseconds"), [0]
-
-    def taking_6_ms(form):
-        def timed(workload, tensors):
-            def call():
-                clock.value += 6
-                return compute() + error[0] * (tensors[0].dtype != torch.float64)
-
-            compute = form(workload, tensors)
-            return call
-
-        return timed
-
-    for name in ("_torch_matmul", "_torch_conv", "_torch_softmax"):
-        monkeypatch.setattr(libraries, name, taking_6_ms(getattr(libraries, name)))
+    error = [0]
+    monkeypatch.setattr(peers, "library_calls", taking_6_ms(peers.library_calls, torch_cuda, error))
     entries = read_entries([CONV, f"{SPEC},dtype=float16,act=gelu", "softmax:M=2,N=9,backward=1"])
     rows = list(bench_each(entries, Options(target="cuda", trials=1, out=tmp_path)))
     assert [row["peers"][0]["name"] for row in rows] == ["cuDNN", "cuBLAS", "torch"]
@@ -270,7 +236,7 @@ def test_bench_compares_every_output_and_the_time_with_torch(
     with pytest.raises(ValueError, match=r"of cuBLAS's \d+ outputs differ"):
         list(bench_each(entries[1:], Options(target="cuda", trials=1, out=tmp_path)))
     error[0] = 0
-    monkeypatch.setattr(cuda.CudaKernel, "_launch", lambda _, __, tensors, ___: tensors[-1].zero_())
+    monkeypatch.setattr(peers, "_ours", lambda *given: given[-1].zero_)
     with pytest.raises(ValueError, match=r"of our \d+ outputs differ from torch's"):
         list(bench_each(entries[1:], Options(target="cuda", trials=1, out=tmp_path)))
 
@@ -318,6 +284,7 @@ def test_a_packs_results_in_format_1_import(tmp_path):
     (row,) = json_lines(run_command("devices", tmp_path, "import", sample, "--json"))
     assert (row["status"], row["clock"], row["trials"]) == ("ok", "cuda_events", 3)
     assert row["speedup"]["schedule_interval"]
+    assert "another release made the pack" in row["notes"][0]
     assert len(stored(tmp_path / "rlens-out/trials.db")) == 3
 
 

@@ -1,33 +1,44 @@
-"""CUDA kernels: their source on CPU threads against torch, and what ptxas makes of it."""
+"""CUDA kernels: their PTX in an interpreter against torch, and what ptxas makes of it."""
 
 import itertools
+import os
 import random
+import re
 import subprocess
 from dataclasses import replace
 from importlib import metadata
 
 import numpy as np
 import pytest
-from gpus import gpu_target, on_threads
-from hypothesis import given, settings
+from gpus import Interpreted, gpu_target
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from strategies import IEEE, convs, matmuls, scheduled, softmaxes
-from support import assert_computes
+from ptx_memory import Fault
+from strategies import FLOATS, INT8, convs, matmuls, scheduled, softmaxes
+from support import assert_computes, random_inputs
 
 from rlens_tvm.backends import catalog
 from rlens_tvm.backends.cuda import pressure as gpu_pressure
 from rlens_tvm.ir.decisions import Advice, Hints
-from rlens_tvm.ir.gpu import FAST_MATH, JETSONS, Launch, typical_gpu
+from rlens_tvm.ir.gpu import FAST_MATH, JETSONS, Launch, generation, typical_gpu
 from rlens_tvm.ops.operators import parse_workload
 from rlens_tvm.policy import occupancy
 from rlens_tvm.support.process import WorkerError
 from rlens_tvm.tuning.corpus import draw_gpu_workload
+from rlens_tvm.tuning.ranking import Ranking
 
 PTXAS = metadata.distribution("nvidia-cuda-nvcc-cu12").locate_file("nvidia/cuda_nvcc/bin/ptxas")
 LARGE = "matmul:M=1024,N=1024,K=1024"
 HALF_CONV = "conv2d:N=2,C=16,H=9,W=7,K=24,R=3,S=3,pad=1,layout=nhwc,dtype=float16,bias=1,act=gelu"
-PRODUCTS = st.one_of(matmuls(IEEE), *(convs(k, IEEE) for k in ("any", "pointwise", "depthwise")))
-FILES = itertools.count()
+LONG = pytest.mark.long
+INTERPRETED = "sm_53", "sm_72", "sm_87", "sm_90"
+BYTES = "matmul:M=4,N=64,K=64,dtype=int8"
+DEPTHWISE = "conv2d:N=2,C=24,H=9,W=7,K=24,R=3,S=3,pad=1,groups=24"
+
+
+def products(types):
+    kinds = [matmuls(types), *(convs(k, types) for k in ("any", "pointwise", "depthwise"))]
+    return st.one_of(kinds).map(lambda spec: re.sub(",(zero_[ab]|clip_b)=1", "", spec))
 
 
 @pytest.fixture(scope="module")
@@ -40,14 +51,17 @@ def lower(builder):
 
 
 @pytest.fixture(scope="module")
-def threaded(lower, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("threads")
-
-    def threaded(spec, schedule, arch="sm_80", edit=str):
+def interpreted(builder, lower):
+    def interpreted(spec, schedule, arch="sm_80", edit=str):
         lowered = lower(spec, schedule, arch)
-        return on_threads(spec, lowered, folder / f"{next(FILES)}.so", edit(lowered.ir))
+        ptx = builder.emit(replace(lowered, ir=edit(lowered.ir))).compiled.ptx
+        return Interpreted(spec, lowered, ptx)
 
-    return threaded
+    return interpreted
+
+
+def default_of(spec, arch):
+    return str(Ranking(catalog.templates(parse_workload(spec), gpu_target(arch), 1), 1, 0).default)
 
 
 def hint(**switch):
@@ -55,73 +69,137 @@ def hint(**switch):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("family", ["tiled", "tensor", "lanes"])
-@settings(max_examples=16)
-@given(data=st.data(), arch=st.sampled_from(["sm_72", "sm_80"]))
-def test_any_schedule_computes_any_workload(threaded, family, data, arch):
-    spec, schedule = data.draw(scheduled(softmaxes() if family == "lanes" else PRODUCTS, family))
-    assert_computes(spec, threaded(spec, schedule, arch))
+@pytest.mark.parametrize("family", ["tiled", "tensor", "lanes", "skinny", "strips"])
+@settings(max_examples=int(os.environ.get("EXAMPLES", 12)))
+@given(data=st.data(), arch=st.sampled_from([*INTERPRETED, "sm_75", "sm_120"]))
+def test_any_schedule_computes_any_workload(interpreted, family, data, arch):
+    workloads = softmaxes() if family == "lanes" else products(FLOATS) | products(INT8)
+    spec, schedule = data.draw(scheduled(workloads, family))
+    given = parse_workload(spec), gpu_target(arch), catalog.parse_schedule(schedule)
+    assume(not catalog.instantiate(*given).obstacle)
+    assert_computes(spec, interpreted(spec, schedule, arch))
+
+
+@pytest.mark.parametrize(
+    "arch", [pytest.param(a, marks=[LONG] * (a != "sm_87")) for a in INTERPRETED]
+)
+@pytest.mark.parametrize(
+    ("spec", "schedule"),
+    [
+        ("matmul:M=67,N=35,K=137,bias=1,act=gelu", "tiled:tm=4,tn=4,ty=8,tx=8,split=3"),
+        (
+            "matmul:M=17,N=36,K=41,dtype=int8,a=uint8,out=int8,zero_out=1",
+            "tiled:tm=2,tn=4,ty=4,tx=8",
+        ),
+        ("matmul:M=41,N=35,K=77,dtype=float16", "tensor:wm=2,wn=1,wy=1,wx=2,wk=1,split=2"),
+        ("matmul:M=24,N=48,K=176,dtype=int8,bias=1", "tensor:wm=1,wn=2,wy=2,wx=1,stages=3"),
+        (HALF_CONV, "tensor:wm=2,wn=1,wy=2,wx=2,stages=3"),
+        ("matmul:M=3,N=37,K=301,dtype=bfloat16,tb=1,bias=1", "skinny:tm=3,tn=2,ty=16,split=2"),
+        (f"{DEPTHWISE},layout=nhwc,dtype=float16,bias=1,act=relu6", "strips:th=4,tc=8"),
+        ("softmax:M=5,N=1009", "lanes:tx=128,ty=2,hold=1"),
+    ],
+)
+def test_every_family_at_odd_sizes(interpreted, spec, schedule, arch):
+    if arch == "sm_53" and schedule.startswith("tensor"):
+        schedule = "tiled:tm=2,tn=4,ty=8,tx=8"
+    assert_computes(spec, interpreted(spec, schedule, arch))
 
 
 @pytest.mark.parametrize(
     ("spec", "schedule"),
     [
-        ("matmul:M=127,N=131,K=137", "tiled"),
         ("matmul:M=1,N=1,K=1", "tiled"),
         ("matmul:M=1,N=1009,K=1", "tiled:tm=1,tn=4,ty=1,tx=64"),
-        ("matmul:M=256,N=132,K=72,ta=1", "tiled:tm=4,tn=12,ty=8,tx=8,bk=16,stages=3"),
-        ("matmul:M=136,N=72,K=200,dtype=float16", "tensor:wm=4,wn=4,wy=2,wx=2,stages=4"),
+        ("matmul:M=64,N=132,K=72,ta=1", "tiled:tm=4,tn=12,ty=8,tx=8,bk=16,stages=3"),
+        ("matmul:M=136,N=72,K=200,dtype=bfloat16", "tensor:wm=4,wn=4,wy=2,wx=2,stages=4"),
         ("matmul:M=40,N=72,K=88,dtype=float16,out=float32,ta=1,tb=1", "tensor:wy=1,wx=2"),
-        (HALF_CONV, "tensor:wm=2,wn=1,wy=2,wx=2,stages=3"),
+        ("conv2d:N=1,C=8,H=6,W=6,K=12,R=3,S=3,dtype=int8,a=uint8", "tensor:wm=1,wn=1,wy=1,wx=1"),
         ("conv2d:N=3,C=8,H=6,W=6,K=12,R=1,S=1,bias=1", "tiled:tm=4,tn=8,ty=4,tx=8"),
-        ("conv2d:N=1,C=13,H=9,W=9,K=13,R=3,S=3,pad=1,groups=13", "tiled:tm=1,tn=4,ty=1,tx=16"),
-        ("softmax:M=5,N=1009", "lanes:tx=128,ty=2,hold=1"),
+        ("conv2d:N=1,C=3,H=9,W=9,K=6,R=3,S=3,pad=1,stride=2,groups=3", "strips"),
+        ("matmul:M=1009,N=2,K=64,dtype=float16", "skinny:tm=2,tk=8,tx=16,ty=8"),
         ("softmax:M=3,N=1000", "lanes:tx=64,ty=1,hold=0"),
         ("softmax:M=3,N=1000,backward=1", "lanes:tx=256,ty=2,hold=1"),
     ],
 )
-def test_whole_tiles_and_odd_sizes(threaded, spec, schedule):
-    assert_computes(spec, threaded(spec, schedule))
+def test_whole_tiles_and_other_layouts(interpreted, spec, schedule):
+    assert_computes(spec, interpreted(spec, schedule))
 
 
-@pytest.mark.parametrize("schedule", ["tiled:tm=1,tn=1,ty=4,bk=64", "tensor:wm=1,wn=1,wy=1,wx=1"])
-def test_float16_is_summed_in_float32(threaded, schedule):
-    kernel = threaded("matmul:M=4,N=16,K=4096,dtype=float16", schedule)
-    assert (kernel(np.ones((4, 4096)), np.ones((4096, 16))) == 4096).all()
-
-
-@pytest.mark.long
 @pytest.mark.parametrize(
-    ("spec", "schedule", "arch", "line"),
+    "schedule", ["tiled:tm=1,tn=1,ty=4,bk=64", "tensor:wm=1,wn=1,wy=1,wx=1,wk=4"]
+)
+def test_float16_is_summed_in_float32(interpreted, schedule):
+    kernel = interpreted("matmul:M=4,N=16,K=2560,dtype=float16", schedule)
+    assert (kernel(np.ones((4, 2560), "f2"), np.ones((2560, 16), "f2")) == 2560).all()
+
+
+SMALL_TILES = "matmul:M=33,N=36,K=37", "tiled:tm=4,tn=4,ty=8,tx=8"
+SMALL_WARPS = "matmul:M=32,N=32,K=96,dtype=float16", "tensor:wm=1,wn=1,wy=2,wx=2"
+
+
+@LONG
+@pytest.mark.parametrize(
+    ("spec", "schedule", "arch", "old", "new", "complaint"),
     [
-        ("matmul:M=33,N=35,K=37", "tiled:tm=4,tn=4,ty=8,tx=8", "sm_53", "__syncthreads();"),
-        (HALF_CONV, "tensor:wm=1,wn=1,wy=2,wx=2", "sm_80", "__syncthreads();"),
-        ("matmul:M=32,N=32,K=64", "tiled:tm=4,tn=4,ty=8,tx=8", "sm_80", "await_copies<0>();"),
-        ("softmax:M=5,N=1009", "lanes:tx=256,ty=1", "sm_87", "__syncthreads();"),
+        (*SMALL_TILES, "sm_53", "__syncthreads();", "", "race"),
+        (*SMALL_TILES, "sm_53", "< 37)", "< 38)", "outside its array"),
+        (*SMALL_TILES, "sm_53", "move<4>", "move<8>", "misaligned"),
+        (*SMALL_TILES, "sm_72", "  __syncthreads();", "if (threadIdx.x) __syncthreads();", "race"),
+        (*SMALL_WARPS, "sm_72", "  sync_warp();", "", "race"),
+        (*SMALL_WARPS, "sm_87", "await_copies<0>", "await_copies<1>", "race|Not equal"),
+        (*SMALL_WARPS, "sm_90", '".trans"', '""', "Not equal"),
+        (*SMALL_WARPS, "sm_90", "{%4, %5, %6, %7}", "{%4, %6, %5, %7}", "Not equal"),
+        ("softmax:M=5,N=1009", "lanes:tx=256,ty=1", "sm_87", "__syncthreads();", "", "race"),
     ],
 )
-def test_the_check_fails_without_a_barrier(threaded, spec, schedule, arch, line):
-    assert_computes(spec, threaded(spec, schedule, arch))
-    broken = threaded(spec, schedule, arch, lambda source: source.replace(line, "", 1))
-    with pytest.raises(AssertionError, match="Not equal"):
+def test_planted_faults_are_caught(interpreted, spec, schedule, arch, old, new, complaint):
+    assert_computes(spec, interpreted(spec, schedule, arch))
+    broken = interpreted(spec, schedule, arch, lambda source: source.replace(old, new))
+    with pytest.raises((AssertionError, Fault), match=complaint):
         assert_computes(spec, broken)
 
 
+def test_bank_conflicts_and_scattered_loads_are_counted(interpreted):
+    def run(spec, schedule):
+        (kernel := interpreted(spec, schedule))(*random_inputs(spec))
+        return kernel.run
+
+    assert run("matmul:M=4,N=32,K=96", "tiled:tm=1,tn=4,ty=4,tx=8,bk=32").conflicts_in_loops
+    assert not run("matmul:M=32,N=32,K=96", "tiled:tm=4,tn=4,ty=8,tx=8,bk=32").conflicts_in_loops
+    rows = "matmul:M=1,N=32,K=64,tb=1"
+    assert run(rows, "skinny:tn=1,tk=1,tx=32,ty=1").load_efficiency < 0.2
+    assert run(rows, "skinny:tn=1,tk=4,tx=2,ty=16").load_efficiency == 1
+
+
+@LONG
+@pytest.mark.parametrize("arch", ["sm_72", "sm_87"])
+@pytest.mark.parametrize("kind", ["", ",dtype=float16", ",dtype=int8"])
+def test_the_defaults_have_no_bank_conflict_and_no_spill(builder, lower, interpreted, kind, arch):
+    """Its accesses follow from the schedule, so one block of a small product shows them."""
+    schedule = default_of(spec := f"matmul:M=4096,N=4096,K=4096{kind}", arch)
+    assert builder.emit(lower(spec, schedule, arch)).registers.hot_spills == 0
+    kernel = interpreted(small := f"matmul:M=64,N=64,K=640{kind}", schedule, arch)
+    assert_computes(small, kernel)
+    assert (kernel.run.conflicts_in_loops, kernel.run.load_efficiency) == (0, 1)
+
+
 @pytest.mark.long
-@pytest.mark.parametrize("arch", [*JETSONS, "sm_80", "sm_86", "sm_89", "sm_90"])
+@pytest.mark.parametrize("arch", [*JETSONS, "sm_75", "sm_86", "sm_90", "sm_100", "sm_120"])
 def test_every_family_compiles_and_its_ptx_suits_an_old_driver(builder, arch, tmp_path):
     """ptxas refuses an instruction that is newer than the version which the PTX declares."""
     target, families = gpu_target(arch), set()
-    for workload in map(parse_workload, (HALF_CONV, "softmax:M=64,N=4096")):
+    for workload in map(parse_workload, (HALF_CONV, "softmax:M=64,N=4096", BYTES)):
         for family, space in itertools.groupby(catalog.templates(workload, target, 1), type):
             built = builder.emit(builder.lower(workload, target, next(space).schedule))
             assert 8 < built.registers.per_thread <= 255
             assert f".target {arch}" in built.compiled.ptx
-            assert ("wmma.mma" in built.compiled.ptx) == (family.family == "tensor")
+            assert ("mma.sync" in built.compiled.ptx) == (family.family == "tensor")
             (tmp_path / "k.ptx").write_text(built.compiled.ptx)
             subprocess.run([PTXAS, f"-arch={arch}", "k.ptx"], cwd=tmp_path, check=True)
             families.add(family.family)
-    assert families == {"tiled", "lanes"} | ({"tensor"} if arch >= "sm_70" else set())
+    assert families == {"tiled", "lanes", "skinny"} | (
+        {"tensor"} if generation(arch) > 69 else set()
+    )
 
 
 def test_hints_change_the_registers_that_ptxas_reports(builder, lower):
@@ -134,7 +212,7 @@ def test_hints_change_the_registers_that_ptxas_reports(builder, lower):
     assert (capped.registers.per_thread, bounded.registers.per_thread) == (64, 80)
     assert capped.registers.spills > 0
     assert stock.registers.occupancy < bounded.registers.occupancy < capped.registers.occupancy
-    assert stock.registers.shared_bytes == 2 * 2 * 8 * 132 * 4
+    assert stock.registers.shared_bytes == 2 * 8 * (132 + 128) * 4
     assert again.binary == stock.binary
     assert len({stock.code_hash, capped.code_hash, bounded.code_hash}) == 3
 

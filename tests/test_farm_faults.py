@@ -172,6 +172,9 @@ def sysfs(farm, tmp_path, monkeypatch):
         "devices/system/cpu/cpu0/cpufreq/scaling_max_freq": "1800000",
         "devices/system/cpu/cpu0/thermal_throttle/core_throttle_count": "0",
         "devices/platform/soc/soc:firmware/get_throttled": "0",
+        "class/hwmon/hwmon1/in0_lcrit_alarm": "0",
+        "class/devfreq/17000000.gpu/cur_freq": "1300500000",
+        "kernel/nvpmodel_clk_cap/emc": "3199000000",
         "class/thermal/cooling_device0/type": "cpufreq-cpu0",
         "class/thermal/cooling_device0/cur_state": "0",
         "class/thermal/cooling_device1/type": "pwm-fan",
@@ -195,6 +198,8 @@ def test_samples_taken_while_a_board_throttled_are_taken_again(farm, sysfs):
         "scaling_max_freq",
         "core_throttle_count",
         "get_throttled",
+        "in0_lcrit_alarm",
+        "emc",
         "*0/cur_state",
         "*1/cur_state",
     )
@@ -205,9 +210,37 @@ def test_samples_taken_while_a_board_throttled_are_taken_again(farm, sysfs):
         timing = harness.time(throttled, throttled, ONCE, 0)
         is_fan = path.parent.name == "cooling_device1"
         assert (timing.seconds >= 0.03) == is_fan
-        assert [str(path.relative_to(sysfs)) in note for note in harness.pool.take_notes()] == (
-            [] if is_fan else [True]
-        )
+        retaken = [note for note in harness.pool.take_notes() if "taken again" in note]
+        assert [str(path.relative_to(sysfs)) in note for note in retaken] == [True] * (not is_fan)
+
+
+def test_a_clock_that_changes_between_samples_is_noticed(farm, sysfs):
+    change = once(sysfs / "done", writing(next(sysfs.rglob("cur_freq"))))
+    harness, early = farm.harness("k"), kernel(f"{change} {taking(30000)}")
+    harness.time(early, early, ONCE, 0)
+    assert harness.pool.take_notes() == []  # a governor raises it while the kernel warms up
+    change = once(sysfs / "again", writing(next(sysfs.rglob("cur_freq")), 8))
+    late = kernel(f"static int calls; if (++calls == 4) {{ {change} }} {taking(30000)}")
+    harness.time(late, late, ONCE, 0)
+    (note,) = harness.pool.take_notes()
+    assert "changed a clock rate (class/devfreq/17000000.gpu/cur_freq)" in note
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "is_now"),
+    [
+        ("get_throttled", "50005", True),
+        ("get_throttled", "50000", False),
+        ("in0_lcrit_alarm", "1", True),
+        ("*0/cur_state", "2", True),
+        ("*1/cur_state", "2", False),
+    ],
+)
+def test_a_board_that_is_throttled_throughout_is_named(farm, sysfs, name, value, is_now):
+    (path := next(sysfs.rglob(name))).write_text(f"{value}\n")
+    (harness := farm.harness("k")).time(kernel(), kernel(), ONCE, 0)
+    said = f"was throttled ({path.relative_to(sysfs)})"
+    assert [said in note for note in harness.pool.take_notes()] == [True] * is_now
 
 
 def test_a_board_that_never_settles_does_not_stop_the_run_and_the_result_says_so(farm, sysfs):

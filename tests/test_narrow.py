@@ -166,10 +166,9 @@ def test_each_workload_has_one_spelling():
     assert str(parse_workload("attention:B=1,H=2,T=3,D=4,S=3,G=2")) == "attention:B=1,H=2,T=3,D=4"
 
 
-@pytest.mark.parametrize("dtype", ["int8", "bfloat16"])
-def test_cuda_refuses_them(tmp_path, dtype):
-    done = run_tune(tmp_path, f"matmul:M=8,N=8,K=8,dtype={dtype}", "--target", "cuda")
-    assert f"takes float32 and float16, not {dtype}" in refusal(done)
+def test_cuda_refuses_zero_points_of_the_operands(tmp_path):
+    done = run_tune(tmp_path, "matmul:M=8,N=8,K=8,dtype=int8,zero_b=1", "--target", "cuda")
+    assert "takes int8 without zero_b" in refusal(done)
 
 
 @pytest.mark.parametrize(

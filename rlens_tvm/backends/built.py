@@ -37,7 +37,9 @@ class Lowered:
     hot_function: str
     slack: float
     tensors: int = 0
-    launches: tuple[Launch, ...] = ()  # on a GPU, of `pack` and of `run`
+    launches: tuple[
+        Launch, ...
+    ] = ()  # on a GPU: of `pack`, of `run`, and of any that joins its sums
 
 
 @dataclass(frozen=True)

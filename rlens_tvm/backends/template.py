@@ -55,7 +55,6 @@ class Template(ABC, Generic[W]):
     family: ClassVar[str]
     space_file: ClassVar[str] = ""  # the family whose table of choices it shares
     rounds_more: ClassVar[bool] = False  # than a direct sum does; --no-winograd leaves it out
-    may_be_default: ClassVar[bool] = True  # if not, it is used only where it was timed and won
     can_vary: ClassVar[bool] = False  # it can read its sizes as it runs; see `Arguments.sizes`
 
     workload: W
@@ -86,6 +85,11 @@ class Template(ABC, Generic[W]):
     def packed(self) -> Packed:
         """The packed weights. If there are any, `run` must not read the original ones."""
         return Packed()
+
+    @property
+    def may_be_default(self) -> bool:
+        """If not, it is used only where it was timed and won."""
+        return True
 
     @property
     def slack(self) -> float:

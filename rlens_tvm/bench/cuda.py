@@ -1,71 +1,162 @@
-"""Times a CUDA artifact against cuBLAS and cuDNN, as torch calls them."""
+"""Checks CUDA kernels against torch, and times them beside cuBLAS and cuDNN as torch calls them.
 
-from collections.abc import Callable
+A pack holds this file too, so it imports nothing of ours and runs on Python 3.6. Its `task` is what
+tuning/gpu_race.py writes.
+"""
+
+import ctypes
+import time
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.nn import functional
 
-from rlens_tvm.bench.libraries import LIBRARIES, as_tensors
-from rlens_tvm.bench.standings import (
-    NARROW_SLACK,
-    SAMPLE_SECONDS,
-    SLACK,
-    Peer,
-    interleave,
-    standings,
-)
-from rlens_tvm.ops.reference import expect, make_inputs
-from rlens_tvm.ops.workload import Operator
-from rlens_tvm.runtime import cuda
-from rlens_tvm.runtime.kernel import Kernel
-from rlens_tvm.support.process import Message
+Json = Any
+DEVICE = "cuda"
+ROUNDS, MOST_ROUNDS = 8, 200
+SAMPLE_SECONDS, MOST_CALLS = 1e-3, 200
 
 
-def race_on_gpu(w: Operator, kernel: Kernel, seconds: float) -> Message:
+def require_cuda() -> None:
     if not torch.cuda.is_available():
         raise ValueError("this torch has no CUDA; install a build that has")
+
+
+def _linear(w: Any, tensors: Json) -> Json:
+    """Each way to compute it but for the activation, by name."""
+    data, weights, bias = tensors[0], tensors[1], tensors[2] if w.bias else None
+    if w.kind == "matmul":
+        a, b = (x.transpose(-1, -2) if t else x for x, t in ((data, w.ta), (weights, w.tb)))
+        forms = {"": b}
+        if w.const:
+            forms["B transposed"] = b.contiguous() if w.tb else _by_columns(b)
+        product: Any = torch._int_mm if a.dtype == torch.int8 else torch.matmul
+        if w.bias:
+            product = partial(torch.addmm if w.batch == 1 else torch.baddbmm, tensors[2])
+        return {name: partial(product, a, own) for name, own in forms.items()}
+    last, shape = torch.channels_last, (w.stride, w.pad, w.dilation, w.groups)
+    data = data.permute(0, 3, 1, 2) if w.layout == "nhwc" else data
+    laid_out = weights.contiguous(memory_format=last) if w.const else weights
+    forms = {
+        "NCHW": (data.contiguous(), weights),
+        "NHWC": (data.contiguous(memory_format=last), laid_out),
+    }
+    return {name: partial(functional.conv2d, *pair, bias, *shape) for name, pair in forms.items()}
+
+
+def _by_columns(matrix: Any) -> Any:
+    return matrix.transpose(-1, -2).contiguous().transpose(-1, -2)
+
+
+def library_calls(w: Any, tensors: Json) -> Json:
+    if w.kind == "softmax" and w.backward:
+        y, dy = tensors
+        return {"": lambda: torch._softmax_backward_data(dy, y, -1, y.dtype)}
+    if w.kind == "softmax":
+        return {"": lambda: torch.softmax(tensors[0], -1)}
+
+    def finished(call: Any) -> Any:
+        result = call() if w.act == "none" else getattr(functional, w.act)(call())
+        return result.permute(0, 2, 3, 1) if getattr(w, "layout", "") == "nhwc" else result
+
+    return {name: partial(finished, call) for name, call in _linear(w, tensors).items()}
+
+
+def _ours(kernel: Json, w: Any, inputs: Json, out: Any) -> Any:
+    library, layout = ctypes.CDLL(kernel["library"]), kernel["layout"]
+    memories = [
+        out.new_empty(layout[f"{n}_bytes"], dtype=torch.uint8) for n in ("packed", "scratch")
+    ]
+    table = (ctypes.c_void_p * (len(inputs) + 1))(*(x.data_ptr() for x in (*inputs, out)))
+
+    def launch(entry: Any) -> None:
+        packed, scratch = (x.data_ptr() for x in memories)
+        pointers = packed, torch.cuda.current_stream().cuda_stream, scratch
+        error = entry(table, *map(ctypes.c_void_p, pointers))
+        if error:
+            raise ValueError(f"the CUDA driver did not launch our kernel: error {error}")
+
+    def call() -> Any:
+        for entry in entries[getattr(w, "const", 0) :]:
+            launch(entry)
+        return out
+
+    entries = library[layout["pack"]], library[kernel["run"]]
+    launch(entries[0])
+    return call
+
+
+def _timer(call: Any) -> Any:
+    """Calls are replayed as a graph, so that no time of Python's or of launching is in them."""
+
+    def replayed(count: int) -> Any:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            for _ in range(count):
+                call()
+
+        def sample() -> float:
+            start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            graph.replay()  # the GPU is busy while the timed one is queued
+            start.record()
+            graph.replay()
+            stop.record()
+            stop.synchronize()
+            return float(start.elapsed_time(stop)) / 1e3 / count
+
+        return sample
+
+    return replayed(min(MOST_CALLS, int(SAMPLE_SECONDS / replayed(1)()) + 1))
+
+
+def _random(shape: Json, dtype: Any) -> Any:
+    if dtype.is_floating_point:
+        return (2 * torch.rand(shape, device=DEVICE) - 1).to(dtype)
+    ends = torch.iinfo(dtype)
+    return torch.randint(ends.min, ends.max + 1, shape, dtype=dtype, device=DEVICE)
+
+
+def _require_right(name: str, got: Any, want: Any, tolerance: float) -> None:
+    rounding = torch.finfo(got.dtype).eps if got.is_floating_point() else 0
+    wrong = int((~torch.isclose(got.double(), want, rounding, tolerance)).sum())
+    if wrong:
+        raise ValueError(f"{wrong} of {name} {got.numel()} outputs differ from torch's")
+
+
+def race(task: Json, seconds: float) -> Json:
+    """Seconds a call in each round, for each of our kernels and for the library's fastest form.
+
+    Every output of each is first compared with torch's in float64.
+    """
+    require_cuda()
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     torch.backends.cudnn.benchmark = True
-    inputs = [tensor.to(cuda.DEVICE_TYPE) for tensor in as_tensors(w, make_inputs(w, seed=1))]
-    call, arguments = (kernel.bind(*inputs[1:]), inputs[:1]) if w.const else (kernel, inputs)
-    out = call(*arguments)
-    ours = Peer("ours", "", partial(call, *arguments, out=out))
-    theirs = LIBRARIES[w.kind]
-    form = theirs.forms(w)["torch"]
-    forms = [Peer(theirs.on_gpu, name, form(w, t)) for name, t in theirs.layouts(w, inputs)]
-    _require_right_answers(w, inputs, out, forms)
-    rough = {peer: min(_sample(peer.call, 1) for _ in range(3)) for peer in (ours, *forms)}
-    entrants = {peer.library: peer for peer in (ours, min(forms, key=rough.__getitem__))}
-    timers = {
-        name: partial(_sample, peer.call, int(SAMPLE_SECONDS / rough[peer]) + 1)
-        for name, peer in entrants.items()
-    }
-    return standings(interleave(timers, seconds), entrants) | {"peak_gflops": None, "blas": None}
-
-
-def _require_right_answers(
-    w: Operator, inputs: list[torch.Tensor], out: torch.Tensor, forms: list[Peer]
-) -> None:
-    """Every output, ours and the library's, against torch in float64."""
-    theirs, slack = LIBRARIES[w.kind], NARROW_SLACK if w.is_narrow else SLACK
-    _, wide = next(theirs.layouts(w, [tensor.double() for tensor in inputs]))
-    want = theirs.as_output(w, theirs.forms(w)["torch"](w, wide)())
-    tolerance = expect(w, seed=1).tolerance
-    entrants = [("our", out, SLACK)]
-    entrants += [(f"{p.library}'s", theirs.as_output(w, p.call()), slack) for p in forms]
-    for name, got, allowed in entrants:
-        close = torch.isclose(got.double(), want, torch.finfo(got.dtype).eps, allowed * tolerance)
-        if wrong := int((~close).sum()):
-            raise ValueError(f"{wrong} of {name} {out.numel()} outputs differ from torch's")
-
-
-def _sample(call: Callable[[], Any], calls: int) -> float:
-    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    call()
-    start.record()
-    for _ in range(calls):
-        call()
-    stop.record()
-    stop.synchronize()
-    return float(start.elapsed_time(stop)) / 1e3 / calls
+    w, name = SimpleNamespace(**task["workload"]), task["library"]
+    *inputs, out = (_random(shape, getattr(torch, dtype)) for shape, dtype in task["tensors"])
+    want = next(iter(library_calls(w, [x.double() for x in inputs]).values()))()
+    ours = {key: _ours(kernel, w, inputs, out) for key, kernel in task["kernels"].items()}
+    for call in ours.values():
+        out.fill_(float("nan") if out.is_floating_point() else -1)
+        _require_right("our", call(), want, task["tolerance"])
+    theirs = {}
+    for form, call in library_calls(w, inputs).items():
+        try:
+            _require_right(f"{name}'s", call(), want, task["library_tolerance"])
+        except RuntimeError as error:  # it lacks this type or shape
+            refusal = str(error).strip().partition("\n")[0]
+        else:
+            theirs[form] = call
+    if not theirs:
+        raise ValueError(f"{name} cannot compute it: {refusal}")
+    forms = {form: _timer(call) for form, call in theirs.items()}
+    best = min(forms, key=lambda form: min(forms[form]() for _ in range(3)))
+    timers = [(name, forms[best]), *((key, _timer(call)) for key, call in ours.items())]
+    samples: Json = {key: [] for key, _ in timers}
+    deadline = time.monotonic() + seconds
+    while len(samples[name]) < (MOST_ROUNDS if time.monotonic() < deadline else ROUNDS):
+        for key, timer in timers:
+            samples[key].append(timer())
+        timers.reverse()
+    return {"library": name, "form": best, "samples": samples}

@@ -23,6 +23,7 @@ from rlens_tvm.farm.threads import in_background
 from rlens_tvm.farm.tracker import Tracker
 from rlens_tvm.farm.wire import Address, parse_address
 from rlens_tvm.ir.binary import Binary
+from rlens_tvm.ir.gpu import COMPUTE_MODES
 from rlens_tvm.ir.result import SCHEMA
 from rlens_tvm.ir.target import Device
 from rlens_tvm.ops.operators import parse_workload
@@ -30,6 +31,7 @@ from rlens_tvm.support.errors import FarmError, InputError, quote
 
 NOISY = 0.02
 _LIMIT = 10.0
+_SLOWDOWNS = 0xEC  # NVML's reasons for a power cap, for heat and for a power brake
 _SELF_CHECK_REMEDY = "tune nothing there until it passes; if nothing is missing, report it"
 _PRODUCT = """
   for (int i = 0; i < 64; i++)
@@ -86,6 +88,7 @@ def _examine_key(
                 continue
             device, server = lease.device, listing.servers.get(lease.address, "stock")
             problems = [*_problems(device, noise, disturbance, server), *_clashes(device, seen)]
+            problems += _gpu_problems(device)
             problems += [
                 Problem(
                     f"its {name} failed the softmax self-check: {row['error']}", _SELF_CHECK_REMEDY
@@ -134,7 +137,8 @@ def _noise(lease: Lease, kernel: Binary) -> tuple[float | None, str]:
         where = f"{quote(lease.device.key)} at {lease.address}"
         raise DeviceError(lease.address, f"{where} failed a test kernel: status {answer.status}")
     ratios = read_timing(answer.reply, answer.address).ratios
-    return statistics.median(abs(r - 1) for r in ratios), answer.disturbance
+    trouble = answer.disturbance or (answer.throttled and f"was throttled ({answer.throttled})")
+    return statistics.median(abs(r - 1) for r in ratios), trouble
 
 
 def _problems(d: Device, noise: float | None, disturbance: str, server: str) -> Iterator[Problem]:
@@ -168,6 +172,35 @@ def _problems(d: Device, noise: float | None, disturbance: str, server: str) -> 
         yield Problem(
             f"its timings are noisy ({noise:.1%})", "stop other work on it, or choose quiet --cores"
         )
+
+
+def _gpu_problems(d: Device) -> Iterator[Problem]:
+    if d.gpu_trouble:
+        yield Problem(*d.gpu_trouble.split("; ", 1))
+    if not (d.gpu and (state := d.gpu_state)):
+        return
+    if float(d.gpu.cuda) < 12:
+        yield Problem(
+            f"its driver is for CUDA {d.gpu.cuda}, and compiles each kernel's PTX again",
+            "upgrade it to one for CUDA 12 or later, if there is one for this GPU",
+        )
+    if state.compute_mode:
+        yield Problem(
+            f"its GPU's compute mode is {COMPUTE_MODES.get(state.compute_mode, 'exclusive')}",
+            "run one server on it and nothing else, or nvidia-smi --compute-mode=DEFAULT",
+        )
+    if state.other_users:
+        yield Problem(
+            f"other processes are computing on its GPU ({state.other_users})",
+            "stop them, or choose another with CUDA_VISIBLE_DEVICES",
+        )
+    if (state.throttle_reasons or 0) & _SLOWDOWNS:
+        yield Problem(
+            "its GPU is slowed by heat or by its power limit",
+            "check its cooling, and fix a lower clock with nvidia-smi --lock-gpu-clocks",
+        )
+    if state.has_watchdog:
+        yield Problem("its GPU drives a display, which shares it", "tune without the desktop")
 
 
 def _clashes(device: Device, seen: list[Device]) -> Iterator[Problem]:

@@ -35,7 +35,6 @@ class Libraries(NamedTuple):
     """How others compute one operator."""
 
     forms: Callable[[Any], dict[str, Form]]  # by library; torch is always among them
-    on_gpu: str  # the library that torch calls there
     layouts: Callable[[Any, list[Tensor]], Layouts] = lambda _, inputs: iter([("", inputs)])
     as_output: Callable[[Any, Tensor], Tensor] = lambda _, result: result  # in our own layout
 
@@ -199,15 +198,13 @@ LIBRARIES = {
             {"NumPy": _numpy_matmul, "torch": _torch_matmul}
             | ({"oneDNN": _onednn_matmul} if w.batch == 1 else {})
         ),
-        "cuBLAS",
         _matmul_layouts,
     ),
     "conv2d": Libraries(
         lambda _: {"torch": _torch_conv, "oneDNN": _onednn_conv},
-        "cuDNN",
         _conv_layouts,
         lambda w, result: result.permute(0, 2, 3, 1) if w.layout == "nhwc" else result,
     ),
-    "softmax": Libraries(lambda _: {"torch": _torch_softmax}, "torch"),
-    "attention": Libraries(lambda _: {"torch": _torch_attention}, "torch", _attention_layouts),
+    "softmax": Libraries(lambda _: {"torch": _torch_softmax}),
+    "attention": Libraries(lambda _: {"torch": _torch_attention}, _attention_layouts),
 }

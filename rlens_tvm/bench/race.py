@@ -12,14 +12,12 @@ import numpy as np
 import threadpoolctl
 import torch
 
-from rlens_tvm.bench.cuda import race_on_gpu
+from rlens_tvm.bench import cuda
 from rlens_tvm.bench.integers import integer_peers
 from rlens_tvm.bench.libraries import LIBRARIES, peers
 from rlens_tvm.bench.peak import peak_loop
 from rlens_tvm.bench.standings import (
-    NARROW_SLACK,
     SAMPLE_SECONDS,
-    SLACK,
     Peer,
     interleave,
     standings,
@@ -35,6 +33,7 @@ from rlens_tvm.runtime.artifact import open_artifact
 from rlens_tvm.runtime.kernel import Kernel
 from rlens_tvm.runtime.loading import load
 from rlens_tvm.support.process import Message
+from rlens_tvm.tuning.gpu_race import NARROW_SLACK, SLACK, race_task
 
 LONG_CALL_SECONDS = 0.05  # such a call needs no warming up
 # A library's idle threads spin for up to this long, on the cores that the next one needs.
@@ -56,11 +55,17 @@ def _sample(call: Callable[[], Any], calls: int, seconds: float, threads: int) -
 
 
 def race(request: Message) -> Message:
+    if not request["artifact"]:  # it only asks whether a race on a GPU could be held
+        cuda.require_cuda()
+        return {}
     threads, artifact = request["threads"], Path(request["artifact"])
-    with open_artifact(artifact) as (manifest, _):
+    with open_artifact(artifact) as (manifest, library):
         workload, target = parse_workload(manifest.workload), manifest.target
-    if target.gpu:
-        return race_on_gpu(workload, load(artifact), request["seconds"])
+        if target.gpu:
+            task = race_task(workload, {"ours": (str(library), manifest.layout)})
+            found = cuda.race(task, request["seconds"])
+            peer = {found["library"]: Peer(found["library"], found["form"], dict)}
+            return standings(found["samples"], peer) | {"peak_gflops": None, "blas": None}
     threadpoolctl.threadpool_limits(threads, user_api="blas")
     tuner = (target, threads, artifact / "metaschedule") if request["metaschedule"] else None
     entrants, inexact = _fastest_forms(workload, load(artifact), threads, tuner)

@@ -5,13 +5,11 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from rlens_tvm.farm.statistics import MIN_ROUNDS, sign_interval
-from rlens_tvm.ir.timing import median_ratio
+from rlens_tvm.farm.statistics import MIN_ROUNDS
 from rlens_tvm.support.process import Message
+from rlens_tvm.tuning.gpu_race import standing
 
 SAMPLE_SECONDS = 2e-3
-# Libraries sum in other orders, and their paths for narrow types round on the way.
-SLACK, NARROW_SLACK = 8.0, 2000.0
 
 
 class Peer(NamedTuple):
@@ -36,9 +34,7 @@ def interleave(timers: Mapping[str, Callable[[], float]], seconds: float) -> dic
 def standings(samples: Mapping[str, list[float]], peers: Mapping[str, Peer]) -> Message:
     rows: dict[bool, list[Message]] = {True: [], False: []}
     for name in (name for name in samples if name != "ours"):
-        ratios = [t / own for t, own in zip(samples[name], samples["ours"], strict=True)]
-        row = {"name": name, "form": peers[name].form, "seconds": statistics.median(samples[name])}
-        row |= {"ratio": median_ratio(ratios), "interval": sign_interval(ratios)}
+        row = standing(name, peers[name].form, samples[name], samples["ours"])
         rows[peers[name].ranked].append(row)
     return {
         "seconds": statistics.median(samples["ours"]),

@@ -149,14 +149,19 @@ def _pack(
     out: Annotated[Path, Option(metavar="FILE", help="Run it there with python3.")] = Path(
         "rlens-pack.pyz"
     ),
+    report: Annotated[
+        bool, Option("--report", help="With no workloads, take bench's, which cover every family.")
+    ] = False,
     *,
     options: Options,
 ) -> int:
     """Pack CUDA candidates with a runner, for a GPU host that the tuner cannot reach."""
     from rlens_tvm.autotuning import read_workloads
+    from rlens_tvm.backends.catalog import BACKENDS
     from rlens_tvm.tuning.packing import write_pack
 
-    write_pack(read_workloads(workloads or [], options), options, out)
+    suites = [BACKENDS["cuda"].suites] * report
+    write_pack(read_workloads(workloads or [], options, *suites), options, out)
     print(out)
     return 0
 

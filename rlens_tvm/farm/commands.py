@@ -67,7 +67,7 @@ def run_command(
     ]
     uploads = {f"{files.name}.tar": files.packed for side in sides for files in side}
     request = program_request(command, set_up, uploads, rounds, threads, timeout, counters)
-    answer = run_request(pool, request, timeout, timed=len(sides) > 1)
+    answer = run_request(pool, request, timeout)
     if isinstance(answer, Failure):
         return answer
     reply = answer.reply

@@ -7,7 +7,7 @@ import numpy as np
 
 from rlens_tvm.farm.lease import Answer
 from rlens_tvm.farm.pool import KernelKills, Pool
-from rlens_tvm.farm.request import Effort, Mode, Request, Status, kernel_request
+from rlens_tvm.farm.request import PROBE, Effort, Mode, Request, Status, kernel_request
 from rlens_tvm.ir.binary import Binary
 from rlens_tvm.ir.timing import Clock, Failure, Fault, Round, Timing
 from rlens_tvm.ops.reference import Expected
@@ -45,17 +45,19 @@ def read_failure(status: int, timeout: float) -> Failure:
     return Failure(*_FAULTS[Status(status)])
 
 
-def run_request(pool: Pool, request: Request, timeout: float, *, timed: bool) -> Answer | Failure:
+def run_request(pool: Pool, request: Request, timeout: float) -> Answer | Failure:
     for retakes_left in range(RETAKES, -1, -1):
         try:
             answer = pool.run(request)
         except KernelKills as verdict:
             return Failure(Fault.CRASH, str(verdict))
-        matters = answer.status == Status.TIMED_OUT or (timed and not answer.status)
+        where = f"{quote(pool.key)} at {answer.address}"
+        matters = answer.status == Status.TIMED_OUT or (request.timed and not answer.status)
+        if answer.throttled and matters:
+            pool.note(f"{where} was throttled ({answer.throttled}), so its times are long")
         if not (answer.disturbance and matters):
             break
         sequel = "were taken again" if retakes_left else f"were kept after {RETAKES} retakes"
-        where = f"{quote(pool.key)} at {answer.address}"
         pool.note(f"{where} {answer.disturbance}; its samples {sequel}")
     return read_failure(answer.status, timeout) if answer.status else answer
 
@@ -72,15 +74,18 @@ class Harness:
             kernel_request, threads=threads, timeout=timeout, on_gpu=pool.on_gpu
         )
 
+    def release_gpu(self) -> None:
+        """In exclusive mode, no other process could use it while a device keeps its context."""
+        if self.pool.on_gpu:
+            run_request(self.pool, PROBE, self._timeout)
+
     def check(self, binary: Binary, expected: Expected | None, slack: float = 1.0) -> str | Failure:
         """A digest of the whole output, if the kernel keeps to its arrays and is as expected."""
         seed, positions = (expected.seed, expected.positions) if expected else (0, ())
         request = self._request(
             Mode.CHECK, self._workload, [binary], seed=seed, effort=Effort(0, 0), samples=positions
         )
-        if isinstance(
-            answer := run_request(self.pool, request, self._timeout, timed=False), Failure
-        ):
+        if isinstance(answer := run_request(self.pool, request, self._timeout), Failure):
             return answer
         reply = answer.reply
         if not reply["guards_intact"]:
@@ -97,10 +102,14 @@ class Harness:
         problem = expected.mismatch(got, slack)
         return Failure(Fault.WRONG, problem) if problem else str(reply["digest"])
 
-    def time(self, binary: Binary, baseline: Binary, effort: Effort, seed: int) -> Timing | Failure:
+    def time(
+        self, binary: Binary, baseline: Binary, effort: Effort, seed: int, name: str = ""
+    ) -> Timing | Failure:
         pair = [binary, baseline]
         request = self._request(Mode.TIME, self._workload, pair, seed=seed, effort=effort)
-        answer = run_request(self.pool, request, self._timeout, timed=True)
+        answer = run_request(
+            self.pool, request._replace(timed=name or request.timed), self._timeout
+        )
         if isinstance(answer, Failure):
             return answer
         if answer.reply["counter_failed"]:

@@ -43,6 +43,7 @@ class Answer(NamedTuple):
     seconds: float  # that the device spent on it
     disturbance: str  # what made its times unfit, if anything did
     address: Address
+    throttled: str = ""  # the file that says so, if it still is
 
 
 class Lease:
@@ -80,13 +81,19 @@ class Lease:
                 raise OSError("its kernel was killed, perhaps for want of memory")
         if answer["status"] == Status.GPU_LOST:
             raise self._error("lost its GPU: the driver gives errors that no kernel explains")
+        if answer["status"] == Status.GPU_TAKEN:
+            raise self._error("cannot use its GPU: its compute mode keeps it for another process")
+        reply = answer["reply"][0] if answer["reply"] else {}
         disturbance = answer["changed"] and f"throttled or changed power mode ({answer['changed']})"
+        if reply.get("changed"):
+            disturbance = disturbance or f"changed a clock rate ({reply['changed']})"
         return Answer(
             answer["status"],
-            answer["reply"][0] if answer["reply"] else {},
+            reply,
             answer["microseconds"] / 1e6,
             "stood still for a while" if answer["stalled"] else disturbance,
             self.address,
+            answer["throttled"],
         )
 
     def close(self) -> None:

@@ -1,22 +1,28 @@
 """Checks and times a pack's candidates on this machine's GPU: python3 PACK [RESULTS.json]
 
-This file is a pack's __main__.py. It imports nothing of ours, and runs on Python 3.6.
+This file is a pack's __main__.py. It imports nothing of ours, and runs on Python 3.6. With torch,
+it also races the libraries. It prints a report.
 """
 
 import ctypes
+import importlib
 import json
 import math
 import os
 import platform
-import signal
 import statistics
 import sys
 import tempfile
+import time
 import zipfile
 from typing import Any
 
 Json = Any
-TIMED_OUT, GPU_LOST = 14, 23  # as in request.py
+RETAKES = 3
+GPU_TROUBLES = {  # by status, as in request.py
+    23: "the GPU's driver gives errors that no kernel explains",
+    24: "the GPU's compute mode keeps it for another process",
+}
 
 
 def give_up(message: str, status: int = 3) -> None:
@@ -25,32 +31,36 @@ def give_up(message: str, status: int = 3) -> None:
 
 
 def decode(word: int, bits: int, mantissa: int, bias: int) -> float:
+    if not mantissa:  # an integer, whose `bias` says whether it has a sign
+        return float(word - bias * (word >> bits - 1 << bits))
     exponent, fraction = divmod(word % 2 ** (bits - 1), 2**mantissa)
     size = math.ldexp(fraction + bool(exponent) * 2**mantissa, max(1, exponent) - bias - mantissa)
     return -size if word >> bits - 1 else size
 
 
 class Harness:
-    def __init__(self, library: str, seconds: float) -> None:
-        self._answer, self._seconds = ctypes.CDLL(library).rlens_answer, math.ceil(seconds)
+    def __init__(self, library: str) -> None:
+        self._ask = ctypes.CDLL(library).rlens_ask
+        self._ask.argtypes, self._ask.restype = (ctypes.c_char_p, ctypes.c_size_t), ctypes.c_char_p
 
     def ask(self, *pieces: str) -> Json:
-        """Runs a request in a child, so that a fault on the GPU costs one candidate."""
-        read_end, write_end = os.pipe()
-        child = os.fork()
-        if not child:
-            signal.alarm(self._seconds)
-            self._answer(bytes.fromhex("".join(pieces)), write_end)
-        os.close(write_end)
-        with os.fdopen(read_end) as pipe:
-            text = pipe.read()
-        ended = os.waitpid(child, 0)[1]
-        status = -os.WTERMSIG(ended) if os.WIFSIGNALED(ended) else os.WEXITSTATUS(ended)
-        if status == GPU_LOST:
-            give_up("the GPU's driver gives errors that no kernel explains")
-        if status:
-            return {"status": TIMED_OUT if status == -signal.SIGALRM else status}
-        return {"status": 0, "reply": json.loads(text)}
+        """It runs in a child, so that a fault on the GPU costs one candidate."""
+        content = bytes.fromhex("".join(pieces))
+        for _ in range(1 + RETAKES):
+            text = self._ask(content, len(content))
+            while text is None:
+                text = self._ask(None, 0)
+            answer = json.loads(text)
+            reply = (answer["reply"] or [{}])[0]
+            if not ("rounds" in reply and (answer["changed"] or reply["changed"])):
+                break
+        if answer["status"] in GPU_TROUBLES:
+            give_up(GPU_TROUBLES[answer["status"]])
+        return {"status": answer["status"]} if answer["status"] else {"status": 0, "reply": reply}
+
+
+def speed(answer: Json) -> float:
+    return float(statistics.median(r[2] / max(1, r[0]) for r in answer["reply"]["rounds"]))
 
 
 class Job:
@@ -60,18 +70,22 @@ class Job:
         self._harness, self._plan, self._candidates = harness, plan, plan["candidates"]
         self._digests: Json = {}
 
-    def run(self) -> Json:
-        found = [self._try(number) for number in range(len(self._candidates))]
+    def run(self, seconds: float) -> Json:
+        """The outcome of each candidate that there was time for."""
+        found: Json = []
         speeds: Json = {}
-        for number, outcome in enumerate(found):
-            baseline = self._candidates[number]["baseline"]
-            if "reply" in outcome and (not number or baseline in speeds):
-                ratios = [r[2] / max(1, r[0]) for r in outcome["reply"]["rounds"]]
-                speeds[number] = statistics.median(ratios) * speeds.get(baseline, 1)
-        leaders = sorted(speeds, key=speeds.get, reverse=True)[: self._plan["finalists"]]
-        for number in {*leaders, *(self._candidates[n]["baseline"] for n in leaders)} | {0} & {
-            *speeds
-        }:
+        deadline = time.monotonic() + seconds
+        for number, candidate in enumerate(self._candidates):
+            found.append(self._try(number))
+            if "reply" in found[-1] and (not number or candidate["baseline"] in speeds):
+                speeds[number] = speed(found[-1]) * speeds.get(candidate["baseline"], 1)
+            if time.monotonic() > deadline:
+                break
+        ranked = sorted(speeds, key=speeds.get, reverse=True)
+        hinted = [number for number in ranked if self._candidates[number]["hinted"]]
+        leaders = ranked[: self._plan["finalists"]] + hinted[:1]
+        baselines = [self._candidates[number]["baseline"] for number in leaders]
+        for number in sorted({0, *leaders, *baselines}.intersection(speeds)):
             baseline = self._candidates[number]["baseline"]
             found[number]["run_off"] = self._ask("run_off", number, 0)
             sittings = range(self._plan["sittings"])
@@ -94,7 +108,7 @@ class Job:
         return self._ask("search", number, baseline)
 
     def _is_right(self, reply: Json, tolerance: float) -> bool:
-        got = (decode(word, *self._plan["float"]) for word in reply["sample_bits"])
+        got = (decode(word, *self._plan["type"]) for word in reply["sample_bits"])
         close = all(
             abs(next(got) - want) <= tolerance + rounding
             for want, rounding in self._plan["expected"]
@@ -108,6 +122,58 @@ class Job:
         return self._harness.ask(before, *(self._candidates[n]["spec"] for n in pair), after)
 
 
+def race(plan: Json, record: Json, folder: str) -> Json:
+    """Of the finalists beside the library, or why there is none."""
+    try:
+        if not plan["race"]:
+            return {"error": "no library offers it in one call"}
+        kernels = {
+            number: {**kernel, "library": os.path.join(folder, kernel["library"])}
+            for number, kernel in plan["race"]["kernels"].items()
+            if any("sittings" in found for found in record["outcomes"][int(number) :][:1])
+        }
+        return importlib.import_module("peers").race({**plan["race"], "kernels": kernels}, 0.5)
+    except Exception as error:  # torch's have no common base
+        return {"error": (str(error).strip() or repr(error)).splitlines()[0]}
+
+
+def summary(ratios: Json) -> str:
+    return f"{statistics.median(ratios):.3f} [{min(ratios):.3f}, {max(ratios):.3f}]"
+
+
+def report(record: Json) -> str:
+    """Brackets hold the lowest and highest of eight or more fresh samples."""
+    rows = list(zip(record["candidates"], record["outcomes"]))  # noqa: B905
+    right = [packed["schedule"].split(":")[0] for packed, found in rows if "reply" in found]
+    families = ", ".join(f"{right.count(name)} {name}" for name in sorted(set(right)))
+    lines = [f"right: {families or 'none'}; failed or wrong: {len(rows) - len(right)}"]
+    finals = {n: found for n, (_, found) in enumerate(rows) if "reply" in found.get("run_off", {})}
+    ranked = sorted(finals, key=lambda number: -speed(finals[number]["run_off"]))
+    hinted = [number for number in ranked if rows[number][0]["hints"]["functions"]]
+    for label, numbers in ("best", ranked), ("best hints", hinted):
+        sittings = [each for n in numbers[:1] for each in finals[n]["sittings"] if "reply" in each]
+        if sittings:
+            seconds = statistics.median(each["reply"]["rounds"][0][0] for each in sittings) / 1e12
+            over = "without its hints" if numbers[0] in hinted else "the default"
+            gain = f"{summary(list(map(speed, sittings)))} times as fast as {over}"
+            lines.append(
+                f"{label}: {rows[numbers[0]][0]['schedule']}, {seconds * 1e6:.1f} us, {gain}"
+            )
+    raced = record["race"]
+    if "error" in raced or not ranked:
+        lines.append(f"not compared with a library: {raced.get('error', 'no kernel ran')}")
+    else:
+        pairs = zip(raced["samples"][raced["library"]], raced["samples"][str(ranked[0])])  # noqa: B905
+        lines.append(f"beside {raced['library']}: {summary([t / own for t, own in pairs])}")
+    return "\n  ".join([record["workload"], *lines])
+
+
+def save(results: Json, out: str) -> None:
+    with open(out + ".partial", "w") as file:
+        json.dump(results, file)
+    os.replace(out + ".partial", out)
+
+
 def main(pack: str, out: str = "results.json") -> None:
     with zipfile.ZipFile(pack) as archive, tempfile.TemporaryDirectory() as folder:
         plan = json.loads(archive.read("plan.json"))
@@ -116,19 +182,29 @@ def main(pack: str, out: str = "results.json") -> None:
         if os.path.lexists(out) or not os.access(os.path.dirname(out) or ".", os.W_OK):
             give_up(f"{out!r} exists already, or cannot be written; name another file", 2)
         archive.extractall(folder)
-        harness = Harness(os.path.join(folder, "harness.so"), plan["timeout"])
+        harness = Harness(os.path.join(folder, "harness.so"))
         device = harness.ask(plan["probe"]).get("reply", {})
+        if "gpu_error" in device:
+            give_up("the CUDA driver fails with error {} {}".format(*device["gpu_error"]))
         if "gpu" not in device:
             give_up("the CUDA driver finds no GPU here")
         if int(device["gpu"]["arch"][3:]) < int(plan["arch"][3:]):
             give_up(f"this pack is for {plan['arch']}, but the GPU is {device['gpu']['arch']}", 2)
         results = {**plan["header"], "device": device, "jobs": []}
-        for job in plan["jobs"]:
+        deadline = time.monotonic() + plan["seconds"]
+        for number, job in enumerate(plan["jobs"]):
             print(job["record"]["workload"], file=sys.stderr)
-            results["jobs"].append({**job["record"], "outcomes": Job(harness, job).run()})
-            with open(out + ".partial", "w") as file:
-                json.dump(results, file)
-            os.replace(out + ".partial", out)
+            share = (deadline - time.monotonic()) / (len(plan["jobs"]) - number)
+            outcomes = Job(harness, job).run(share)
+            tried = {"candidates": job["record"]["candidates"][: len(outcomes)]}
+            results["jobs"].append({**job["record"], **tried, "outcomes": outcomes})
+            save(results, out)
+        harness.ask(plan["probe"])  # which frees the GPU for torch
+        print("{name}, {arch}, CUDA {cuda}".format(**device["gpu"]), file=sys.stderr)
+        for job, record in zip(plan["jobs"], results["jobs"]):  # noqa: B905
+            record["race"] = race(job, record, folder)
+            save(results, out)
+            print(report(record), file=sys.stderr)
     print(out)
 
 

@@ -6,12 +6,21 @@ from pathlib import Path
 from rlens_tvm.farm.session import PROTOCOL
 from rlens_tvm.farm.wire import Address
 from rlens_tvm.ir import cpu
-from rlens_tvm.ir.gpu import Gpu
+from rlens_tvm.ir.gpu import Gpu, GpuState
 from rlens_tvm.ir.target import Device, Target
 from rlens_tvm.support.process import Message
 
 MIXED = " + "  # between the names of a server's cores, if they differ
 _MODALIASES = {"cpu:type:x86": "x86_64", "cpu:type:aarch64": "aarch64"}
+_REMEDIES = {
+    34: "it is a toolkit's stub, so take the stubs folder out of LD_LIBRARY_PATH",
+    801: "let this user open the GPU: on a Jetson, add it to the groups video and render",
+    802: "start nvidia-fabricmanager",
+    803: "libcuda and the kernel module differ in version, so reboot, or take any other libcuda "
+    "out of LD_LIBRARY_PATH",
+    804: "this GPU cannot use a compatibility package, so remove cuda-compat or upgrade the driver",
+    999: "load nvidia_uvm with `nvidia-modprobe -u -c 0`, and let this user open /dev/nvidia*",
+}
 
 
 def read_device(facts: Message, key: str, address: Address) -> Device:
@@ -51,4 +60,11 @@ def read_device(facts: Message, key: str, address: Address) -> Device:
         cycle_counter=bool(facts["cycle_counter"]),
         governors=tuple(sorted({core["governor"] for core in cores} - {""})),
         gpu=Gpu(**facts["gpu"]) if "gpu" in facts else None,
+        gpu_state=GpuState(**facts["gpu_state"]) if "gpu_state" in facts else None,
+        gpu_trouble=gpu_trouble(*facts["gpu_error"]) if "gpu_error" in facts else "",
     )
+
+
+def gpu_trouble(code: int, name: str) -> str:
+    remedy = _REMEDIES.get(code, "see that nvidia-smi works, and what the kernel's log says")
+    return f"the CUDA driver fails with {name or 'an error'} ({code}); {remedy}"

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rlens_tvm.ir.binary import Binary
+from rlens_tvm.ir.binary import WITH_SCRATCH, Binary
 from rlens_tvm.ir.tensor import MAX_TENSORS
 from rlens_tvm.ops.workload import Workload
 
@@ -38,6 +38,7 @@ class Status(IntEnum):
     GPU_REFUSED = 21
     GPU_FAULT = 22
     GPU_LOST = 23
+    GPU_TAKEN = 24
 
 
 class Effort(NamedTuple):
@@ -45,12 +46,14 @@ class Effort(NamedTuple):
 
     rounds: int
     seconds: float
+    fresh: bool = False  # at new addresses, even on a GPU, which otherwise keeps its arrays
 
 
 class Request(NamedTuple):
     content: bytes
     libraries: dict[str, bytes]  # by file name
     seconds: float
+    timed: str = ""  # what it times, in a few words, if it does
 
 
 _NO_KERNELS = bytes(MAX_TENSORS * _TENSOR.size + 2 * _KERNEL.size)
@@ -73,7 +76,9 @@ def program_request(
     """`set_up` has a command for each of one or two sides, which is run before each of its runs."""
     fields = Mode.PROGRAM, max(1, int(limit * 1e3)), threads, 0, 0, rounds, 0, counters, 0, 0, 0, 0
     commands = "\0".join([command, *set_up, "", ""]).encode()
-    return Request(_HEADER.pack(*fields) + _NO_KERNELS + commands, files, limit)
+    return Request(
+        _HEADER.pack(*fields) + _NO_KERNELS + commands, files, limit, command * (len(set_up) > 1)
+    )
 
 
 def kernel_request(
@@ -95,7 +100,7 @@ def kernel_request(
     content = _HEADER.pack(
         *(mode, max(1, int(limit * 1e3)), threads, seed, workload.const),
         *(effort.rounds, int(effort.seconds * 1e6), positions.size, count),
-        *(workload.alignment, on_gpu, workload.cold),
+        *(workload.alignment, on_gpu * (1 + effort.fresh), workload.cold),
     )
     end = KERNELS_AT + 2 * _KERNEL.size + positions.nbytes
     given = {n: array.tobytes() for n, array in workload.given.items()} | dict(enumerate(inputs))
@@ -103,14 +108,15 @@ def kernel_request(
     for number, (t, role) in enumerate(zip(workload.tensors, workload.roles, strict=True)):
         kinds = t.dtype.mantissa, role != "out", role != "in", workload.bounds[number]
         content += _TENSOR.pack(t.size, t.dtype.nbytes, *kinds, starts.get(number, 0))
-    content = (
-        content.ljust(KERNELS_AT, b"\0") + kernel_spec(binaries[0]) + kernel_spec(binaries[-1])
-    )
+    content = content.ljust(KERNELS_AT, b"\0")
+    content += kernel_spec(binaries[0], on_gpu) + kernel_spec(binaries[-1], on_gpu)
     libraries = {f"{binary.name}.so": binary.library for binary in binaries}
-    return Request(content + positions.tobytes() + b"".join(given.values()), libraries, limit)
+    content += positions.tobytes() + b"".join(given.values())
+    return Request(content, libraries, limit, str(workload) * (mode == Mode.TIME))
 
 
-def kernel_spec(binary: Binary) -> bytes:
+def kernel_spec(binary: Binary, on_gpu: bool) -> bytes:
     layout = binary.layout
-    names = (name.encode() for name in (f"./{binary.name}.so", layout.pack, layout.run))
+    run = layout.run + WITH_SCRATCH * on_gpu
+    names = (name.encode() for name in (f"./{binary.name}.so", layout.pack, run))
     return _KERNEL.pack(*names, layout.packed_bytes, layout.scratch_bytes)

@@ -3,6 +3,8 @@
 import hashlib
 from dataclasses import dataclass
 
+WITH_SCRATCH = "_in"  # after a CUDA kernel's `run`, for the entry that is given its scratch memory
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -11,7 +13,7 @@ class Layout:
     pack: str
     run: str
     packed_bytes: int  # 0: `run` reads the weights as they are, and `pack` does nothing
-    scratch_bytes: int  # for each thread
+    scratch_bytes: int  # for each thread; on a GPU, for each call
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 WARP = 32
+VECTOR_BYTES = 16  # the widest load
 MAX_REGISTERS = 255  # of one thread
 STATIC_SHARED_BYTES = 48 << 10
 DEFAULT_ARCH = "sm_87"
@@ -11,6 +12,8 @@ JETSONS = ("sm_53", "sm_62", "sm_72", "sm_87")
 # The switches that are hints for ptxas. It takes one or the other, never both.
 REGISTER_CAP, MIN_BLOCKS = "maxnreg", "min_blocks"
 FAST_MATH = "+fast-math"  # in a target's mattr
+
+COMPUTE_MODES = {0: "default", 2: "prohibited", 3: "exclusive process"}
 
 _REGISTER_UNIT = 8  # a thread's registers are allotted in these
 _SCHEDULERS = 4  # each has its own quarter of a multiprocessor's registers
@@ -80,6 +83,20 @@ class Gpu:
         return f"{launch.blocks} blocks are too many for one grid" if launch.blocks >> 31 else None
 
 
+@dataclass(frozen=True)
+class GpuState:
+    """What may change from day to day. None is what its driver does not tell."""
+
+    driver: str | None = None
+    compute_mode: int = 0  # as in COMPUTE_MODES
+    has_watchdog: bool = False
+    max_mhz: int | None = None
+    mhz: int | None = None
+    memory_mhz: int | None = None
+    throttle_reasons: int | None = None  # NVML's bits
+    other_users: int | None = None
+
+
 def _padded(warps: int) -> int:
     return -(-warps // _SCHEDULERS) * _SCHEDULERS * WARP
 
@@ -105,6 +122,8 @@ _LIMITS = {
     "sm_87": (16, 1536, 16, 164, 163, 64),
     "sm_89": (128, 1536, 24, 100, 99, 64),
     "sm_90": (132, 2048, 32, 228, 227, 64),
+    "sm_100": (148, 2048, 32, 228, 227, 64),
+    "sm_120": (170, 1536, 24, 100, 99, 64),
 }
 GPU_ARCHITECTURES = tuple(_LIMITS)
 
@@ -113,3 +132,9 @@ def typical_gpu(arch: str) -> Gpu:
     """What to build for when no GPU can be asked."""
     count, threads, blocks, *in_units_of_1024 = _LIMITS[arch]
     return Gpu("", arch, "", 0, count, threads, blocks, *(n << 10 for n in in_units_of_1024))
+
+
+def takes_cubin(arch: str, built_for: str) -> bool:
+    """Machine code carries to a later chip of its generation, but never to or from a Jetson."""
+    is_portable = arch[:-1] == built_for[:-1] and not {arch, built_for} & set(JETSONS)
+    return arch == built_for or is_portable

@@ -4,7 +4,7 @@ import platform
 from dataclasses import dataclass
 from typing import Any, Self
 
-from rlens_tvm.ir.gpu import FAST_MATH, Gpu
+from rlens_tvm.ir.gpu import FAST_MATH, Gpu, GpuState, takes_cubin
 
 ARCHITECTURES = ("x86_64", "aarch64")
 MAX_THREADS = 256  # as in native/runtime.h
@@ -37,6 +37,8 @@ class Device:
     cycle_counter: bool
     governors: tuple[str, ...]
     gpu: Gpu | None
+    gpu_state: GpuState | None = None
+    gpu_trouble: str = ""  # why a driver that is there gives no GPU, and what to do
 
     @property
     def cores(self) -> int:
@@ -112,4 +114,4 @@ class Target:
         """Whether the GPU's driver cannot take our cubin, and so makes its own from the PTX."""
         if not self.gpu or not self.gpu.cuda:
             return False
-        return float(self.gpu.cuda) < 12 or self.gpu.arch[:-1] != self.mcpu[:-1]
+        return float(self.gpu.cuda) < 12 or not takes_cubin(self.gpu.arch, self.mcpu)

@@ -1,17 +1,19 @@
 """Calls a tuned CUDA kernel on torch's CUDA tensors."""
 
 import ctypes
+import struct
 import sys
-from functools import partial
+from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from rlens_tvm.ir.binary import Layout
+from rlens_tvm.ir.binary import WITH_SCRATCH, Layout
 from rlens_tvm.ir.tensor import Tensor
 from rlens_tvm.runtime.arrays import is_torch, require_form
 from rlens_tvm.runtime.kernel import Kernel
 
-DEVICE_TYPE = "cuda"
+ON_GPU = "is_cuda"  # a tensor's attribute
 ALIGNMENT = 16
 
 
@@ -27,66 +29,108 @@ class CudaKernel(Kernel):
         threads: int,
     ) -> None:
         super().__init__(workload, tensors, library, layout, threads)
-        self._layout, self._table = layout, ctypes.c_void_p * len(tensors)
-        self._entries = {name: self._library[name] for name in (layout.pack, layout.run)}
+        self._layout, self._table = layout, struct.Struct(f"{len(tensors)}P")
+        run = layout.run + WITH_SCRATCH * bool(layout.scratch_bytes)
+        self._pack_entry, self._run_entry = self._library[layout.pack], self._library[run]
+        for entry in (self._pack_entry, self._run_entry):
+            entry.argtypes = ctypes.c_char_p, *[ctypes.c_void_p] * 3
+        self._sizes = [tensor.nbytes for tensor in tensors]
 
     def __repr__(self) -> str:
         return f"<rlens_tvm.Kernel {self.workload}, CUDA>"
 
+    @cached_property
+    def _forms(self) -> list[tuple[Any, Any]]:
+        torch = sys.modules["torch"]
+        return [(torch.Size(t.shape), getattr(torch, t.dtype)) for t in self._tensors]
+
     def __call__(self, *inputs: Any, out: Any = None) -> Any:
         self._count(inputs, self._tensors[:-1])
-        fixed = list(map(_usable, inputs[1:], self._fixed))
-        return self._run(self._pack(fixed), fixed, inputs[0], *inputs[1 + len(fixed) :], out=out)
+        return self._run(None, inputs, out)
 
     def bind(self, *fixed: Any) -> Any:
         self._require_weights(fixed)
         kept = [value.clone() for value in map(_usable, fixed, self._fixed)]
-        return partial(self._run, self._pack(kept), kept)
+        with sys.modules["torch"].cuda.device(device := kept[0].get_device()):
+            packed = self._pack(kept[0], device)
 
-    def _pack(self, fixed: list[Any]) -> Any:
-        if not self._packs:
+        def layer(data: Any, *residual: Any, out: Any = None) -> Any:
+            if len(inputs := (data, *kept, *residual)) != len(self._tensors) - 1:
+                self._count_unbound(data, *residual)
+            return self._run(packed, inputs, out)
+
+        return layer
+
+    def _addresses(self, tensors: Sequence[Any]) -> list[int] | None:
+        """If the kernel can take them as they are. Every call passes here, so it must be quick."""
+        first, found = tensors[0], []
+        if not (is_torch(first) and getattr(first, ON_GPU)):
             return None
-        torch = sys.modules["torch"]
-        packed = torch.empty(self._layout.packed_bytes, dtype=torch.uint8, device=fixed[0].device)
-        self._launch(self._layout.pack, [fixed[0], fixed[0]], packed)
-        return packed
+        kind, device = sys.modules["torch"].Tensor, first.device
+        for x, (shape, dtype) in zip(tensors, self._forms, strict=False):
+            fits = isinstance(x, kind) and x.dtype is dtype and x.shape == shape
+            if not (fits and x.device == device and x.is_contiguous()) or x.is_neg():
+                return None
+            if (address := x.data_ptr()) % ALIGNMENT:
+                return None
+            found.append(address)
+        return found
 
-    def _run(self, packed: Any, fixed: list[Any], data: Any, *more: Any, out: Any = None) -> Any:
-        torch, wanted = sys.modules.get("torch"), self._tensors[-1]
-        self._count_unbound(data, *more)
-        inputs = [
-            _usable(data, self._tensors[0]),
-            *fixed,
-            *(_usable(r, self._tensors[-2]) for r in more),
-        ]
+    def _run(self, packed: Any, inputs: Sequence[Any], out: Any) -> Any:
+        if not (addresses := self._addresses(inputs if out is None else (*inputs, out))):
+            return self._run_on_copies(packed, inputs, out)
+        torch, device = sys.modules["torch"], inputs[0].get_device()
+        if device != torch._C._cuda_getDevice():
+            with torch.cuda.device(device):
+                return self._run(packed, inputs, out)
+        if out is None:
+            out = inputs[0].new_empty(self._forms[-1][0], dtype=self._forms[-1][1])
+            addresses.append(out.data_ptr())
+        else:
+            start, end = addresses[-1], addresses[-1] + self._sizes[-1]
+            for address, size in zip(addresses[:-1], self._sizes, strict=False):
+                if address < end and start < address + size:
+                    return self._run_on_copies(packed, inputs, out)
+        packed = self._pack(inputs[1], device) if self._packs and packed is None else packed
+        scratch = _memory(out, self._layout.scratch_bytes)
+        self._launch(self._run_entry, addresses, packed, scratch, device)
+        return out
+
+    def _run_on_copies(self, packed: Any, inputs: Sequence[Any], out: Any) -> Any:
+        inputs = list(map(_usable, inputs, self._tensors))
         if out is not None:
-            _require_on_gpu(out, wanted)
+            _require_on_gpu(out, self._tensors[-1])
         if len(devices := {str(t.device) for t in (*inputs, out) if t is not None}) > 1:
             raise ValueError(
                 f"the tensors must be on one device, not on {', '.join(sorted(devices))}"
             )
-        result = out
-        if out is None or not _is_plain(out) or any(_overlap(out, other) for other in inputs):
-            result = inputs[0].new_empty(wanted.shape, dtype=getattr(torch, wanted.dtype))
-        self._launch(self._layout.run, [*inputs, result], packed)
-        if out is not None and result is not out:
-            out.detach().copy_(result)
+        result = self._run(packed, inputs, None)
+        if out is not None:
+            out.detach().view(result.dtype).copy_(result)
         return result if out is None else out
 
-    def _launch(self, name: str, tensors: list[Any], packed: Any) -> None:
-        cuda = sys.modules["torch"].cuda
-        table = self._table(*(tensor.data_ptr() for tensor in tensors))
-        with cuda.device(tensors[0].device):
-            pointers = (
-                None if packed is None else packed.data_ptr(),
-                cuda.current_stream().cuda_stream,
-            )
-            if error := self._entries[name](table, *map(ctypes.c_void_p, pointers)):
-                raise RuntimeError(f"the CUDA driver did not launch {self.workload}: error {error}")
+    def _pack(self, weights: Any, device: int) -> Any:
+        if (packed := _memory(weights, self._layout.packed_bytes)) is not None:
+            addresses = [weights.data_ptr()] * len(self._tensors)
+            self._launch(self._pack_entry, addresses, packed, None, device)
+        return packed
+
+    def _launch(
+        self, entry: Any, tensors: list[int], packed: Any, scratch: Any, device: int
+    ) -> None:
+        # torch's public way to the stream makes an object, which takes longer than all the rest.
+        stream = sys.modules["torch"]._C._cuda_getCurrentRawStream(device)
+        packed, scratch = (None if x is None else x.data_ptr() for x in (packed, scratch))
+        if error := entry(self._table.pack(*tensors), packed, stream, scratch):
+            raise RuntimeError(f"the CUDA driver did not launch {self.workload}: error {error}")
+
+
+def _memory(like: Any, size: int) -> Any:
+    return like.new_empty(size, dtype=sys.modules["torch"].uint8) if size else None
 
 
 def _require_on_gpu(value: Any, tensor: Tensor) -> None:
-    if not is_torch(value) or value.device.type != DEVICE_TYPE:
+    if not is_torch(value) or not getattr(value, ON_GPU):
         given = f"one on {value.device}" if is_torch(value) else type(value).__name__
         raise ValueError(f"{tensor.name} must be a torch CUDA tensor, not {given}")
     require_form(value, tensor)
@@ -94,12 +138,7 @@ def _require_on_gpu(value: Any, tensor: Tensor) -> None:
 
 def _usable(value: Any, tensor: Tensor) -> Any:
     _require_on_gpu(value, tensor)
-    return value if _is_plain(value) else value.new_empty(value.shape).copy_(value.detach())
-
-
-def _is_plain(value: Any) -> bool:
-    return bool(value.is_contiguous() and value.data_ptr() % ALIGNMENT == 0)
-
-
-def _overlap(a: Any, b: Any) -> bool:
-    return bool(-a.nbytes < a.data_ptr() - b.data_ptr() < b.nbytes)
+    torch = sys.modules["torch"]
+    value = value.detach().resolve_neg().view(getattr(torch, tensor.dtype))
+    is_plain = value.is_contiguous() and value.data_ptr() % ALIGNMENT == 0
+    return value if is_plain else value.clone(memory_format=torch.contiguous_format)

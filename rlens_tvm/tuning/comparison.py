@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from rlens_tvm.ir.result import Result
+from rlens_tvm.support.errors import InputError
 from rlens_tvm.support.process import Message, Worker, WorkerError
 
 GLANCE_SECONDS = 0.5
@@ -17,7 +18,19 @@ class LibraryComparison:
         """Our time and each library's, fastest first. Raises WorkerError if a result is wrong."""
         request = {"artifact": result.artifact, "threads": result.threads, "seconds": seconds}
         limit = 120 + seconds + 500 * (result.seconds or 0) + METASCHEDULE_SECONDS * metaschedule
-        return self._worker.call(request | {"metaschedule": metaschedule}, limit)
+        try:
+            return self._worker.call(request | {"metaschedule": metaschedule}, limit)
+        finally:
+            if (
+                result.target["kind"] == "cuda"
+            ):  # its context may keep the next workload off the GPU
+                self.close()
+
+    def require_cuda(self) -> None:
+        try:
+            self._worker.call({"artifact": None}, 120)
+        except WorkerError as error:
+            raise InputError(f"bench needs cuBLAS and cuDNN: {error}") from None
 
     def add_library(self, result: Result) -> Result:
         try:

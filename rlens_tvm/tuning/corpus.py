@@ -80,10 +80,15 @@ def draw_workload(family: str, draw: random.Random) -> Workload:
 
 def draw_gpu_workload(draw: random.Random) -> Workload:
     m, n, k = draw.choices([72, 250, 384, 1001, 2560], k=3)
-    common = f"dtype={draw.choice(['float32', 'float16'])},bias={draw.randrange(2)}"
+    dtype = draw.choice(["float32", "float32", "float16", "float16", "bfloat16", "int8"])
+    common, m = f"dtype={dtype},bias={draw.randrange(2)}", draw.choice([m, m, m, 1, 4])
     matmul = f"matmul:M={m},N={n},K={k},ta={draw.randrange(2)},tb={draw.randrange(2)},{common}"
     conv = _conv(
         draw, draw.choice([3, 24, 96]), draw.choice([48, 192]), draw.choice([1, 3]), common
     )
     softmax = f"softmax:M={m},N={n * draw.randint(1, 4)},backward={draw.randrange(2)}"
-    return parse_workload(draw.choice([matmul, matmul, matmul, conv, conv, softmax]))
+    depthwise = (
+        f"conv2d:N=1,C=96,H=28,W=28,K=96,groups=96,R={(size := draw.choice([3, 5]))},S={size},"
+        f"pad=1,stride={draw.randint(1, 2)},layout={draw.choice(['nchw', 'nhwc'])},{common}"
+    )
+    return parse_workload(draw.choice([*[matmul] * 4, conv, conv, depthwise, softmax]))

@@ -18,7 +18,7 @@ RUN_OFF = Effort(rounds=1, seconds=0.15)
 # process counts as one sample. The 95% interval of eight is their range, which also holds the
 # median of a new eight 19 times in 20.
 PROCESSES = 8
-RETIMING = Effort(rounds=1, seconds=0.045)
+RETIMING = Effort(rounds=1, seconds=0.045, fresh=True)
 
 Timer = Callable[[Candidate, Candidate, Effort], Timing | Failure]
 

@@ -3,6 +3,7 @@
 import itertools
 import platform
 import random
+from collections import Counter
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from rlens_tvm.ir.target import Target
 from rlens_tvm.tuning.corpus import draw_gpu_workload
 from rlens_tvm.views.progress import counted
 
-ARCHITECTURES = (*JETSONS, "sm_75", "sm_80", "sm_86", "sm_89", "sm_90")
+ARCHITECTURES = (*JETSONS, "sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120")
 EACH = 4  # schedules of one workload
 FOLDS = 5
 
@@ -31,7 +32,9 @@ def fit_for_gpus(out: Path, compiles: int, workloads: int, seed: int) -> dict[st
     draw, templates = random.Random(seed), list[Any]()
     for arch in itertools.islice(itertools.cycle(ARCHITECTURES), compiles // EACH):
         target = Target(platform.machine(), arch, gpu=typical_gpu(arch))
-        templates += draw.choices(catalog.templates(draw_gpu_workload(draw), target, 1), k=EACH)
+        space = catalog.templates(draw_gpu_workload(draw), target, 1)
+        counts = Counter(map(type, space))  # a small family gets as many as a large one
+        templates += draw.choices(space, [1 / counts[type(t)] for t in space], k=EACH)
     with closing(Builder()) as builder:
         reports = [
             builder.emit(builder.lower(t.workload, t.target, t.schedule)).registers

@@ -48,7 +48,7 @@ class Job:
     ) -> None:
         self._context, self._workload, self._fixed = context, workload, fixed
         options, policies = context.options, context.policies
-        harness = Harness(context.pool, workload, options.threads, options.timeout)
+        self._harness = harness = Harness(context.pool, workload, options.threads, options.timeout)
         self._runner = Runner(context.builder, harness, workload, target, options.seed)
         self._publisher = Publisher(self._runner, context.device, options, fixed)
         unusual: dict[str, Any] = {"schedule": str(fixed)} if fixed else {}
@@ -116,6 +116,7 @@ class Job:
         return self._compared(result)
 
     def _compared(self, result: Result) -> Result:
+        self._harness.release_gpu()
         comparable = result.status == "ok" and self._workload.is_standard and not result.library
         if not (comparable and self._context.compare):
             return result

@@ -15,10 +15,12 @@ from rlens_tvm.backends.built import Built
 from rlens_tvm.farm import programs
 from rlens_tvm.farm.request import KERNELS_AT, PROBE, Effort, Mode, kernel_request, kernel_spec
 from rlens_tvm.ir.timing import Failure
+from rlens_tvm.ops.workload import Operator
 from rlens_tvm.policy.policies import POLICIES
 from rlens_tvm.support.errors import InputError, quote
 from rlens_tvm.tuning import finals
 from rlens_tvm.tuning.config import Entry
+from rlens_tvm.tuning.gpu_race import race_task
 from rlens_tvm.tuning.loop import SEARCH
 from rlens_tvm.tuning.options import Options
 from rlens_tvm.tuning.runner import Candidate, CandidateBuilder
@@ -27,6 +29,7 @@ from rlens_tvm.tuning.tasks import fixed_schedule, require_sense, target_request
 from rlens_tvm.views.progress import counted
 
 FORMAT = 1
+SEARCH_SECONDS = 330  # of a runner, for all its workloads. Their finals and races follow
 _EFFORTS = {"search": SEARCH, "run_off": finals.RUN_OFF, "sitting": finals.RETIMING}
 
 
@@ -40,7 +43,9 @@ def write_pack(entries: Sequence[Entry], options: Options, path: Path) -> None:
     if path.is_dir() or not path.parent.is_dir():
         raise InputError(f"cannot write {quote(path)}: it must be a file in a folder that exists")
     runner = (resources.files("rlens_tvm.farm") / "pack_runner.py").read_bytes()
-    files, jobs = {"__main__.py": runner, "harness.so": programs.harness_library(target.arch)}, []
+    peers = (resources.files("rlens_tvm") / "bench/cuda.py").read_bytes()
+    files, jobs = {"__main__.py": runner, "peers.py": peers}, []
+    files["harness.so"] = programs.harness_library(target.arch)
     with closing(builder):
         for entry in counted(entries, "compiling"):
             bench, fixed = (
@@ -54,7 +59,7 @@ def write_pack(entries: Sequence[Entry], options: Options, path: Path) -> None:
     plan = {
         "host": target.arch,
         "arch": target.mcpu,
-        "timeout": options.timeout + 1,
+        "seconds": SEARCH_SECONDS,
         "probe": PROBE.content.hex(),
         "header": header | {"policy": policies.name},
         "jobs": jobs,
@@ -87,7 +92,7 @@ def _job(bench: CandidateBuilder, kept: dict[Candidate, Built], options: Options
 
     def around_the_kernels(mode: Mode, effort: Effort, samples: Any = ()) -> list[str]:
         content = request(mode, workload, [any_kernel], effort=effort, samples=samples).content
-        after = KERNELS_AT + 2 * len(kernel_spec(any_kernel))
+        after = KERNELS_AT + 2 * len(kernel_spec(any_kernel, True))
         return [content[:KERNELS_AT].hex(), content[after:].hex()]
 
     requests = {name: around_the_kernels(Mode.TIME, effort) for name, effort in _EFFORTS.items()}
@@ -101,16 +106,22 @@ def _job(bench: CandidateBuilder, kept: dict[Candidate, Built], options: Options
         }
         for candidate, built in kept.items()
     ]
+    assert isinstance(workload, Operator)
+    kernels = {
+        str(number): (f"{built.binary.name}.so", built.binary.layout)
+        for number, built in enumerate(kept.values())
+    }
     return {
+        "race": race_task(workload, kernels) if workload.is_standard else None,
         "record": {"workload": str(workload), "candidates": records},
         "requests": requests,
-        "float": [out.bits, out.mantissa, out.bias],
+        "type": [out.bits, out.mantissa, out.bias if out.is_float else out.startswith("int")],
         "expected": list(zip(expected.values.tolist(), expected.allowed(0).tolist(), strict=True)),
         "finalists": finals.FINALISTS,
         "sittings": finals.PROCESSES,
         "candidates": [
             {
-                "spec": kernel_spec(built.binary).hex(),
+                "spec": kernel_spec(built.binary, True).hex(),
                 "tolerance": expected.tolerance * built.lowered.slack,
                 "hinted": bool(candidate.hints),
                 "baseline": list(kept).index(candidate.stock) if candidate.hints else 0,

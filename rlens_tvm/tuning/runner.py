@@ -96,7 +96,8 @@ class Runner(CandidateBuilder):
                 if isinstance(built := check(), Failure):
                     return built
                 binaries.append(built.binary)
-            return self._harness.time(binaries[0], binaries[1], effort, seed)
+            name = f"{candidate.schedule}{' with hints' * bool(candidate.hints)}"
+            return self._harness.time(binaries[0], binaries[1], effort, seed, name)
 
         return measure
 

@@ -73,10 +73,12 @@ def tune_each(
                 policies.require_fit(task.target)
             if not backend.processor(pool.device) and not quiet:
                 archs = ", ".join(dict.fromkeys(task.target.mcpu for task in tasks))
-                absent = f"no {backend.chip} found: nothing will be timed"
-                print(f"{absent}; building for {archs}", file=sys.stderr)
+                absent = pool.device.gpu_trouble or f"no {backend.chip} found"
+                print(f"{absent}: nothing will be timed; building for {archs}", file=sys.stderr)
             if for_bench and not pool.device.is_this_machine:
                 raise InputError(f"bench runs the libraries here, but {quote(key)} is elsewhere")
+            if for_bench and backend.on_gpu:
+                comparison.require_cuda()
         for problem in dict.fromkeys(result.error for result in missing if ready):
             logging.getLogger(__name__).warning("%s; going on with the other keys", problem)
         yield from missing

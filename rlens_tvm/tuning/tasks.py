@@ -184,7 +184,8 @@ def _target(request: TargetRequest, must_run: bool, device: Device, builder: Bui
     if (backend := backend_of(request)).processor(device):
         return choose_target(request, device, builder)
     if must_run:
-        raise FarmError(f"the driver finds no {backend.chip} on {quote(device.key)}")
+        absent = device.gpu_trouble or f"the driver finds no {backend.chip}"
+        raise FarmError(f"on {quote(device.key)}, {absent}")
     return backend.offline_target(request, builder)
 
 

@@ -7,7 +7,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, PositiveFloat, ValidationError
 
 from rlens_tvm.backends.builder import Builder
 from rlens_tvm.backends.catalog import parse_schedule
@@ -22,7 +22,9 @@ from rlens_tvm.ir.timing import Failure, Fault, Registers, Timing, Trial
 from rlens_tvm.ops.operators import parse_workload
 from rlens_tvm.ops.workload import Workload
 from rlens_tvm.support.errors import FarmError, InputError, quote
+from rlens_tvm.support.process import Message
 from rlens_tvm.tuning import finals
+from rlens_tvm.tuning.gpu_race import standing
 from rlens_tvm.tuning.options import Options, prepare_folder
 from rlens_tvm.tuning.publishing import Publisher, run_key
 from rlens_tvm.tuning.runner import Candidate, CandidateBuilder
@@ -50,10 +52,18 @@ class _Packed(BaseModel):
     code_hash: str
 
 
+class _Race(BaseModel):
+    error: str = ""
+    library: str = ""
+    form: str = ""
+    samples: dict[str, list[PositiveFloat]] = {}  # by the library's name or a candidate's position
+
+
 class _Job(BaseModel):
     workload: str
     candidates: list[_Packed] = Field(min_length=1)
     outcomes: list[_Outcome]
+    race: _Race = _Race()
 
 
 class _Results(BaseModel):
@@ -74,6 +84,8 @@ class _Record(NamedTuple):
     sittings: dict[Candidate, Iterator[Timing | Failure]]
     digest: str
     processes: int  # that timed each finalist
+    libraries: dict[Candidate, Message]  # how each finalist stands against one
+    notes: list[str]
 
     def replay(self, candidate: Candidate, _: Candidate, effort: Effort) -> Timing | Failure:
         is_run_off = effort == finals.RUN_OFF
@@ -117,13 +129,19 @@ def _read(job: _Job, policy: str, timeout: float) -> _Record:
             Failure(Fault.WRONG, answer.wrong) if answer.wrong else read_timing(answer.reply, KEY)
         )
 
-    digest = hashlib.sha256(job.model_dump_json().encode()).hexdigest()[:16]
+    digest = hashlib.sha256(job.model_dump_json(exclude={"race"}).encode()).hexdigest()[:16]
     count = min((len(found.sittings) for found in job.outcomes if found.sittings), default=0)
-    record = _Record(parse_workload(job.workload), {}, {}, {}, digest, count)
-    for packed, found in zip(job.candidates, job.outcomes, strict=True):
+    record = _Record(parse_workload(job.workload), {}, {}, {}, digest, count, {}, [])
+    race = job.race
+    record.notes.extend([f"not compared with libraries: {race.error}"] * bool(race.error))
+    for number, (packed, found) in enumerate(zip(job.candidates, job.outcomes, strict=True)):
         c = Candidate(parse_schedule(packed.schedule), Hints.from_json(packed.hints))
         facts = packed.registers, packed.code_hash, policy if c.hints else "stock"
         record.trials[c] = Trial(c.schedule, c.hints or None, outcome(found), *facts)
+        if ours := race.samples.get(str(number)):
+            record.libraries[c] = standing(
+                race.library, race.form, race.samples[race.library], ours
+            )
         if found.run_off and found.sittings:
             record.run_offs[c] = outcome(found.run_off)
             record.sittings[c] = itertools.cycle([outcome(answer) for answer in found.sittings])
@@ -142,9 +160,11 @@ def _publish(record: _Record, publisher: Publisher) -> Result:
     if isinstance(verdict, Failure):
         return publisher.failed(verdict, count)
     built = publisher.bench.build(verdict.winner)
-    if (
-        not isinstance(built, Failure)
-        and built.code_hash != record.trials[verdict.winner].code_hash
-    ):
-        built = Failure(Fault.BUILD, "another release of rlens_tvm or NVRTC made the pack")
-    return publisher.ship(verdict.winner, built, publisher.decided(verdict, trials=count))
+    notes, timed = list(record.notes), record.trials[verdict.winner].code_hash
+    if not isinstance(built, Failure) and built.code_hash != timed:
+        notes.append(
+            "another release made the pack, and the figures are of its code; the artifact is this "
+            "release's build of the same schedule, and has been neither run nor timed"
+        )
+    found = {"trials": count, "library": record.libraries.get(verdict.winner), "notes": notes}
+    return publisher.ship(verdict.winner, built, publisher.decided(verdict, **found))

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rlens_tvm.farm.tracker import Listing
+from rlens_tvm.ir.gpu import COMPUTE_MODES
 from rlens_tvm.ir.result import SCHEMA
 from rlens_tvm.views.tables import console_for_results, plain_table
 
@@ -53,9 +54,20 @@ def _facts(row: Row) -> dict[str, str]:
         "cycle counter": "yes" if row["cycle_counter"] else "no",
         "governor": ", ".join(row["governors"]) or "none",
         "GPU": f"{gpu['name']}, {gpu['arch']}, CUDA {gpu['cuda']}" if gpu else "none",
+        **(_gpu_facts(row["gpu_state"]) if row["gpu_state"] else {}),
         "emulated": "yes" if row["emulated"] else "no",
         "softmax": _self_check(row["self_check"]),
         "noise": "not timed" if noise is None else f"{noise:.2%} a round, a kernel against itself",
+    }
+
+
+def _gpu_facts(state: Row) -> dict[str, str]:
+    told = {name: "unknown" if value is None else value for name, value in state.items()}
+    return {
+        "GPU driver": told["driver"],
+        "compute mode": COMPUTE_MODES.get(state["compute_mode"], "exclusive"),
+        "GPU clocks": "{mhz} of {max_mhz} MHz, memory {memory_mhz} MHz".format_map(told),
+        "other users": str(told["other_users"]),
     }
 
 

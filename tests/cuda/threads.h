@@ -30,8 +30,12 @@ HELPER void require(bool holds) {
     abort();
 }
 
-HELPER float widen(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
-HELPER unsigned short narrow(float x) { return __builtin_bit_cast(unsigned short, (_Float16)x); }
+HELPER float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+HELPER unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
+HELPER float from_float16(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
+HELPER unsigned short to_float16(float x) {
+  return __builtin_bit_cast(unsigned short, (_Float16)x);
+}
 HELPER void __syncthreads() { pthread_barrier_wait(&block_barrier); }
 HELPER void sync_warp() { pthread_barrier_wait(&warp_barriers[threadIdx.x / 32]); }
 
@@ -70,38 +74,36 @@ template <int still_open> HELPER void await_copies() {
   copy_count = kept;
 }
 
-// An operand's fragment only says where it lies. Lane n has the sums of column n % 16.
-struct Fragment {
-  const unsigned short *start;
-  int pitch, by_rows;
-  float at(int row, int column) const {
-    return widen(start[by_rows ? row * pitch + column : column * pitch + row]);
-  }
-};
-enum { is_col, is_row };
-
-#define DEFINE_LOAD(side, order)                                                                   \
-  HELPER void load_##side##_##order(int *f, const unsigned short *from, int pitch) {               \
-    require((uintptr_t)from % 32 == 0 && pitch % 8 == 0);                                          \
-    Fragment fragment = {from, pitch, is_##order};                                                 \
-    memcpy(f, &fragment, sizeof fragment);                                                         \
-  }
-
-#define DEFINE_MULTIPLY(a_order, b_order)                                                          \
-  HELPER void multiply_##a_order##_##b_order(float *sums, const int *a, const int *b) {            \
-    Fragment left, right;                                                                          \
-    memcpy(&left, a, sizeof left), memcpy(&right, b, sizeof right);                                \
-    require(left.by_rows == is_##a_order && right.by_rows == is_##b_order);                        \
-    for (int i = 0; i < 8; i++)                                                                    \
-      for (int k = 0; k < 16; k++)                                                                 \
-        sums[i] += left.at(2 * i + threadIdx.x % 32 / 16, k) * right.at(k, threadIdx.x % 16);      \
-  }
-
-HELPER void store_fragment(float *to, const float *sums, int pitch) {
-  require((uintptr_t)to % 32 == 0 && pitch % 4 == 0);
-  for (int i = 0; i < 8; i++)
-    to[(2 * i + threadIdx.x % 32 / 16) * pitch + threadIdx.x % 16] = sums[i];
+HELPER void load_lines(int *f, const void *line, int transposed) {
+  static const void *offered[1024];
+  offered[threadIdx.x] = line;
+  sync_warp();
+  const void **warp = offered + threadIdx.x / 32 * 32;
+  for (int lane = threadIdx.x % 32, matrix = 0; matrix < 4; matrix++)
+    for (int i = 0; i < 2; i++) {
+      int row = lane / 4, column = lane % 4 * 2 + i;
+      const char *from = (const char *)warp[8 * matrix + (transposed ? column : row)];
+      memcpy((char *)(f + matrix) + 2 * i, from + 2 * (transposed ? row : column), 2);
+    }
+  sync_warp();
 }
+HELPER void load_matrices(int *f, const void *line) { load_lines(f, line, 0); }
+HELPER void load_transposed(int *f, const void *line) { load_lines(f, line, 1); }
+
+template <typename Element, typename Sum> HELPER void mma(Sum *c, const int *a, const int *b) {
+  static Element offered[1024][6][4 / sizeof(Element)];
+  memcpy(offered[threadIdx.x], a, 16), memcpy(offered[threadIdx.x][4], b, 8);
+  sync_warp();
+  auto *warp = offered + threadIdx.x / 32 * 32;
+  for (int lane = threadIdx.x % 32, i = 0; i < 4; i++)
+    for (int k = 0; k < 8; k++)
+      for (unsigned e = 0; e < 4 / sizeof(Element); e++)
+        c[i] += (Sum)warp[lane / 4 * 4 + k % 4][k / 4 * 2 + i / 2][e] *
+                (Sum)warp[(lane % 4 * 2 + i % 2) * 4 + k % 4][4 + k / 4][e];
+  sync_warp();
+}
+#define mma_float16 mma<_Float16>
+#define mma_int8 mma<signed char>
 
 static struct {
   void (*body)(void **);
@@ -138,13 +140,16 @@ static void run_grid(unsigned threads) {
 }
 
 template <typename... T> HELPER void call(void (*kernel)(T *...), void **parameters) {
-  void *p[5] = {};
+  void *p[9] = {};
   for (unsigned i = 0; i < sizeof...(T); i++)
     p[i] = *(void **)parameters[i];
-  ((void (*)(void *, void *, void *, void *, void *))kernel)(p[0], p[1], p[2], p[3], p[4]);
+  ((void (*)(...))kernel)(p[0], p[1], p[2], p[3], p[4], p[5], p[6], p[7], p[8]);
 }
 
+template <typename... T> constexpr unsigned count(void (*)(T *...)) { return sizeof...(T); }
+
 #define EXPORT(name, static_bytes)                                                                 \
+  extern "C" const unsigned launch_##name##_takes = count(name);                                   \
   extern "C" void launch_##name(unsigned blocks, unsigned threads, unsigned dynamic_bytes,         \
                                 void **parameters) {                                               \
     grid = {[](void **p) { call(name, p); }, parameters, blocks, static_bytes + dynamic_bytes};    \

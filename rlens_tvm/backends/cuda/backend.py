@@ -13,7 +13,7 @@ from rlens_tvm.backends.cuda.nvrtc import nvrtc_version
 from rlens_tvm.backends.cuda.templates import FAMILIES
 from rlens_tvm.backends.tools import Tools
 from rlens_tvm.ir.decisions import Hints
-from rlens_tvm.ir.dtypes import BFLOAT16, INT8, Array
+from rlens_tvm.ir.dtypes import Array
 from rlens_tvm.ir.gpu import FAST_MATH
 from rlens_tvm.ir.target import Device, Target
 from rlens_tvm.ops.workload import Workload
@@ -45,8 +45,9 @@ class CudaBackend(Backend):
         nvrtc_version()
         if threads > 1:
             raise InputError("--threads is for CPUs; a CUDA schedule has its own")
-        for dtype in {tensor.dtype for tensor in workload.tensors} & {BFLOAT16, INT8}:
-            raise InputError(f"--target cuda takes float32 and float16, not {dtype}")
+        for name in ("zero_a", "zero_b", "clip_b"):
+            if getattr(workload, name, False):
+                raise InputError(f"--target cuda takes int8 without {name}")
         if not any(family.applies(workload) for family in self.families):
             raise InputError(
                 f"--target cuda takes matmul, conv2d and softmax, not {quote(workload)}"

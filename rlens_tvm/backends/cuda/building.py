@@ -29,8 +29,7 @@ class BuiltForGpu(Built):
     @cached_property
     def binary(self) -> Binary:
         source = self.lowered
-        shape = source.layout, source.launches, source.tensors
-        code = host_object(self.compiled, *shape, source.target.arch)
+        code = host_object(self.compiled, source)
         readable = (".cu", self.text.encode()), (".cubin", self.compiled.cubin)
         return Binary(code, link([code]), source.layout, readable)
 

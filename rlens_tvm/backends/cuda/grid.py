@@ -7,11 +7,10 @@ import tvm
 from tvm import tirx
 
 from rlens_tvm.backends.statements import Index, Pointer, Statements, pointer_type
-from rlens_tvm.ir.dtypes import FLOAT16, FLOAT32, DType
-from rlens_tvm.ir.gpu import STATIC_SHARED_BYTES, Launch
+from rlens_tvm.ir.dtypes import FLOAT32, DType
+from rlens_tvm.ir.gpu import STATIC_SHARED_BYTES, VECTOR_BYTES, Launch
 
-Value = Any  # a float32 expression
-_CONVERSIONS = {FLOAT16: ("widen", "narrow")}  # functions in prelude.cuh
+Value = Any  # a float32 or int32 expression
 
 
 def _stored(dtype: DType) -> DType:
@@ -20,9 +19,12 @@ def _stored(dtype: DType) -> DType:
 
 
 class Grid(Statements):
-    """Arithmetic is float32; narrower types exist only in memory. `call` calls prelude.cuh."""
+    """Arithmetic has 32 bits; narrower types exist only in memory. `call` calls prelude.cuh."""
 
-    def __init__(self, launch: Launch, dtypes: Sequence[DType], index_type: str) -> None:
+    def __init__(
+        self, launch: Launch, dtypes: Sequence[DType], index_type: str, scratch: DType | None = None
+    ) -> None:
+        dtypes = [*dtypes, scratch] if scratch else dtypes
         super().__init__(index_type)
         self.launch = launch
         self._blocks.append([])
@@ -31,6 +33,8 @@ class Grid(Statements):
             Pointer(self._declare(variable, _stored(dtype)).buffer, dtype)
             for variable, dtype in zip(self._parameters, dtypes, strict=True)
         ]
+        if scratch:
+            self.scratch = self.tensors.pop()
         self._axes = [tirx.Var(name, "int32") for name in ("blockIdx.x", "threadIdx.x")]
         self.block, self.thread = (self.let(axis.astype(index_type)) for axis in self._axes)
         if launch.shared_bytes:
@@ -60,7 +64,7 @@ class Grid(Statements):
         array = Pointer(self._allocate(count, _stored(dtype)), dtype)
         if fill is not None:
             with self.loop(count, unroll=True) as i:
-                self.write(array + i, self.constant(fill))
+                self.write(array + i, tirx.const(fill, dtype.wide))
         return array
 
     def constant(self, value: float) -> Value:
@@ -68,16 +72,30 @@ class Grid(Statements):
 
     def read(self, at: Pointer) -> Value:
         value = tirx.BufferLoad(at.buffer, [self._index(at.offset)])
-        return self.apply(_CONVERSIONS[at.dtype][0], value) if at.dtype.is_narrow else value
+        if at.dtype.is_narrow:
+            return tirx.call_extern(FLOAT32, f"from_{at.dtype}", value)
+        return value.astype(at.dtype.wide)
 
     def write(self, at: Pointer, value: Value) -> None:
         if at.dtype.is_narrow:
-            value = tirx.call_extern(_stored(at.dtype), _CONVERSIONS[at.dtype][1], value)
-        self.add(tirx.BufferStore(at.buffer, value, [self._index(at.offset)]))
+            value = tirx.call_extern(_stored(at.dtype), f"to_{at.dtype}", value)
+        self.add(
+            tirx.BufferStore(at.buffer, value.astype(_stored(at.dtype)), [self._index(at.offset)])
+        )
+
+    def multiply_add(self, cell: Pointer, a: Pointer, b: Pointer) -> None:
+        x, y, total = map(self.read, (a, b, cell))
+        self.write(cell, self.apply("fmaf", x, y, total) if cell.dtype.is_float else x * y + total)
 
     def move(self, to: Pointer, source: Pointer, count: int, valid: Any = True) -> None:
         """Copies that many elements as one vector, or zeros where the source is not valid."""
         self.call(f"move<{count * to.dtype.nbytes}>", to, source, valid)
+
+    def copy(self, to: Pointer, source: Pointer, count: int) -> None:
+        """In as few vectors as it takes. The count is a power of two, and both are aligned."""
+        width = min(count, VECTOR_BYTES // to.dtype.nbytes)
+        for first in range(0, count, width):
+            self.move(to + first, source + first, width)
 
     def start_copy(self, to: Pointer, source: Pointer, count: int, valid: Any) -> None:
         """Like `move`, into shared memory and in the background."""
@@ -93,5 +111,5 @@ class Grid(Statements):
         values = [self._address(a) if isinstance(a, Pointer) else a for a in arguments]
         self.add(tirx.Evaluate(tirx.call_extern("void", name, *values)))
 
-    def apply(self, name: str, *arguments: Value | Index) -> Value:
-        return tirx.call_extern(FLOAT32, name, *arguments)
+    def apply(self, name: str, *arguments: Value | Index, gives: DType = FLOAT32) -> Value:
+        return tirx.call_extern(gives, name, *arguments)

@@ -1,22 +1,30 @@
 """Makes a compiled CUDA kernel into a host object that launches it through the driver."""
 
-from collections.abc import Sequence
-
+from rlens_tvm.backends.built import Lowered
 from rlens_tvm.backends.cuda.nvrtc import Compiled
 from rlens_tvm.backends.linking import compile_c
-from rlens_tvm.ir.binary import Layout
-from rlens_tvm.ir.gpu import Launch
+from rlens_tvm.ir.binary import WITH_SCRATCH
+from rlens_tvm.ir.gpu import Launch, generation
+
+JOIN = "_join"  # after `run`'s name, for the kernel that adds up the parts of a split sum
 
 
-def host_object(
-    compiled: Compiled, layout: Layout, launches: Sequence[Launch], tensors: int, arch: str
-) -> bytes:
-    """`launches` are those of `pack` and `run`. With no blocks, there is nothing to pack."""
-    entries = zip((layout.pack, layout.run), launches, strict=True)
-    table = ", ".join('{{"{}", {}, {}, {}}}'.format(name, *launch) for name, launch in entries)
-    source = f"""#define TENSORS {tensors}
+def entries(lowered: Lowered) -> dict[str, Launch]:
+    """Its kernels by name. With no blocks, there is nothing to pack or to join."""
+    layout = lowered.layout
+    names = layout.pack, layout.run, layout.run + JOIN
+    return dict(zip(names, (*lowered.launches, Launch(0, 0)), strict=False))
+
+
+def host_object(compiled: Compiled, lowered: Lowered) -> bytes:
+    layout, rows = lowered.layout, entries(lowered).items()
+    table = ", ".join('{{"{}", {}, {}, {}}}'.format(name, *launch) for name, launch in rows)
+    source = f"""#define TENSORS {lowered.tensors}
+#define GENERATION {generation(lowered.target.mcpu)}
+#define SCRATCH_BYTES {layout.scratch_bytes}
 #define PACK {layout.pack}
 #define RUN {layout.run}
+#define RUN_IN {layout.run}{WITH_SCRATCH}
 static _Alignas(16) const unsigned char cubin[] = {{
 #embed "cubin"
 }}, ptx[] = {{
@@ -28,4 +36,5 @@ static const struct {{
 }} launches[] = {{{table}}};
 #include "cuda/launcher.h"
 """
-    return compile_c(source, arch, {"cubin": compiled.cubin, "ptx": compiled.ptx.encode()})
+    files = {"cubin": compiled.cubin, "ptx": compiled.ptx.encode()}
+    return compile_c(source, lowered.target.arch, files)

@@ -17,8 +17,8 @@ from rlens_tvm.support.process import Message, serve
 
 _PACKAGE = "nvidia-cuda-nvrtc-cu12"  # CUDA 13 has dropped all Jetsons before Orin
 # A driver refuses PTX of a version newer than itself, whatever is in it. Ours uses nothing newer
-# than its architecture, so it declares the oldest version that knows that (and WMMA).
-_PTX_VERSIONS = {89: "7.8", 87: "7.4", 86: "7.1", 80: "7.0", 0: "6.3"}
+# than its architecture, so it declares the oldest version that knows its tensor instructions.
+_PTX_VERSIONS = {120: "8.7", 100: "8.6", 89: "7.8", 87: "7.4", 86: "7.1", 80: "7.0", 75: "6.5"}
 
 
 class Usage(NamedTuple):
@@ -56,7 +56,8 @@ def compile_cuda(tools: Tools, source: str, target: Target) -> Compiled:
     options = [f"--gpu-architecture={target.mcpu}", "--ptxas-options=-v", "--no-cache"]
     options += ["--use_fast_math"] * (FAST_MATH in target.mattr)
     reply = tools.ask({"source": source, "options": options}, ("NVRTC", __name__))
-    oldest = next(v for arch, v in _PTX_VERSIONS.items() if arch <= generation(target.mcpu))
+    versions = (v for arch, v in _PTX_VERSIONS.items() if arch <= generation(target.mcpu))
+    oldest = next(versions, "6.3")
     ptx = re.sub(r"(?m)^\.version \S+", f".version {oldest}", reply["ptx"], count=1)
     return Compiled(base64.b64decode(reply["cubin"]), ptx, _read_usage(reply["log"]))
 

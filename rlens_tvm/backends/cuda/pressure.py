@@ -33,7 +33,7 @@ def loop_features(templates: GpuTemplates) -> Array:
         kind = (
             _FIRST_FAMILY + FAMILIES.index(type(t)),
             w.kind == "conv2d",
-            w.tensors[0].dtype.is_narrow,
+            w.tensors[0].dtype.nbytes < 4,
         )
         rows.append([loop.registers - limit, *counts, generation(t.target.mcpu), *kind])
     return np.array(rows, np.float32)

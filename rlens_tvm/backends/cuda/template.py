@@ -9,17 +9,21 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
 from rlens_tvm.backends.blocking import ceil_div
-from rlens_tvm.backends.template import Template, W
+from rlens_tvm.backends.template import Packed, Template, W
 from rlens_tvm.ir.gpu import Gpu, Launch
 
 if TYPE_CHECKING:
     from rlens_tvm.backends.cuda.grid import Grid
 
-VECTOR_BYTES = 16
 ADDRESSING = 24  # about the registers that pointers, indices and predicates take
-_MEMORY_LATENCY = 500
-_PACK_THREADS = 256
+_MEMORY_LATENCY, _LAUNCH_CYCLES = 500, 3000
+L2_BYTES_A_CYCLE = 24  # for each multiprocessor
+_PLAIN_THREADS = 256  # in a block that packs or joins
 _SPILL_COST = 0.01  # in log speed, for each register over the limit
+
+
+def plain_launch(count: int) -> Launch:
+    return Launch(ceil_div(count, _PLAIN_THREADS), _PLAIN_THREADS)
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,16 @@ class GpuTemplate(Template[W]):
 
     @property
     def pack_launch(self) -> Launch:
-        return Launch(ceil_div(self.packed.elements, _PACK_THREADS), _PACK_THREADS)
+        return plain_launch(self.packed.elements)
+
+    @property
+    def scratch(self) -> Packed:
+        """Where `run` leaves the parts of a split sum, for `join` to add up."""
+        return Packed()
+
+    @property
+    def join_launch(self) -> Launch:
+        return Launch(0, 0)
 
     @property
     def obstacle(self) -> str | None:
@@ -70,11 +83,15 @@ class GpuTemplate(Template[W]):
         warps = together * launch.warps
         issue = blocks * busy * max(1, 4 / warps) * (1 + 1.5 / warps + 0.15 / together)
         waiting = ceil_div(blocks, together) * waits * _MEMORY_LATENCY
-        return max(issue, waiting) + 0.2 * min(issue, waiting)
+        joining = _LAUNCH_CYCLES + self.scratch.elements / self.gpu.multiprocessors / 2
+        return max(issue, waiting) + 0.2 * min(issue, waiting) + joining * bool(self.scratch[0])
 
     def pack(self, grid: Grid) -> None:
         """From the first of the grid's two tensors into the second."""
         raise NotImplementedError(f"{self.family} packs no weights")
+
+    def join(self, grid: Grid) -> None:
+        raise NotImplementedError(f"{self.family} splits no sums")
 
     @abstractmethod
     def run(self, grid: Grid) -> None: ...

@@ -1,18 +1,29 @@
-/* The host's half of a CUDA kernel. backends/cuda/launcher.py defines TENSORS, PACK, RUN, `cubin`, `ptx`
- * and `launches`, and then includes this. */
+/* The host's half of a CUDA kernel. backends/cuda/launcher.py defines its sizes, its names,
+ * `cubin`, `ptx` and `launches`, and then includes this. */
 #include "driver.h"
 
 #include <pthread.h>
 #include <stdint.h>
+#include <stdlib.h>
 
 #define MAX_CONTEXTS 64
 #define STATIC_SHARED_BYTES (48 << 10)
 
-enum { PACKING, RUNNING };
+enum { PACKING, RUNNING, JOINING, KERNELS };
 enum { POINTER_DEVICE = 9, MAX_DYNAMIC_SHARED = 8 };
 
+#define STREAM_PER_THREAD ((void *)2)
+
+/* Work on one stream runs in order, so its calls can share their scratch memory. */
+typedef struct workspace {
+  void *stream, *memory;
+  pthread_t thread;
+  struct workspace *next;
+} workspace;
+
 typedef struct {
-  void *context, *functions[2];
+  void *context, *functions[KERNELS];
+  workspace *workspaces;
 } loaded;
 
 static rlens_driver driver;
@@ -23,13 +34,24 @@ static unsigned dynamic_shared(int which) {
   return launches[which].shared_bytes > STATIC_SHARED_BYTES ? launches[which].shared_bytes : 0;
 }
 
+static int is_jetson(int generation) {
+  return generation == 53 || generation == 62 || generation == 72 || generation == 87;
+}
+
 static int load(loaded *to) {
   void *module;
-  int version, error = driver.cuDriverGetVersion(&version);
-  /* A driver that is too old for the cubin, or is for another chip, compiles the PTX itself. */
-  if (!error && (version < 12000 || driver.cuModuleLoadData(&module, cubin)))
+  int version, device, major, minor, error;
+  if ((error = driver.cuDriverGetVersion(&version)) || (error = driver.cuCtxGetDevice(&device)) ||
+      (error = driver.cuDeviceGetAttribute(&major, CUDA_MAJOR, device)) ||
+      (error = driver.cuDeviceGetAttribute(&minor, CUDA_MINOR, device)))
+    return error;
+  /* A driver that is too old for the cubin, or is for another chip, compiles the PTX itself. NVIDIA
+   * promises nothing of a cubin that goes to or from a Jetson, even if it loads. */
+  int own = 10 * major + minor;
+  int foreign = own != GENERATION && (is_jetson(own) || is_jetson(GENERATION));
+  if (version < 12000 || foreign || driver.cuModuleLoadData(&module, cubin))
     error = driver.cuModuleLoadData(&module, ptx);
-  for (int which = PACKING; !error && which <= RUNNING; which++) {
+  for (int which = PACKING; !error && which < KERNELS; which++) {
     if (launches[which].blocks)
       error = driver.cuModuleGetFunction(&to->functions[which], module, launches[which].name);
     if (!error && dynamic_shared(which))
@@ -58,8 +80,25 @@ static int find(const void *memory, loaded **found) {
   return CUDA_OUT_OF_MEMORY;
 }
 
-static int launch(int which, void **pointers, int count, void *stream) {
-  void *parameters[TENSORS];
+static int find_scratch(loaded *code, void *stream, void **memory) {
+  workspace *own = code->workspaces;
+  while (own && (own->stream != stream ||
+                 (stream == STREAM_PER_THREAD && !pthread_equal(own->thread, pthread_self()))))
+    own = own->next;
+  if (!own) {
+    int error = (own = malloc(sizeof *own)) ? driver.cuMemAlloc_v2(memory, SCRATCH_BYTES)
+                                            : CUDA_OUT_OF_MEMORY;
+    if (error)
+      return free(own), error;
+    *own = (workspace){stream, *memory, pthread_self(), code->workspaces};
+    code->workspaces = own;
+  }
+  return *memory = own->memory, 0;
+}
+
+/* The kernels from `first` to `last`. The lock keeps another thread's from coming between them. */
+static int launch(int first, int last, void **pointers, int count, void *stream) {
+  void *parameters[TENSORS + 1];
   for (int i = 0; i < count; i++) {
     if ((uintptr_t)pointers[i] % 16)
       return CUDA_MISALIGNED_ADDRESS; /* on the GPU that would ruin the whole context */
@@ -68,20 +107,31 @@ static int launch(int which, void **pointers, int count, void *stream) {
   loaded *code;
   pthread_mutex_lock(&lock);
   int error = find(pointers[0], &code);
+  if (!error && last == JOINING && !pointers[TENSORS])
+    error = find_scratch(code, stream, &pointers[TENSORS]);
+  for (int which = first; !error && which <= last; which++)
+    error = driver.cuLaunchKernel(code->functions[which], launches[which].blocks, 1, 1,
+                                  launches[which].threads, 1, 1, dynamic_shared(which), stream,
+                                  parameters, NULL);
   pthread_mutex_unlock(&lock);
-  return error ? error
-               : driver.cuLaunchKernel(code->functions[which], launches[which].blocks, 1, 1,
-                                       launches[which].threads, 1, 1, dynamic_shared(which), stream,
-                                       parameters, NULL);
+  return error;
 }
 
-__attribute__((visibility("default"))) int PACK(void *const *tensors, void *packed, void *stream) {
-  return launches[PACKING].blocks ? launch(PACKING, (void *[]){tensors[1], packed}, 2, stream) : 0;
+#define EXPORTED __attribute__((visibility("default")))
+
+EXPORTED int PACK(void *const *tensors, void *packed, void *stream) {
+  void *pointers[TENSORS + 1] = {tensors[1], packed};
+  return launches[PACKING].blocks ? launch(PACKING, PACKING, pointers, 2, stream) : 0;
 }
 
-__attribute__((visibility("default"))) int RUN(void *const *tensors, void *packed, void *stream) {
-  void *pointers[TENSORS];
+EXPORTED int RUN_IN(void *const *tensors, void *packed, void *stream, void *scratch) {
+  void *pointers[TENSORS + 1] = {[TENSORS] = scratch};
   for (int i = 0; i < TENSORS; i++)
     pointers[i] = i == 1 && launches[PACKING].blocks ? packed : tensors[i];
-  return launch(RUNNING, pointers, TENSORS, stream);
+  int splits = SCRATCH_BYTES > 0;
+  return launch(RUNNING, RUNNING + splits, pointers, TENSORS + splits, stream);
+}
+
+EXPORTED int RUN(void *const *tensors, void *packed, void *stream) {
+  return RUN_IN(tensors, packed, stream, NULL);
 }

@@ -2,17 +2,12 @@
 #define _GNU_SOURCE
 #include "harness.h"
 
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-#define GUARD_BYTES 4096
-#define GUARD 0xfe /* as any float, a NaN or a huge number: reading it shows too */
-
-/* A GPU has no unreadable page for us to put behind an array, so it gets guard bytes there too. */
-static size_t guard_after(const request *r, size_t bytes) {
-  return r->on_gpu ? GUARD_BYTES : -bytes % r->alignment;
-}
+static size_t guard_after(const request *r, size_t bytes) { return -bytes % r->alignment; }
 
 /* Memory filled with NaN between guard bytes, and then an unreadable page. */
 static char *guarded(const request *r, size_t bytes) {
@@ -29,7 +24,7 @@ static char *guarded(const request *r, size_t bytes) {
   return data;
 }
 
-static int is_guard(const char *bytes, size_t count) {
+int rlens_is_guard(const char *bytes, size_t count) {
   while (count--)
     if ((unsigned char)bytes[count] != GUARD)
       return 0;
@@ -37,7 +32,8 @@ static int is_guard(const char *bytes, size_t count) {
 }
 
 static int guards_intact(const request *r, const char *data, size_t bytes) {
-  return is_guard(data - GUARD_BYTES, GUARD_BYTES) && is_guard(data + bytes, guard_after(r, bytes));
+  return rlens_is_guard(data - GUARD_BYTES, GUARD_BYTES) &&
+         rlens_is_guard(data + bytes, guard_after(r, bytes));
 }
 
 static uint32_t element(const tensor_spec *tensor, const void *data, int64_t i) {
@@ -73,24 +69,7 @@ static void run_on_cpu(const request *r, kernel k, void *const *tensors, rlens_j
   rlens_pool_run(pool, &job);
 }
 
-/* Every array goes there and back with its guards. The packed weights are the last. */
-static void run_on_gpu(const request *r, kernel k, void *const *tensors, rlens_job job) {
-  int count = r->tensor_count;
-  char *here[MAX_TENSORS + 1];
-  void *there[MAX_TENSORS + 1];
-  size_t bytes[MAX_TENSORS + 1];
-  for (int i = 0; i <= count; i++) {
-    here[i] = (char *)(i < count ? tensors[i] : job.packed) - GUARD_BYTES;
-    bytes[i] = (i < count ? size_of(&r->tensors[i]) : r->kernels[0].packed_bytes) + 2 * GUARD_BYTES;
-    there[i] = rlens_gpu_copy_in(here[i], bytes[i]) + GUARD_BYTES;
-  }
-  rlens_gpu_launch(&(rlens_job){k.pack, there, there[count]});
-  rlens_gpu_launch(&(rlens_job){k.run, there, there[count]});
-  for (int i = 0; i <= count; i++)
-    rlens_gpu_copy_out(here[i], (char *)there[i] - GUARD_BYTES, bytes[i]);
-}
-
-void rlens_check(const request *r, kernel k, FILE *reply) {
+static findings check_on_cpu(const request *r, kernel k, uint32_t *samples) {
   const kernel_spec *spec = &r->kernels[0];
   int output = r->tensor_count - 1;
   void *tensors[MAX_TENSORS] = {0};
@@ -109,7 +88,7 @@ void rlens_check(const request *r, kernel k, FILE *reply) {
                    guarded(r, scratch_bytes),
                    spec->scratch_bytes,
                    r->threads};
-  (r->on_gpu ? run_on_gpu : run_on_cpu)(r, k, tensors, job);
+  run_on_cpu(r, k, tensors, job);
 
   int guards = guards_intact(r, job.packed, spec->packed_bytes) &&
                guards_intact(r, job.scratch, scratch_bytes),
@@ -123,15 +102,23 @@ void rlens_check(const request *r, kernel k, FILE *reply) {
       inputs &= before[i] == digest(&r->tensors[i], tensors[i]);
   }
   const tensor_spec *result = &r->tensors[output];
-  uint64_t exponent = (1ull << (8 * result->element_bytes - 1)) - (1ull << result->mantissa_bits);
-  long long not_finite = 0;
-  for (int64_t i = 0; r->sample_count && result->mantissa_bits && i < result->elements; i++)
+  uint64_t exponent = exponent_bits(result), not_finite = 0;
+  for (int64_t i = 0; r->sample_count && exponent && i < result->elements; i++)
     not_finite += (element(result, tensors[output], i) & exponent) == exponent;
-  fprintf(reply,
-          "{\"guards_intact\": %d, \"inputs_intact\": %d, \"not_finite\": %lld, "
-          "\"digest\": \"%016llx\", \"sample_bits\": [",
-          guards, inputs, not_finite, written);
   for (int64_t i = 0; i < r->sample_count; i++)
-    fprintf(reply, "%s%u", i ? "," : "", element(result, tensors[output], r->samples[i]));
+    samples[i] = element(result, tensors[output], r->samples[i]);
+  return (findings){guards, inputs, not_finite, written};
+}
+
+void rlens_check(const request *r, kernel k, FILE *reply) {
+  uint32_t *samples = rlens_need(calloc(r->sample_count + 1, sizeof *samples));
+  findings found = (r->on_gpu ? rlens_gpu_check : check_on_cpu)(r, k, samples);
+  fprintf(reply,
+          "{\"guards_intact\": %d, \"inputs_intact\": %d, \"not_finite\": %llu, "
+          "\"digest\": \"%016llx\", \"sample_bits\": [",
+          found.guards_intact, found.inputs_intact, found.not_finite, found.digest);
+  for (int64_t i = 0; i < r->sample_count; i++)
+    fprintf(reply, "%s%u", i ? "," : "", samples[i]);
   fprintf(reply, "]}");
+  free(samples);
 }

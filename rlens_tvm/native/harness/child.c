@@ -1,4 +1,4 @@
-/* The process that runs one request. */
+/* The process that runs a request. */
 #define _GNU_SOURCE
 #include "harness.h"
 
@@ -10,7 +10,10 @@
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
+#include <sys/socket.h>
 #include <unistd.h>
+
+#define MOST_REQUESTS 500 /* each may load two kernels, which stay */
 
 void *rlens_need(void *memory) {
   if (!memory)
@@ -76,7 +79,24 @@ static kernel load_kernel(const kernel_spec *spec) {
 static void exited(void *unused) { _exit(EXITED); }
 int __cxa_atexit(void (*handler)(void *), void *argument, void *library);
 
-void rlens_answer(const request *r, int descriptor) {
+static void run(const request *r, FILE *reply) {
+  if (r->mode == PROBE)
+    rlens_probe(reply);
+  else if (r->mode == PROGRAM)
+    rlens_run_program(r, reply);
+  else if (r->mode == CHECK)
+    rlens_check(r, load_kernel(&r->kernels[0]), reply);
+  else
+    rlens_time(r, (kernel[]){load_kernel(&r->kernels[0]), load_kernel(&r->kernels[1])}, reply);
+}
+
+static void receive_all(int socket, void *into, size_t size) {
+  for (ssize_t count; size; into = (char *)into + count, size -= count)
+    if ((count = recv(socket, into, size, MSG_WAITALL)) <= 0)
+      _exit(BAD_REQUEST);
+}
+
+void rlens_answer(request *r, int descriptor) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0});
   sigset_t none;
@@ -93,13 +113,15 @@ void rlens_answer(const request *r, int descriptor) {
   FILE *reply = rlens_need(fdopen(descriptor, "w"));
   if (r->on_gpu)
     rlens_gpu_open();
-  if (r->mode == PROBE)
-    rlens_probe(reply);
-  else if (r->mode == PROGRAM)
-    rlens_run_program(r, reply);
-  else if (r->mode == CHECK)
-    rlens_check(r, load_kernel(&r->kernels[0]), reply);
-  else
-    rlens_time(r, (kernel[]){load_kernel(&r->kernels[0]), load_kernel(&r->kernels[1])}, reply);
+  run(r, reply);
+  for (int served = 1; r->on_gpu && served < MOST_REQUESTS; served++) {
+    size_t size;
+    rlens_gpu_tidy();
+    fputc(0, reply);
+    fflush(reply);
+    receive_all(descriptor, &size, sizeof size);
+    receive_all(descriptor, r = rlens_need(realloc(r, size)), size);
+    run(r, reply);
+  }
   _exit(fclose(reply) == 0 ? 0 : BAD_REQUEST);
 }

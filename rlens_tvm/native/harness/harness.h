@@ -11,7 +11,11 @@
 #define SYSFS "/sys"
 #endif
 
+#define GUARD_BYTES 4096
+#define GUARD 0xfe /* as any float, a NaN or a huge number: reading it shows too */
+
 enum { PROBE, CHECK, TIME, PROGRAM };
+enum { AT_NEW_ADDRESSES = 2 }; /* in `on_gpu`, in place of 1 */
 
 typedef struct {
   int64_t elements, element_bytes, mantissa_bits, is_read, is_written; /* an integer has none */
@@ -20,6 +24,11 @@ typedef struct {
 } tensor_spec;
 
 static inline size_t size_of(const tensor_spec *t) { return t->elements * t->element_bytes; }
+
+/* An integer has none. */
+static inline uint64_t exponent_bits(const tensor_spec *t) {
+  return t->mantissa_bits ? (1ull << (8 * t->element_bytes - 1)) - (1ull << t->mantissa_bits) : 0;
+}
 
 typedef struct {
   char library[80], pack[64], run[64];
@@ -40,8 +49,9 @@ typedef struct {
   rlens_entry pack, run;
 } kernel;
 
-/* The forked child: it writes one JSON object to `reply`, and exits. A pack's runner calls it. */
-__attribute__((visibility("default"))) _Noreturn void rlens_answer(const request *r, int reply);
+/* The forked child: it writes one JSON object to the socket, and exits. On a GPU, whose context is
+ * slow to make, it writes a zero byte instead, and waits for another request after its size. */
+_Noreturn void rlens_answer(request *r, int socket);
 
 /* Each runs in the child and writes that object. */
 void rlens_probe(FILE *reply);
@@ -51,7 +61,7 @@ void rlens_run_program(const request *r, FILE *reply);
 
 /* Ends the child with an exit status that the host turns into a message. */
 enum { NO_MEMORY = 10, NOT_LOADED, EXITED, BAD_REQUEST, TIMED_OUT };
-enum { GPU_NOT_LOADED = 20, GPU_REFUSED, GPU_FAULT, GPU_LOST };
+enum { GPU_NOT_LOADED = 20, GPU_REFUSED, GPU_FAULT, GPU_LOST, GPU_TAKEN };
 void *rlens_need(void *memory);
 
 void rlens_fill_input(const request *r, int index, void *data);
@@ -62,16 +72,22 @@ double rlens_now(void);
  * makes the next mapping land somewhere new, and gives a random number. */
 unsigned rlens_shuffle_addresses(void);
 
-/* A job's entry is an rlens_cuda_entry here. `copy_in` claims GPU memory, and fills it unless
- * `data` is null. Stopping the clock waits for the GPU, and gives the seconds between two CUDA
- * events. */
+typedef struct {
+  int guards_intact, inputs_intact;
+  unsigned long long not_finite, digest;
+} findings;
+int rlens_is_guard(const char *bytes, size_t count);
+
+/* A job's entry is an rlens_cuda_entry here. A temporary is GPU memory that lasts until `tidy`.
+ * `time` gives the seconds of that many calls, each after a `pack` unless that is null. */
 void rlens_probe_gpu(FILE *reply);
 void rlens_gpu_open(void);
-char *rlens_gpu_copy_in(const void *data, size_t bytes);
-void rlens_gpu_copy_out(void *data, const void *memory, size_t bytes);
+void rlens_gpu_tensors(const request *r, void **tensors);
+void *rlens_gpu_temporary(size_t bytes);
 void rlens_gpu_launch(const rlens_job *job);
-void rlens_gpu_start_clock(void);
-double rlens_gpu_stop_clock(void);
+findings rlens_gpu_check(const request *r, kernel k, uint32_t *samples);
+double rlens_gpu_time(const request *r, const rlens_job *pack, const rlens_job *run, int64_t calls);
+void rlens_gpu_tidy(void);
 
 /* A function of the runtime that loaded us. */
 void *rlens_from_tvm(const char *symbol);
@@ -82,9 +98,11 @@ typedef struct {
 } first_line;
 first_line rlens_read_line(const char *path);
 
-/* Watches the files that tell of throttling and power modes. `rlens_changed_condition` gives the
- * path of one that differs from what the last call saw, or null. */
+/* These watch files, and give a path within sysfs or else "". The first two give one that differs
+ * from what their last call saw: a power mode or throttling, and a GPU's or the memory's clock. */
 const char *rlens_changed_condition(void);
+const char *rlens_changed_clock(void);
+const char *rlens_throttled_now(void);
 
 /* A descriptor that counts this thread's core cycles, or -1 where the system has no such counter.
  * With one, the thread stays on its core. */

@@ -16,7 +16,7 @@
 #define SAMPLE_SECONDS 200e-6
 #define SHORTEST_SECONDS 20e-9 /* a coarse clock may read 0 for one call */
 #define WARM_UP_SECONDS 3e-3
-#define GPU_WARM_UP_SECONDS 40e-3 /* its clocks are slow to rise */
+#define GPU_WARM_UP_SECONDS 60e-3 /* its clocks are slow to rise after a rest of that long */
 /* A call longer than this outlasts whatever the other kernel left in the caches. */
 #define LONG_CALL_SECONDS 10e-3
 /* Larger weights fit no core's own cache wherever they lie, and are slow to pack again. */
@@ -107,12 +107,9 @@ static reading repeat(const subject *s, int64_t calls, int counter) {
   if (s != last && s->pack_each_turn)
     launch(s, &s->pack);
   last = s;
-  if (s->request->on_gpu) {
-    rlens_gpu_start_clock();
-    for (int64_t turn = 0; turn < calls; turn++)
-      call(s);
-    return (reading){rlens_gpu_stop_clock(), 0};
-  }
+  if (s->request->on_gpu)
+    return (reading){
+        rlens_gpu_time(s->request, s->pack_each_call ? &s->pack : NULL, &s->run, calls), 0};
   reading total = {0, 0};
   int64_t together = s->originals || s->request->cold_weights ? 1 : calls;
   for (int64_t done = 0; done < calls; done += together) {
@@ -156,7 +153,7 @@ static void *place(const request *r, int index) {
   memset(map + offset, 0, bytes);
   if (r->tensors[index].is_read)
     rlens_fill_input(r, index, map + offset);
-  return r->on_gpu ? rlens_gpu_copy_in(map + offset, bytes) : map + offset;
+  return map + offset;
 }
 
 typedef struct {
@@ -166,40 +163,47 @@ typedef struct {
 
 /* A counter that missed one sample is believed for none. */
 static void print_rounds(const request *r, const round_readings *rounds, int count, int counter,
-                         FILE *reply) {
+                         const char *changed, FILE *reply) {
   int counted = counter >= 0;
   for (int n = 0; n < count; n++)
     counted &= !isnan(rounds[n].kernels[0].cycles + rounds[n].kernels[1].cycles);
   const char *clock = r->on_gpu ? "cuda_events" : counted ? "pmu_cycles" : "estimated_cycles";
-  fprintf(reply, "{\"clock\": \"%s\", \"counter_failed\": %d, \"rounds\": [", clock,
-          counter >= 0 && !counted);
+  fprintf(reply, "{\"clock\": \"%s\", \"counter_failed\": %d, \"changed\": \"%s\", \"rounds\": [",
+          clock, counter >= 0 && !counted, changed);
   for (int n = 0; n < count; n++)
     for (int i = 0; i < 2; i++) {
       reading own = rounds[n].kernels[i];
       double cycles = counted ? own.cycles : own.seconds * rounds[n].hertz;
       /* Integers, because %f follows the server's locale. */
-      fprintf(reply, "%s%lld,%lld", i ? "," : n ? "],[" : "[", (long long)(own.seconds * 1e12),
-              (long long)(cycles * 1e3));
+      fprintf(reply, "%s%lld,%lld",
+              i   ? ","
+              : n ? "],["
+                  : "[",
+              (long long)(own.seconds * 1e12), (long long)(cycles * 1e3));
     }
   fprintf(reply, "]]}");
 }
 
 void rlens_time(const request *r, const kernel k[2], FILE *reply) {
+  static double last_busy;
   double began = rlens_now();
   void *tensors[MAX_TENSORS], *originals[MAX_TENSORS] = {0};
   int in_place = 0;
-  for (int i = 0; i < r->tensor_count; i++) {
+  if (r->on_gpu)
+    rlens_gpu_tensors(r, tensors);
+  for (int i = 0; !r->on_gpu && i < r->tensor_count; i++) {
     tensors[i] = place(r, i);
     if (r->tensors[i].is_read && r->tensors[i].is_written) {
       originals[i] = place(r, i);
       in_place = 1;
     }
   }
-  rlens_pool *pool = rlens_need(rlens_pool_create());
+  rlens_pool *pool = r->on_gpu ? NULL : rlens_need(rlens_pool_create());
   /* Which physical pages a buffer gets can change a kernel's speed by 20%, so both use the same. */
   size_t scratch_bytes = MAX(r->kernels[0].scratch_bytes, r->kernels[1].scratch_bytes) * r->threads;
   size_t packed_bytes = MAX(r->kernels[0].packed_bytes, r->kernels[1].packed_bytes);
-  char *scratch = memset(rlens_need(rlens_alloc(scratch_bytes)), 0, scratch_bytes);
+  char *scratch = r->on_gpu ? rlens_gpu_temporary(scratch_bytes)
+                            : memset(rlens_need(rlens_alloc(scratch_bytes)), 0, scratch_bytes);
   int shared = !r->fixed_weights || packed_bytes <= SHARED_BYTES;
   void *packed = NULL;
   subject s[2];
@@ -208,7 +212,7 @@ void rlens_time(const request *r, const kernel k[2], FILE *reply) {
     const kernel_spec *spec = &r->kernels[i];
     if (!packed || !shared)
       packed =
-          r->on_gpu ? rlens_gpu_copy_in(NULL, packed_bytes) : rlens_need(rlens_alloc(packed_bytes));
+          r->on_gpu ? rlens_gpu_temporary(packed_bytes) : rlens_need(rlens_alloc(packed_bytes));
     rlens_job job = {k[i].pack, tensors, packed, scratch, spec->scratch_bytes, r->threads};
     int packs = spec->packed_bytes > 0, fixed = r->fixed_weights;
     s[i] = (subject){pool,
@@ -225,9 +229,11 @@ void rlens_time(const request *r, const kernel k[2], FILE *reply) {
     if (r->on_gpu)
       repeat(&s[i], 1, -1); /* the first launch loads the code, and may compile it */
     double start = rlens_now(), seconds;
+    int has_rested = r->on_gpu && start - last_busy > GPU_WARM_UP_SECONDS;
     do /* nor is a first call on a CPU ever a sample */
       seconds = sample(&s[i], 1, 0, -1, 0).seconds;
-    while (rlens_now() - start < (r->on_gpu ? GPU_WARM_UP_SECONDS : WARM_UP_SECONDS));
+    while (rlens_now() - start < (has_rested ? GPU_WARM_UP_SECONDS : WARM_UP_SECONDS));
+    last_busy = rlens_now();
     longest = MAX(seconds, longest);
   }
 
@@ -237,6 +243,8 @@ void rlens_time(const request *r, const kernel k[2], FILE *reply) {
   int counter = r->on_gpu || r->threads > 1 ? -1 : rlens_open_cycle_counter();
   size_t stack_pages = rlens_shuffle_addresses() % 16;
   round_readings rounds[MAX_ROUNDS];
+  const char *changed = "";
+  rlens_changed_clock();
   double start = rlens_now();
   for (int enough = 0; !enough; round++) {
     size_t offset = stack_pages * 4096 + (round + r->seed) * 17 % 256 * 16;
@@ -249,6 +257,7 @@ void rlens_time(const request *r, const kernel k[2], FILE *reply) {
     second[outer] = sample(&s[outer], calls, warm, counter, offset);
     if (warm) /* the next round opens with the other kernel */
       repeat(&s[inner], 1, -1);
+    changed = *changed ? changed : rlens_changed_clock();
     rounds[round].hertz = r->on_gpu ? 0 : estimate_hertz();
     for (int i = 0; i < 2; i++)
       rounds[round].kernels[i] = (reading){(first[i].seconds + second[i].seconds) / 2,
@@ -257,5 +266,6 @@ void rlens_time(const request *r, const kernel k[2], FILE *reply) {
     enough = round + 1 >= r->min_rounds && (spent + next) * 1e6 > r->budget_us;
     enough |= round + 1 == MAX_ROUNDS || (rlens_now() - began + 2 * next) * 1e3 > r->limit_ms;
   }
-  print_rounds(r, rounds, round, counter, reply);
+  last_busy = rlens_now();
+  print_rounds(r, rounds, round, counter, changed, reply);
 }

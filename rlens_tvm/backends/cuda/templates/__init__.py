@@ -3,9 +3,11 @@
 from typing import Any
 
 from rlens_tvm.backends.cuda.template import GpuTemplate
+from rlens_tvm.backends.cuda.templates.skinny import Skinny
 from rlens_tvm.backends.cuda.templates.softmax import Lanes
+from rlens_tvm.backends.cuda.templates.strips import Strips
 from rlens_tvm.backends.cuda.templates.tensor import TensorCores
 from rlens_tvm.backends.cuda.templates.tiled import Tiled
 
 # The pressure model knows a family by its position, so new ones go last.
-FAMILIES: tuple[type[GpuTemplate[Any]], ...] = (Tiled, TensorCores, Lanes)
+FAMILIES: tuple[type[GpuTemplate[Any]], ...] = (Tiled, TensorCores, Lanes, Skinny, Strips)

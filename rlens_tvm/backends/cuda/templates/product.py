@@ -38,13 +38,13 @@ class Product(NamedTuple):
     a: Matrix
     b: Matrix
     out: Matrix
-    bias: Callable[[Index, Index, Index], Index]
+    channel: Callable[[Index, Index, Index], Index]  # of an item, a row and a column
 
 
 def _plain(tensor: int, rows: int, columns: int, by_rows: bool = True) -> Matrix:
     def locate(grid: Grid, item: Index, row: Index, column: Index) -> tuple[Index, Any]:
-        within = row * columns + column if by_rows else column * rows + row
-        return item * (rows * columns) + within, True
+        spot = row * columns + column if by_rows else column * rows + row
+        return item * (rows * columns) + spot, True
 
     return Matrix(tensor, rows, by_rows, columns if by_rows else rows, locate)
 
@@ -55,17 +55,18 @@ def reorders_weights(w: Matmul | Conv2d) -> bool:
 
 
 @cache
-def as_product(w: Matmul | Conv2d) -> Product:
+def as_product(w: Matmul | Conv2d, transposed: bool = False) -> Product:
+    """A matmul's weights may have been `transposed` to [N, K] beforehand."""
     if isinstance(w, Conv2d):
         return _channels_last(w) if w.layout == "nhwc" else _channels_first(w)
-    a, b = _plain(0, w.M, w.K, not w.ta), _plain(1, w.N, w.K, w.tb)
+    a, b = _plain(0, w.M, w.K, not w.ta), _plain(1, w.N, w.K, w.tb or transposed)
     return Product(w.batch, w.K, a, b, _plain(-1, w.M, w.N), lambda item, m, n: n)
 
 
 def _source(w: Conv2d, grid: Grid, pixel: Index, tap: Index) -> tuple[Index, Index, Any]:
     """The image that an output pixel's tap reads, the pixel there, and whether there is one."""
-    image, within = grid.divide(pixel, w.OH * w.OW) if w.N > 1 else (0, pixel)
-    outputs, taps = grid.divide(within, w.OW), grid.divide(tap, w.S)
+    image, spot = grid.divide(pixel, w.OH * w.OW) if w.N > 1 else (0, pixel)
+    outputs, taps = grid.divide(spot, w.OW), grid.divide(tap, w.S)
     y, x = (
         grid.let(outputs[axis] * w.stride[axis] + taps[axis] * w.dilation[axis] - w.pad[axis])
         for axis in (0, 1)
@@ -80,8 +81,8 @@ def _channels_last(w: Conv2d) -> Product:
 
     def patches(grid: Grid, group: Index, pixel: Index, k: Index) -> tuple[Index, Any]:
         tap, channel = grid.divide(k, channels) if w.R * w.S > 1 else (0, k)
-        image, within, inside = _source(w, grid, pixel, tap)
-        return (image * (w.H * w.W) + within) * w.C + group * channels + channel, inside
+        image, spot, inside = _source(w, grid, pixel, tap)
+        return (image * (w.H * w.W) + spot) * w.C + group * channels + channel, inside
 
     def out(grid: Grid, group: Index, pixel: Index, n: Index) -> tuple[Index, Any]:
         return pixel * w.K + group * filters + n, True
@@ -101,12 +102,12 @@ def _channels_first(w: Conv2d) -> Product:
 
     def patches(grid: Grid, group: Index, pixel: Index, k: Index) -> tuple[Index, Any]:
         channel, tap = grid.divide(k, w.R * w.S)
-        image, within, inside = _source(w, grid, pixel, tap)
-        return (image * w.C + group * channels + channel) * (w.H * w.W) + within, inside
+        image, spot, inside = _source(w, grid, pixel, tap)
+        return (image * w.C + group * channels + channel) * (w.H * w.W) + spot, inside
 
     def out(grid: Grid, group: Index, m: Index, pixel: Index) -> tuple[Index, Any]:
-        image, within = grid.divide(pixel, area) if w.N > 1 else (0, pixel)
-        return (image * w.K + group * filters + m) * area + within, True
+        image, spot = grid.divide(pixel, area) if w.N > 1 else (0, pixel)
+        return (image * w.K + group * filters + m) * area + spot, True
 
     return Product(
         w.groups,
@@ -116,6 +117,11 @@ def _channels_first(w: Conv2d) -> Product:
         Matrix(-1, filters, True, area, out),
         lambda group, m, n: group * filters + m,
     )
+
+
+def within(index: Index, total: int, step: int) -> Any:
+    """No test is written where whole steps cover the total."""
+    return total % step == 0 or index < total
 
 
 def vector_width(matrix: Matrix, extent: int, most: int) -> int:

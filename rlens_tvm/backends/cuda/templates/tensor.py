@@ -1,18 +1,22 @@
-"""float16 products on tensor cores: each warp sums wm x wn fragments of 16 x 16 in float32."""
+"""Products on tensor cores: each warp sums wm x wn fragments of 16 x 16, in float32 or int32.
+
+From sm_75 they are read with `ldmatrix` from swizzled panels, for `mma`. Volta has only WMMA.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Self
 
 from rlens_tvm.backends.blocking import combinations
 from rlens_tvm.backends.cuda.template import ADDRESSING
-from rlens_tvm.backends.cuda.templates.blocked import Blocked, Panel, Place
-from rlens_tvm.backends.cuda.templates.product import as_product
+from rlens_tvm.backends.cuda.templates.blocked import Blocked, Place
+from rlens_tvm.backends.cuda.templates.panels import Layout, Panel
+from rlens_tvm.backends.cuda.templates.product import Matrix, as_product
 from rlens_tvm.backends.template import HotLoop, knob
-from rlens_tvm.ir.dtypes import FLOAT16, FLOAT32, DType
+from rlens_tvm.ir.dtypes import BFLOAT16, FLOAT16, INT8, INT32, UINT8
 from rlens_tvm.ir.gpu import WARP, Launch, generation
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ops.conv2d import Conv2d
@@ -24,8 +28,10 @@ if TYPE_CHECKING:
     from rlens_tvm.backends.statements import Index, Pointer
 
 _SIDE = 16
-_WORDS = 8  # of a fragment, in each lane
-_FINISHED = Panel(_SIDE, _SIDE, FLOAT32, True)  # where a warp lays out one fragment of sums
+_WORDS = 8  # of a fragment of sums, in each lane
+_STEP_BYTES = 32  # of the sum, in one fragment of an operand
+_PITCH = 20  # where a warp lays out one fragment of sums
+_FIRST_GENERATION = {FLOAT16: 70, INT8: 72, UINT8: 75, BFLOAT16: 80}  # by the data's type
 
 
 @dataclass(frozen=True)
@@ -38,10 +44,11 @@ class TensorCores(Blocked):
     wx: int = knob(4, high=8)  # and across it
     wk: int = knob(2, high=8)  # fragments in a slice of the sum
     stages: int = knob(2, low=2, high=6)
+    split: int = knob(1, high=64)  # blocks that share a sum
 
     @classmethod
     def applies(cls, workload: Workload) -> bool:
-        return super().applies(workload) and workload.tensors[0].dtype == FLOAT16
+        return super().applies(workload) and workload.tensors[0].dtype in _FIRST_GENERATION
 
     @classmethod
     def space(cls, workload: Matmul | Conv2d, target: Target, threads: int) -> Iterator[Self]:
@@ -54,27 +61,47 @@ class TensorCores(Blocked):
             for knobs in combinations(wk=choices["wk"], stages=choices["stages"])
         )
         # What passes through registers is only ever one slice ahead.
-        return cls.launchable(
-            t for t in every if t.stages == 2 or any(f.background for f in t.feeds)
-        )
+        useful = (t for t in every if t.stages == 2 or any(f.background for f in t.feeds))
+        return cls.with_splits(cls.launchable(useful))
 
     @property
     def obstacle(self) -> str | None:
-        if generation(self.target.mcpu) < 70:
-            return f"{self.target.mcpu} has no tensor cores; they came with sm_70"
+        arch, dtype = self.target.mcpu, self.workload.data_dtype
+        if generation(arch) < (first := _FIRST_GENERATION[dtype]):
+            return f"{arch} has no tensor cores for {dtype}; they came with sm_{first}"
         return super().obstacle
 
     @property
     def slack(self) -> float:
-        return 4.0  # tensor cores cut their sums short instead of rounding them
+        # Tensor cores cut a float's sums short instead of rounding them.
+        return 1.0 if self.workload.is_quantized else 4.0
+
+    @property
+    def is_volta(self) -> bool:
+        return generation(self.target.mcpu) < 75
+
+    @property
+    def step(self) -> int:
+        return _STEP_BYTES // self.workload.dtype.nbytes
+
+    @property
+    def needs_rows(self) -> bool:
+        """`ldmatrix` can transpose pairs of bytes, but not single ones."""
+        return self.workload.is_quantized and not self.is_volta
+
+    @property
+    def transposes_weights(self) -> bool:
+        return self.needs_rows and isinstance(self.workload, Matmul) and not self.workload.tb
 
     @cached_property
     def panels(self) -> tuple[Panel, Panel]:
-        p, depth = self.product, _SIDE * self.wk
-        return (
-            Panel(_SIDE * self.wm * self.wy, depth, FLOAT16, p.a.by_rows),
-            Panel(_SIDE * self.wn * self.wx, depth, FLOAT16, p.b.by_rows),
-        )
+        def panel(fragments: int, matrix: Matrix) -> Panel:
+            dtype, by_rows = self.workload.tensors[matrix.tensor].dtype, matrix.by_rows
+            layout = Layout.PADDED if self.is_volta else Layout.SWIZZLED
+            shape = _SIDE * fragments, self.step * self.wk
+            return Panel(*shape, dtype, by_rows or self.needs_rows, layout)
+
+        return panel(self.wm * self.wy, self.product.a), panel(self.wn * self.wx, self.product.b)
 
     @property
     def threads(self) -> int:
@@ -82,65 +109,100 @@ class TensorCores(Blocked):
 
     @cached_property
     def launch(self) -> Launch:
-        finishing = 4 * _FINISHED.size * self.wy * self.wx
+        finishing = 4 * _SIDE * _PITCH * self.wy * self.wx
         return Launch(self.blocks, self.threads, max(self.stages * self.stage_bytes, finishing))
 
     @property
     def hot_loop(self) -> HotLoop:
         # Volta holds each operand twice.
-        operands = (self.wm + self.wn) * (_WORDS if generation(self.target.mcpu) < 75 else 4)
+        operands = (self.wm + self.wn) * (_WORDS if self.is_volta else 4)
         held = operands + self.staging_registers + ADDRESSING
         return HotLoop(_WORDS * self.wm * self.wn, held, operands, 1, self.wk)
 
     @property
     def block_work(self) -> tuple[float, float]:
-        products = self.wm * self.wn * (4 if generation(self.target.mcpu) >= 80 else 8)
+        arch = generation(self.target.mcpu)
+        products = self.wm * self.wn * (8 if arch < 80 else 2.5 if 90 <= arch < 120 else 4)
         loads = 4 * (self.wm + self.wn)
         step = max(products, loads) + 0.3 * min(products, loads)
         return self.pipeline_work(self.wk * step * self.launch.warps, self.stages)
 
     def run(self, grid: Grid) -> None:
-        place, (a, b) = self.place(grid), self.panels
-        y, x = grid.divide(grid.divide(grid.thread, WARP)[0], self.wx)
-        top, left = grid.let(y * (_SIDE * self.wm)), grid.let(x * (_SIDE * self.wn))
-        sums = grid.registers(_WORDS * self.wm * self.wn, fill=0)
-        # The hardware calls the second operand's rows its columns.
-        a_order, b_order = "row" if a.by_rows else "col", "col" if b.by_rows else "row"
+        place = self.place(grid)
+        warp, lane = grid.divide(grid.thread, WARP)
+        y, x = grid.divide(warp, self.wx)
+        corner = grid.let(y * (_SIDE * self.wm)), grid.let(x * (_SIDE * self.wn))
+        sums = grid.registers(_WORDS * self.wm * self.wn, self.sum_type, fill=0)
+        multiply = self._by_wmma if self.is_volta else partial(self._by_mma, lane)
+        self.pipeline(grid, place, self.stages, partial(multiply, grid, sums, corner))
+        self._write_out(grid, place, sums, corner)
 
-        def operand(load: str, start: Pointer, panel: Panel, count: int) -> Pointer:
-            words = grid.registers(_WORDS * count, DType.INT32)
-            with grid.loop(count, unroll=True) as i:
-                grid.call(load, words + i * _WORDS, start + panel.offset(i * _SIDE, 0), panel.pitch)
+    def _by_mma(
+        self, lane: Index, grid: Grid, sums: Pointer, corner: tuple[Index, Index], *starts: Pointer
+    ) -> None:
+        # A fragment is four matrices, and eight lanes name the lines of each.
+        matrix, line = grid.divide(lane, 8)
+        high, low = grid.divide(matrix, 2)
+        first_is_data = self.product.a.tensor == 0
+
+        def operand(side: int, count: int, k: int) -> Pointer:
+            panel, words = self.panels[side], grid.registers(4 * count, INT32)
+            down, along = (high, low) if side else (low, high)
+            row, k = corner[side] + down * 8, k * self.step + along * (self.step // 2)
+            for i in range(count):
+                if panel.by_rows:  # whole fragments further down have the same swizzle
+                    at = panel.offset(row + line, k) + i * _SIDE * panel.pitch
+                else:
+                    at = panel.offset(row + i * _SIDE, k + line)
+                load = "load_matrices" if panel.by_rows else "load_transposed"
+                grid.call(load, words + 4 * i, starts[side] + at)
             return words
 
-        def multiply(a_start: Pointer, b_start: Pointer) -> None:
-            a_start = grid.pin(a_start + a.offset(top, 0))
-            b_start = grid.pin(b_start + b.offset(left, 0))
-            with grid.loop(self.wk, unroll=True) as k:
-                rows = operand(f"load_a_{a_order}", a_start + a.offset(0, k * _SIDE), a, self.wm)
-                columns = operand(f"load_b_{b_order}", b_start + b.offset(0, k * _SIDE), b, self.wn)
-                with grid.loop(self.wm, unroll=True) as i, grid.loop(self.wn, unroll=True) as j:
-                    fragments = (
-                        sums + (i * self.wn + j) * _WORDS,
-                        rows + i * _WORDS,
-                        columns + j * _WORDS,
-                    )
-                    grid.call(f"multiply_{a_order}_{b_order}", *fragments)
+        data = self.workload.data_dtype
+        name = f"mma_{data}" if first_is_data or data != UINT8 else "mma_by_uint8"
+        for k in range(self.wk):
+            rows, columns = operand(0, self.wm, k), operand(1, self.wn, k)
+            with grid.loop(self.wm, unroll=True) as i, grid.loop(2 * self.wn, unroll=True) as j:
+                grid.call(name, sums + (i * 2 * self.wn + j) * 4, rows + i * 4, columns + j * 2)
 
-        self.pipeline(grid, place, self.stages, multiply)
-        self._finish(grid, place, sums, top, left)
+    def _by_wmma(
+        self, grid: Grid, sums: Pointer, corner: tuple[Index, Index], *starts: Pointer
+    ) -> None:
+        a, b = self.panels
+        # The hardware calls the second operand's rows its columns.
+        orders = "row" if a.by_rows else "col", "col" if b.by_rows else "row"
 
-    def _finish(self, grid: Grid, place: Place, sums: Pointer, top: Index, left: Index) -> None:
-        """Only in shared memory does a lane learn which outputs it has."""
+        def operand(side: int, count: int, k: Index) -> Pointer:
+            panel, words = self.panels[side], grid.registers(_WORDS * count, INT32)
+            with grid.loop(count, unroll=True) as i:
+                at = starts[side] + panel.offset(corner[side] + i * _SIDE, k * _SIDE)
+                grid.call(f"load_{'ab'[side]}_{orders[side]}", words + i * _WORDS, at, panel.pitch)
+            return words
+
+        with grid.loop(a.depth // _SIDE, unroll=True) as k:
+            rows, columns = operand(0, self.wm, k), operand(1, self.wn, k)
+            with grid.loop(self.wm, unroll=True) as i, grid.loop(self.wn, unroll=True) as j:
+                cell, name = sums + (i * self.wn + j) * _WORDS, "multiply_{}_{}".format(*orders)
+                grid.call(name, cell, rows + i * _WORDS, columns + j * _WORDS)
+
+    def _write_out(
+        self, grid: Grid, place: Place, sums: Pointer, corner: tuple[Index, Index]
+    ) -> None:
+        """By way of shared memory, each lane gets eight neighbouring outputs."""
         grid.barrier()
         warp, lane = grid.divide(grid.thread, WARP)
-        row, half = grid.divide(lane, _SIDE // _WORDS)
-        own, values = grid.shared(FLOAT32) + warp * _FINISHED.size, grid.registers(_WORDS)
+        (row, half), (line, pair) = grid.divide(lane, 2), grid.divide(lane, 4)
+        own = grid.shared(self.sum_type) + warp * (_SIDE * _PITCH)
+        values = grid.registers(_WORDS, self.sum_type)
         with grid.loop(self.wm, unroll=True) as i, grid.loop(self.wn, unroll=True) as j:
-            grid.call("store_fragment", own, sums + (i * self.wn + j) * _WORDS, _FINISHED.pitch)
+            fragment = sums + (i * self.wn + j) * _WORDS
+            if self.is_volta:
+                grid.call("store_fragment", own, fragment, _PITCH)
+            for n in () if self.is_volta else range(4):
+                at = (line + n % 2 * 8) * _PITCH + n // 2 * 8 + 2 * pair
+                grid.move(own + at, fragment + 2 * n, 2)
             grid.call("sync_warp")
-            for first in range(0, _WORDS, 4):
-                grid.move(values + first, own + _FINISHED.offset(row, half * _WORDS + first), 4)
+            grid.copy(values, own + (row * _PITCH + half * _WORDS), _WORDS)
             grid.call("sync_warp")
-            corner = top + i * _SIDE + row, left + j * _SIDE + half * _WORDS
-            self.store(grid, place, *corner, values, _WORDS)
+            at = corner[0] + i * _SIDE + row, corner[1] + j * _SIDE + half * _WORDS
+            self.store(grid, place, *at, values, _WORDS)

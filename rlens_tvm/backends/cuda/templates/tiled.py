@@ -1,4 +1,4 @@
-"""Products on the float32 units: each thread sums a tile of tm x tn outputs in registers."""
+"""Products on the ordinary units: each thread sums a tile of tm x tn outputs in registers."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Self
 
 from rlens_tvm.backends.blocking import combinations
 from rlens_tvm.backends.cuda.template import ADDRESSING
-from rlens_tvm.backends.cuda.templates.blocked import Blocked, Panel
-from rlens_tvm.backends.cuda.templates.product import as_product
+from rlens_tvm.backends.cuda.templates.blocked import Blocked
+from rlens_tvm.backends.cuda.templates.panels import Layout, Panel
+from rlens_tvm.backends.cuda.templates.product import Matrix, as_product
 from rlens_tvm.backends.template import HotLoop, knob
-from rlens_tvm.ir.dtypes import FLOAT32
 from rlens_tvm.ir.gpu import WARP, Launch
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ops.conv2d import Conv2d
@@ -36,22 +36,27 @@ class Tiled(Blocked):
     tx: int = knob(16, high=64)  # and across it
     bk: int = knob(8, high=64)
     stages: int = knob(2, low=2, high=4)
+    split: int = knob(1, high=64)  # blocks that share a sum
 
     @classmethod
     def space(cls, workload: Matmul | Conv2d, target: Target, threads: int) -> Iterator[Self]:
         p, choices = as_product(workload), cls.choices(target)
-        return cls.launchable(
+        every = cls.launchable(
             cls(workload, target, tm=tm, tn=tn, ty=ty, tx=tx, **knobs)
             for tm, tn in choices["tiles"]
             for ty, tx in choices["threads"]
             if (tm == 1 or tm * ty < 2 * p.a.rows) and (tn == 1 or tn * tx < 2 * p.b.rows)
             for knobs in combinations(bk=choices["bk"], stages=choices["stages"])
         )
+        return cls.with_splits(every)
 
     @cached_property
     def panels(self) -> tuple[Panel, Panel]:
-        rows = self.tm * self.ty, self.tn * self.tx
-        return Panel(rows[0], self.bk, FLOAT32, False), Panel(rows[1], self.bk, FLOAT32, False)
+        def panel(rows: int, matrix: Matrix) -> Panel:
+            layout = Layout.PADDED if matrix.by_rows else Layout.DENSE
+            return Panel(rows, self.bk, self.sum_type, False, layout)
+
+        return panel(self.tm * self.ty, self.product.a), panel(self.tn * self.tx, self.product.b)
 
     @property
     def threads(self) -> int:
@@ -74,12 +79,12 @@ class Tiled(Blocked):
 
     def run(self, grid: Grid) -> None:
         place, (y, x), (a, b) = self.place(grid), self._position(grid), self.panels
-        sums = grid.registers(self.tm * self.tn, fill=0)
+        sums = grid.registers(self.tm * self.tn, self.sum_type, fill=0)
         # A thread's rows and columns come in groups of one vector, with its neighbours' between.
         high, wide = math.gcd(self.tm, 4), math.gcd(self.tn, 4)
 
         def operand(start: Pointer, count: int, width: int, threads: int) -> Pointer:
-            values = grid.registers(count)
+            values = grid.registers(count, self.sum_type)
             with grid.loop(count // width, unroll=True) as group:
                 grid.move(values + group * width, start + group * (threads * width), width)
             return values
@@ -90,10 +95,7 @@ class Tiled(Blocked):
                 left = operand(a_start + k * a.pitch, self.tm, high, self.ty)
                 right = operand(b_start + k * b.pitch, self.tn, wide, self.tx)
                 with grid.loop(self.tm, unroll=True) as i, grid.loop(self.tn, unroll=True) as j:
-                    cell = sums + (i * self.tn + j)
-                    grid.write(
-                        cell, grid.apply("fmaf", *map(grid.read, (left + i, right + j, cell)))
-                    )
+                    grid.multiply_add(sums + (i * self.tn + j), left + i, right + j)
 
         self.pipeline(grid, place, self.stages, multiply)
         with grid.loop(self.tm, unroll=True) as i, grid.loop(self.tn // wide, unroll=True) as group:
