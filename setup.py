@@ -41,11 +41,15 @@ class BuildPrograms(build_ext):
     def _build_for_devices(self, arch: str) -> None:
         os.environ["ZIG_GLOBAL_CACHE_DIR"] = os.environ["ZIG_LOCAL_CACHE_DIR"] = str(BUILD / "zig")
         # glibc 2.27 is that of TVM's own wheels, and of Ubuntu 18.04.
-        compiler = [sys.executable, "-m", "ziglang", "cc", "-target", f"{arch}-linux-gnu.2.27"]
+        zig, target = [sys.executable, "-m", "ziglang"], ["-target", f"{arch}-linux-gnu.2.27"]
+        compiler, hmac = [*zig, "cc", *target], BUILD / f"hmac-{arch}.o"
+        flags = "-OReleaseSmall", "-fPIC", f"-femit-bin={hmac}"
+        self.spawn([*zig, "build-obj", *target, *flags, str(NATIVE / "server/hmac.zig")])
+        server = [*sorted(NATIVE.glob("server/*.c")), hmac]
         harness = [*sorted(NATIVE.glob("harness/*.c")), NATIVE / "pool.c", NATIVE / "memory.c"]
         programs = {
             f"rlens-harness-{arch}.so": [*harness, "-shared", "-fPIC", "-fvisibility=hidden"],
-            f"rlens-server-{arch}": [*sorted(NATIVE.glob("server/*.c")), "-Wl,-rpath,$ORIGIN/lib"],
+            f"rlens-server-{arch}": [*server, "-Wl,-rpath,$ORIGIN/lib"],
         }
         for name, words in programs.items():
             self.spawn(

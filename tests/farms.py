@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 from contextlib import closing, contextmanager, suppress
+from dataclasses import astuple
 from functools import cache
 
 from support import ROOT, wait_until
@@ -199,7 +200,7 @@ def forwarding(destination):
     """A local port forward, as `ssh -L` makes. `destination` is asked at each connection."""
 
     def relay(near):
-        with socket.create_connection(destination()) as far:
+        with socket.create_connection(astuple(destination())[:2]) as far:
             peers = {near: far, far: near}
             while peers:
                 for end in select.select(list(peers), [], [])[0]:

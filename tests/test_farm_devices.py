@@ -236,4 +236,5 @@ def test_doctor_reads_a_boards_governor_and_mixed_cores(farm, tmp_path, monkeypa
 def test_the_farm_benchmark_runs(tmp_path):
     (row,) = json_lines(run_command("devices", tmp_path, "bench", "--seconds", 0.1, "--json"))
     assert 0 < row["overhead_ms"] < row["trial_ms"]
-    assert [step["servers"] for step in row["scaling"]] == [1, 4, 16]
+    assert [step["servers"] for step in row["scaling"]] == [1, 4, 16, 64]
+    assert (row["keys"]["keys"], row["keys"]["ratio"] > 0) == (3, True)

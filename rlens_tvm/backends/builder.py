@@ -15,8 +15,8 @@ from rlens_tvm.ops.workload import Workload
 class Builder(Tools):
     """Raises WorkerError for a candidate that cannot be built; the next one is unaffected."""
 
-    def __init__(self, timeout: float = 60.0) -> None:
-        super().__init__(timeout)
+    def __init__(self, timeout: float = 60.0, jobs: int = 1) -> None:
+        super().__init__(timeout, jobs)
         self._sources = {language: source(self) for language, source in SOURCES.items()}
 
     def version(self, target: Target) -> str:

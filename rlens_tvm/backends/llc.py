@@ -1,8 +1,10 @@
 """The client of rlens-llc. docs/rlens-llc.md describes the protocol."""
 
 import base64
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +12,7 @@ from rlens_tvm.ir.decisions import STOCK, Advice, Hints
 from rlens_tvm.ir.report import Report
 from rlens_tvm.ir.target import Target
 from rlens_tvm.support.errors import FarmError
-from rlens_tvm.support.process import Message, Worker
+from rlens_tvm.support.process import Message, Worker, Workers
 from rlens_tvm.support.toolchain import LLC, PROTOCOL
 
 EXECUTABLE = Path(LLC)
@@ -57,13 +59,15 @@ def _emitted(reply: Message) -> Emitted:
 class Llc:
     """Raises WorkerError for a request that LLVM refuses, crashes on or does not finish."""
 
-    def __init__(self, timeout: float = 60.0) -> None:
-        self._worker = Worker("rlens-llc", [str(EXECUTABLE)])
+    def __init__(self, timeout: float = 60.0, slots: threading.Semaphore | None = None) -> None:
+        make = partial(Worker, "rlens-llc", [str(EXECUTABLE)])
+        self._workers = Workers(make, slots or threading.Semaphore())
         self._timeout = timeout
 
     @property
     def llvm_version(self) -> str:
-        greeting = self._worker.greeting()
+        with self._workers.one() as worker:
+            greeting = worker.greeting()
         if greeting["protocol"] != PROTOCOL:
             raise FarmError(
                 f"rlens-llc speaks protocol {greeting['protocol']}, not {PROTOCOL}; "
@@ -94,24 +98,29 @@ class Llc:
 
         def look(advice: Advice) -> Report | None:
             answer = {"try": advice.to_json(), "ask": [] if advice.regalloc else ["regalloc"]}
-            report = self._worker.call(answer, self._timeout)["report"]
+            report = worker.call(answer, self._timeout)["report"]
             return Report.from_json(report) if report else None
 
         settled = []
-        reply = self._call("compile", target, ir=ir, dialogue=True, **fields)
-        try:
-            while "question" in reply:
-                settled.append(advisor(reply["question"], reply["instructions"], look))
-                reply = self._worker.call({"use": settled[-1].to_json()}, self._timeout)
-        except BaseException:
-            self.close()  # it would take the next request for an answer
-            raise
+        with self._workers.one() as worker:
+            request = _request("compile", target, ir=ir, dialogue=True, **fields)
+            reply = worker.call(request, self._timeout)
+            try:
+                while "question" in reply:
+                    settled.append(advisor(reply["question"], reply["instructions"], look))
+                    reply = worker.call({"use": settled[-1].to_json()}, self._timeout)
+            except BaseException:
+                worker.close()  # it would take the next request for an answer
+                raise
         return _emitted(reply), Hints.of(*settled)
 
     def close(self) -> None:
-        self._worker.close()
+        self._workers.close()
 
     def _call(self, op: str, target: Target, timeout: float = 0.0, **fields: Any) -> Message:
-        machine = {"triple": target.triple, "cpu": target.mcpu, "features": ",".join(target.mattr)}
-        request = {"protocol": PROTOCOL, "op": op, **machine, **fields}
-        return self._worker.call(request, timeout or self._timeout)
+        return self._workers.call(_request(op, target, **fields), timeout or self._timeout)
+
+
+def _request(op: str, target: Target, **fields: Any) -> Message:
+    machine = {"triple": target.triple, "cpu": target.mcpu, "features": ",".join(target.mattr)}
+    return {"protocol": PROTOCOL, "op": op, **machine, **fields}

@@ -1,19 +1,26 @@
 """The helper processes that compile. Each starts when it is first needed."""
 
+import threading
+from functools import partial
+
 from rlens_tvm.backends.llc import Llc
-from rlens_tvm.support.process import Message, Worker
+from rlens_tvm.support.process import Message, Worker, Workers
 
 _TVM = "TVM", "rlens_tvm.backends.tvm_worker"
 
 
 class Tools:
-    def __init__(self, timeout: float = 60.0) -> None:
-        self.llc, self.timeout = Llc(timeout), timeout
-        self._helpers: dict[tuple[str, str], Worker] = {}
+    """Any thread may use them, and up to `jobs` compile at once."""
+
+    def __init__(self, timeout: float = 60.0, jobs: int = 1) -> None:
+        self.timeout, self.jobs, self._slots = timeout, jobs, threading.Semaphore(jobs)
+        self.llc = Llc(timeout, self._slots)
+        self._helpers: dict[tuple[str, str], Workers] = {}
 
     def start(self) -> None:
         """TVM is slow to load, so it may begin before it is needed."""
-        self._helper(_TVM).start()
+        with self._helper(_TVM).one() as worker:
+            worker.start()
 
     def ask(self, request: Message, helper: tuple[str, str] = _TVM) -> Message:
         """`helper` is a name for messages, and the module that serves."""
@@ -24,7 +31,6 @@ class Tools:
             helper.close()
         self.llc.close()
 
-    def _helper(self, which: tuple[str, str]) -> Worker:
-        return self._helpers.get(which) or self._helpers.setdefault(
-            which, Worker.for_module(*which)
-        )
+    def _helper(self, which: tuple[str, str]) -> Workers:
+        fresh = Workers(partial(Worker.for_module, *which), self._slots)
+        return self._helpers.setdefault(which, fresh)

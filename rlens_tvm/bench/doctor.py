@@ -49,14 +49,16 @@ class Problem(NamedTuple):
     remedy: str
 
 
-def examine(tracker: str | None, keys: Sequence[str], wait: float) -> Iterator[Checkup]:
+def examine(
+    tracker: str | None, keys: Sequence[str], wait: float, secret: bytes | None = None
+) -> Iterator[Checkup]:
     if keys and not tracker:
         raise InputError("--key needs --tracker")
     with ExitStack() as stack:
         builder = stack.enter_context(closing(Builder()))
         builder.start()
         if tracker:
-            with closing(Tracker(address := parse_address(tracker))) as client:
+            with closing(Tracker(address := parse_address(tracker, secret))) as client:
                 keys = keys or sorted(client.listings())
         else:
             address, keys = stack.enter_context(loopback.local_farm()), [loopback.KEY]

@@ -5,7 +5,8 @@ import logging
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from concurrent.futures import wait
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,19 +16,21 @@ from rlens_tvm.farm import loopback
 from rlens_tvm.farm.dispatch import dispatch
 from rlens_tvm.farm.pool import Pool
 from rlens_tvm.farm.request import Effort, Mode, kernel_request
+from rlens_tvm.farm.threads import in_background, side_by_side
 from rlens_tvm.ir.binary import Binary
 from rlens_tvm.ir.result import SCHEMA
 from rlens_tvm.ops.operators import parse_workload
 from rlens_tvm.support.errors import FarmError
 
-SERVERS = (1, 4, 16)
+SERVERS = (1, 4, 16, 64)
+KEYS = "a", "b", "c"
 TURNS = 3
-SLEEP_MICROSECONDS = 10_000  # a trial calls it six times, and lasts about as long as a search's
+CALLS = 7  # of its kernel, in one trial
 LIBRARY_BYTES = 32 << 10  # more than most tuned kernels
 _WORKLOAD = parse_workload("matmul:M=8,N=8,K=8")
 
 
-def measure_farm(seconds: float) -> dict[str, Any]:
+def measure_farm(seconds: float, trial: float) -> dict[str, Any]:
     """The farms take turns, so that each meets the machine in the same mood."""
     logging.getLogger("rlens_tvm.farm").setLevel(logging.ERROR)  # sleepers may share cores
     with ExitStack() as stack:
@@ -36,15 +39,18 @@ def measure_farm(seconds: float) -> dict[str, Any]:
             tracker = stack.enter_context(loopback.local_farm(count))
             pools[count] = Pool(tracker, loopback.KEY, longest=30, wait=30)
             stack.callback(pools[count].close)
-        body = f"int usleep(unsigned); usleep({SLEEP_MICROSECONDS});"
+        body = f"int usleep(unsigned); usleep({int(trial * 1e6 / CALLS)});"
         kernels = _fresh_copies(binary_from_c(body, pools[1].device.arch))
         rates: dict[int, list[float]] = {count: [] for count in SERVERS}
-        costs = []
+        costs, host_seconds = [], []
         for _, count in itertools.product(range(TURNS), SERVERS):
-            _run_for(0.5, pools[count], kernels)  # idle devices were handed back meanwhile
-            began, trials = time.monotonic(), _run_for(seconds, pools[count], kernels)
+            _take_every_device(pools[count], count, kernels)
+            began, used = time.monotonic(), time.process_time()
+            trials = _run_for(seconds, pools[count], kernels)
             rates[count].append(len(trials) / (time.monotonic() - began))
+            host_seconds.append((time.process_time() - used) / len(trials))
             costs += trials if count == 1 else []
+        keys = _time_keys(max(2, int(seconds / trial)), kernels)
     medians = {count: statistics.median(rates[count]) for count in SERVERS}
     overheads = [1e3 * (whole - on_device) for whole, on_device in costs]
     return {
@@ -53,11 +59,40 @@ def measure_farm(seconds: float) -> dict[str, Any]:
         "trial_ms": 1e3 * statistics.median(whole for whole, _ in costs),
         "overhead_ms": statistics.median(overheads),
         "worst_overhead_ms": max(overheads),
+        "host_ms": 1e3 * statistics.median(host_seconds),
+        "keys": {"keys": len(KEYS), "ratio": keys},
         "scaling": [
             {"servers": n, "trials_per_second": rate, "share_of_linear": rate / medians[1] / n}
             for n, rate in medians.items()
         ],
     }
+
+
+def _take_every_device(pool: Pool, count: int, kernels: Iterator[Binary]) -> None:
+    """Idle ones were handed back meanwhile. A pool asks for more only while work is waiting."""
+    deadline = time.monotonic() + 5
+    while pool.held < count and time.monotonic() < deadline:
+        pairs = [(next(kernels), next(kernels)) for _ in range(2 * count)]
+        wait([in_background(partial(_trial, pool, *pair)) for pair in pairs])
+
+
+def _time_keys(count: int, kernels: Iterator[Binary]) -> float:
+    """How much longer that many trials take on each of several keys than on one."""
+
+    def trials(pool: Pool, own: list[Binary]) -> Iterator[object]:
+        work = ((None, partial(_trial, pool, kernel, own[0])) for kernel in own)
+        yield from dispatch(pool, partial(next, work, None))
+
+    def time_for(pools: list[Pool]) -> float:
+        streams = [trials(pool, list(itertools.islice(kernels, count))) for pool in pools]
+        began = time.monotonic()
+        list(side_by_side(streams, lambda: None))
+        return time.monotonic() - began
+
+    with ExitStack() as stack:
+        tracker = stack.enter_context(loopback.local_farm(1, KEYS))
+        pools = [stack.enter_context(closing(Pool(tracker, k, longest=30, wait=30))) for k in KEYS]
+        return statistics.median(time_for(pools) / time_for(pools[:1]) for _ in range(TURNS))
 
 
 def _fresh_copies(kernel: Binary) -> Iterator[Binary]:

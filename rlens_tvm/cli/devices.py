@@ -21,25 +21,32 @@ _Advertise = Annotated[
 ]
 _Cores = Annotated[str | None, Option(metavar="LIST", help="The cores to keep to: 2,4-7.")]
 _Idle = Annotated[int, Option(metavar="SECONDS", help="How long a silent client keeps it.")]
+_SecretFile = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="Holds the farm's secret; RLENS_SECRET_FILE by default."),
+]
 
 
 def _tracker(
     port: Annotated[int, Option(metavar="P", min=0, max=65535, help="0 takes any.")] = 9190,
     host: _Host = "127.0.0.1",
+    secret_file: _SecretFile = None,
 ) -> int:
     """Run TVM's RPC tracker."""
     from rlens_tvm.farm import hosting
+    from rlens_tvm.farm.secret import read_secret
     from rlens_tvm.farm.wire import Address
 
+    secret = read_secret(secret_file)
     listener = hosting.listen(host.strip("[] "), port)
     address = Address(*listener.getsockname()[:2])
-    if not ipaddress.ip_address(address.host).is_loopback:
+    if not (secret or ipaddress.ip_address(address.host).is_loopback):
         print(
             f"warning: RPC access is code execution: whoever reaches {address} can run anything "
-            "on every device, or pose as one",
+            "on every device, or pose as one; give a --secret-file",
             file=sys.stderr,
         )
-    hosting.run_tracker(listener, lambda: print(f"tracking on {address}", file=sys.stderr))
+    hosting.run_tracker(listener, lambda: print(f"tracking on {address}", file=sys.stderr), secret)
     return 0
 
 
@@ -51,6 +58,7 @@ def _serve(
     advertise: _Advertise = None,
     cores: _Cores = None,
     idle: _Idle = 30,
+    secret_file: _SecretFile = None,
 ) -> int:
     """Offer this machine to a tracker."""
     words = _as_flags(locals())
@@ -68,6 +76,7 @@ def _emulate(
     advertise: _Advertise = None,
     cores: _Cores = None,
     idle: _Idle = 30,
+    secret_file: _SecretFile = None,
     cpu: Annotated[str, Option(metavar="NAME", help="One of qemu's CPUs.")] = "cortex-a76",
     bundle: Annotated[Path, Option(metavar="DIR", help="Built if it is not there.")] = Path(
         "rlens-out/bundle-aarch64"
@@ -82,7 +91,8 @@ def _emulate(
 
 
 def _as_flags(given: dict[str, object]) -> list[str]:
-    return [f"--{name}={value}" for name, value in given.items() if value is not None]
+    set_ones = {name: value for name, value in given.items() if value is not None}
+    return [f"--{name.replace('_', '-')}={value}" for name, value in set_ones.items()]
 
 
 def _bundle(
@@ -98,13 +108,14 @@ def _bundle(
     return 0
 
 
-def _list(tracker: _Tracker, as_json: Json = False) -> int:
-    """Show a tracker's keys and servers."""
+def _list(tracker: _Tracker, secret_file: _SecretFile = None, as_json: Json = False) -> int:
+    """Show a tracker's keys, and what each device is."""
+    from rlens_tvm.farm.secret import read_secret
     from rlens_tvm.farm.tracker import Tracker
     from rlens_tvm.farm.wire import parse_address
     from rlens_tvm.views.devices import listing_rows, print_listings
 
-    with closing(Tracker(parse_address(tracker))) as client:
+    with closing(Tracker(parse_address(tracker, read_secret(secret_file)))) as client:
         rows = listing_rows(client.listings())
     if as_json:
         for row in rows:
@@ -114,14 +125,15 @@ def _list(tracker: _Tracker, as_json: Json = False) -> int:
     return 0
 
 
-@with_flags(DoctorOptions, "tracker key wait", wait=5.0)
+@with_flags(DoctorOptions, "tracker key wait secret_file", wait=5.0)
 def _doctor(*, as_json: Json = False, options: Options) -> int:
     """Examine every device of a tracker, or this machine, and say how to mend each problem."""
     from rlens_tvm.bench.doctor import examine
+    from rlens_tvm.farm.secret import read_secret
     from rlens_tvm.views.devices import print_checkup
 
-    usable = True
-    for checkup in examine(options.tracker, options.key, options.wait):
+    usable, secret = True, read_secret(options.secret_file)
+    for checkup in examine(options.tracker, options.key, options.wait, secret):
         (print_json if as_json else print_checkup)(checkup)
         usable &= checkup["usable"]
     return 0 if usable else FARM_FAILURE
@@ -129,13 +141,14 @@ def _doctor(*, as_json: Json = False, options: Options) -> int:
 
 def _bench(
     seconds: Annotated[float, Option(min=0.1, max=600, help="For each figure, in each turn.")] = 3,
+    trial: Annotated[float, Option(min=0.007, max=10, help="Seconds that a trial sleeps.")] = 0.07,
     as_json: Json = False,
 ) -> int:
     """Measure the farm's own cost, with servers on loopback and kernels that sleep."""
     from rlens_tvm.bench.farm import measure_farm
     from rlens_tvm.views.devices import print_farm_figures
 
-    (print_json if as_json else print_farm_figures)(measure_farm(seconds))
+    (print_json if as_json else print_farm_figures)(measure_farm(seconds, trial))
     return 0
 
 

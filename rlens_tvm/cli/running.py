@@ -80,7 +80,7 @@ def show_results(coming: Iterable[Result], as_json: bool) -> int:
     errors = dict.fromkeys(result.error for result in results if result.error)
     for error in errors:
         print_error(error)
-    if results[-1].status == "interrupted":
+    if any(result.status == "interrupted" for result in results):
         return INTERRUPTED
     return FARM_FAILURE if errors else 0
 

@@ -35,6 +35,7 @@ def build_bundle(arch: str, out: Path) -> None:
         files = {
             "serve": (own / "serve.sh").read_bytes().replace(b"@ARCH@", arch.encode()),
             "rlens-server.service": (own / "rlens-server.service").read_bytes(),
+            "secret.conf": (own / "secret.conf").read_bytes(),
             **_runtime_files(arch),
             SERVER: programs.server_program(arch).read_bytes(),  # last: it marks a whole bundle
         }

@@ -34,7 +34,8 @@ def dispatch(
         running |= {in_background(measure): tag for tag, measure in ready}
         if not running:
             return
-        done = wait(running, return_when=ALL_COMPLETED if alternate else FIRST_COMPLETED).done
+        with pool.turns.resting():
+            done = wait(running, return_when=ALL_COMPLETED if alternate else FIRST_COMPLETED).done
         # What did finish is worth keeping, even if something else has failed.
         for future in sorted(filter(done.__contains__, running), key=lambda f: bool(f.exception())):
             yield running.pop(future), future.result()

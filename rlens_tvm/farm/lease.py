@@ -10,6 +10,7 @@ from typing import NamedTuple
 from rlens_tvm.farm import programs, session
 from rlens_tvm.farm.probe import read_device
 from rlens_tvm.farm.request import PROBE, Request, Status
+from rlens_tvm.farm.secret import SecretError
 from rlens_tvm.farm.session import Module, OtherRuntime, RemoteError, Session, StaleGrant
 from rlens_tvm.farm.tracker import Grant
 from rlens_tvm.farm.wire import Address, cause
@@ -96,6 +97,13 @@ class Lease:
             answer["throttled"],
         )
 
+    def keep_alive(self) -> None:
+        """A server gives up on a client that is silent for long."""
+        if self.cancelled:
+            raise self._error("is no longer wanted", Stale)
+        with self._guard():
+            self._session.ping()
+
     def close(self) -> None:
         self._session.close(linger=2 * _POLL_SECONDS)
 
@@ -104,6 +112,8 @@ class Lease:
             return Session(grant, seconds)
         except StaleGrant as error:
             raise self._error(f"turned us away: {error}", Stale) from None
+        except SecretError as error:
+            raise self._error(str(error)) from None
         except OtherRuntime as error:
             raise self._other_runtime(error) from None
         except OSError as error:

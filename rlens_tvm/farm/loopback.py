@@ -1,8 +1,12 @@
-"""A tracker and servers on loopback, for as long as one command needs them."""
+"""A tracker and servers on loopback, for as long as one command needs them.
 
+They have a secret of their own, which travels only through pipes, so no other user can join in.
+"""
+
+import secrets
 import subprocess
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 
@@ -10,45 +14,46 @@ from rlens_tvm.farm import hosting, programs
 from rlens_tvm.farm.threads import in_background
 from rlens_tvm.farm.wire import Address
 from rlens_tvm.support.errors import FarmError
-from rlens_tvm.support.process import Message, Worker, WorkerError, serve
+from rlens_tvm.support.process import START_SECONDS, Message, Worker, WorkerError, serve
 
 KEY = "local"
 
 
 @contextmanager
-def local_farm(servers: int = 1) -> Iterator[Address]:
+def local_farm(servers: int = 1, keys: Sequence[str] = (KEY,)) -> Iterator[Address]:
+    """With that many servers under each key."""
+    secret = secrets.token_hex()
     with closing(Worker.for_module("the local tracker", "rlens_tvm.farm.loopback")) as helper:
         try:
-            port = helper.call({"servers": servers}, 10)["port"]
+            port = helper.call({"keys": [*keys] * servers, "secret": secret}, START_SECONDS)["port"]
         except WorkerError as error:
             raise FarmError(str(error)) from None
-        yield Address(hosting.LOOPBACK, port)
+        yield Address(hosting.LOOPBACK, port, secret.encode())
 
 
-def _set_up() -> Callable[[Message], Message]:
+def _start(request: Message) -> Message:
     listener, ready = hosting.listen(hosting.LOOPBACK, 0), threading.Event()
-    running = in_background(partial(hosting.run_tracker, listener, ready.set))
+    secret = request["secret"].encode()
+    running = in_background(partial(hosting.run_tracker, listener, ready.set, secret))
     while not ready.wait(0.1):
         if running.done():
             running.result()
-    tracker = Address(*listener.getsockname())
+    tracker, environment = Address(*listener.getsockname()), programs.server_environment()
     command = [
         str(programs.server_program()),
-        "--tracker",
-        str(tracker),
-        "--key",
-        KEY,
-        "--port",
-        "0",
+        f"--tracker={tracker}",
+        "--port=0",
+        "--secret-file=-",
     ]
-
-    def start(request: Message) -> Message:
-        for _ in range(request["servers"]):
-            subprocess.Popen(command, stdin=subprocess.DEVNULL, env=programs.server_environment())
-        return {"port": tracker.port}
-
-    return start
+    for key in request["keys"]:
+        server = subprocess.Popen(
+            [*command, f"--key={key}"], stdin=subprocess.PIPE, env=environment
+        )
+        assert server.stdin
+        with server.stdin:
+            server.stdin.write(secret)
+    return {"port": tracker.port}
 
 
 if __name__ == "__main__":
-    serve(_set_up)
+    serve(lambda: _start)

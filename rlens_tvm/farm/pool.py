@@ -9,11 +9,12 @@ import logging
 import os
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import partial
 
 from rlens_tvm.farm import lease as leases
+from rlens_tvm.farm.activity import Activity
 from rlens_tvm.farm.census import take_census
 from rlens_tvm.farm.lease import Answer, DeviceError, Lease, LostRunning, Stale
 from rlens_tvm.farm.request import Request
@@ -21,6 +22,7 @@ from rlens_tvm.farm.roster import Roster
 from rlens_tvm.farm.session import Session
 from rlens_tvm.farm.threads import in_background
 from rlens_tvm.farm.tracker import Grant, Listing, Tracker, TrackerAway
+from rlens_tvm.farm.turns import Turns
 from rlens_tvm.farm.wire import Address
 from rlens_tvm.ir.target import Device
 from rlens_tvm.support.errors import FarmError, quote
@@ -47,10 +49,12 @@ class Pool:
         cores: int = 1,
         on_gpu: bool = False,
         fits: Callable[[Device], bool] = lambda _: True,
+        turns: Turns | None = None,
     ) -> None:
         """`wait` bounds any time without a device. If none `fits`, `device` does not."""
         self.key, self._events = key, Counter[str]()
-        self.on_gpu = on_gpu
+        self.on_gpu, self.turns = on_gpu, turns or Turns()
+        self.activities = defaultdict[Address, Activity](Activity)
         self.starved_seconds = 0.0  # spent waiting with no device at all
         self._tracker, self._longest, self._wait = tracker, longest, wait
         self._changed, self._roster = threading.Condition(), Roster()
@@ -60,6 +64,7 @@ class Pool:
         self._opening = 0
         self._wanted_until = self._counted_until = 0.0
         self._trouble, self._closed, self._others_queue = "", False, False
+        self._interrupted = False
 
         def will_do(device: Device) -> bool:
             return device.cores >= cores and fits(device)
@@ -81,23 +86,43 @@ class Pool:
     def width(self) -> int:
         """How many requests it could run at once: one more than it holds, if more are listed."""
         with self._changed:
-            return max(1, self._held, min(self._held + 1, self._usable))
+            return max(1, self.held, min(self.held + 1, self._usable))
+
+    @property
+    def cores_here(self) -> set[int]:
+        """Those of this machine on which it times kernels."""
+        with self._changed:
+            devices = [self.device, *(lease.device for lease in (*self._idle, *self._busy))]
+        return {core for device in devices if device.is_this_machine for core in device.core_ids}
 
     @property
     def shares_our_cores(self) -> bool:
         """Whether compiling now could take a core from a kernel that is being timed."""
-        with self._changed:
-            devices = [self.device, *(lease.device for lease in (*self._idle, *self._busy))]
-        ours = os.sched_getaffinity(0)
-        return any(d.is_this_machine and not ours.isdisjoint(d.core_ids) for d in devices)
+        return not self.cores_here.isdisjoint(os.sched_getaffinity(0))
 
     def run(self, request: Request) -> Answer:
         """Moves on from a device that is lost. Raises FarmError when there is none to move to."""
+        with self.turns.resting():
+            return self._run(request)
+
+    def _invoke(self, lease: Lease, request: Request) -> Answer:
+        activity = self.activities[lease.address]
+        try:
+            with self.turns.on(lease.device, bool(request.timed), lease.keep_alive):
+                activity.doing = f"timing {request.timed}" if request.timed else "checking"
+                answer = lease.invoke(request)
+        finally:
+            activity.doing = ""
+        if request.timed:
+            activity.count_timing()
+        return answer
+
+    def _run(self, request: Request) -> Answer:
         victims: list[Address] = []
         while True:
             lease = self._take()
             try:
-                answer = lease.invoke(request)
+                answer = self._invoke(lease, request)
             except DeviceError as error:
                 self._drop(lease)
                 self._fail(error)
@@ -123,6 +148,17 @@ class Pool:
             events, self._events = self._events, Counter()
         return [f"{event} ({n} times)" if n > 1 else event for event, n in events.items()]
 
+    def interrupt(self) -> None:
+        """Closes it, and passes Ctrl-C on to the threads that use it."""
+        self._interrupted = True
+        self.close()
+
+    def require_open(self) -> None:
+        if self._interrupted:
+            raise KeyboardInterrupt
+        if self._closed:
+            raise FarmError(f"the run on {quote(self.key)} has ended")
+
     def close(self) -> None:
         with self._changed:
             self._closed = True
@@ -137,7 +173,7 @@ class Pool:
             self._changed.wait_for(lambda: not self._busy, timeout=1.0)
 
     @property
-    def _held(self) -> int:
+    def held(self) -> int:
         return len(self._idle) + len(self._busy)
 
     @property
@@ -148,8 +184,7 @@ class Pool:
         with self._changed:
             starved = 0.0
             while not self._idle:
-                if self._closed:
-                    raise FarmError(f"the run on {quote(self.key)} has ended")
+                self.require_open()
                 if self._keeper.done():
                     self._keeper.result()
                 if starved > self._wait:
@@ -192,9 +227,10 @@ class Pool:
             self._changed.notify_all()
 
     def _fail(self, error: DeviceError) -> None:
-        if isinstance(error, Stale):
+        if isinstance(error, Stale) or self._closed:
             return
         with self._changed:
+            self.activities[error.address].faults += 1
             self._trouble = str(error)
             self.note(self._trouble)
             if self._roster.failed(error.address):
@@ -211,6 +247,7 @@ class Pool:
     def _admit(self, lease: Lease) -> None:
         device = lease.device
         with self._changed:
+            self.activities[lease.address].name = _label(device)
             other_gpu = self.on_gpu and device.gpu != self.device.gpu
             if device.kind != self.device.kind or device.cores < self._cores or other_gpu:
                 self._roster.leave_out(lease.address)
@@ -252,7 +289,7 @@ class Pool:
 
     def _wants_more(self) -> bool:
         with self._changed:
-            there_are_more = self._held + self._opening < self._usable
+            there_are_more = self.held + self._opening < self._usable
             return there_are_more and time.monotonic() < self._wanted_until
 
     def _hand_back_idle(self) -> None:

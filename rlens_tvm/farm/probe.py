@@ -1,6 +1,7 @@
 """Makes a Device of what native/harness/probe.c reports."""
 
 import platform
+from functools import cache
 from pathlib import Path
 
 from rlens_tvm.farm.session import PROTOCOL
@@ -23,6 +24,11 @@ _REMEDIES = {
 }
 
 
+@cache
+def this_machine() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text(encoding="ascii").strip()
+
+
 def read_device(facts: Message, key: str, address: Address) -> Device:
     arch, words, cores = facts["arch"], facts["cpu_words"], facts["cores"]
     kernels = facts["kernel_arch"], _MODALIASES.get(facts["modalias"].partition(",")[0])
@@ -34,13 +40,13 @@ def read_device(facts: Message, key: str, address: Address) -> Device:
         name = MIXED.join(designs)
         llvm_names = cpu.arm_names(name)
 
-    def cache(level: str, usual: int) -> int:
+    def cache_bytes(level: str, usual: int) -> int:
         if facts[f"{level}_bytes"] > 0:
             return int(facts[f"{level}_bytes"])
         listed = "" if emulated else cores[0][level].removesuffix("K")
         return int(listed) << 10 if listed.isdigit() and int(listed) else usual
 
-    boot_id = Path("/proc/sys/kernel/random/boot_id").read_text(encoding="ascii").strip()
+    is_here = facts["boot_id"] == this_machine() and arch == platform.machine()
     return Device(
         key=key,
         arch=arch,
@@ -49,10 +55,10 @@ def read_device(facts: Message, key: str, address: Address) -> Device:
         features=cpu.features(arch, words),
         core_ids=tuple(core["id"] for core in cores),
         memory_bytes=facts["memory_bytes"],
-        l1_bytes=cache("l1", Target.l1_bytes),
-        l2_bytes=cache("l2", Target.l2_bytes),
+        l1_bytes=cache_bytes("l1", Target.l1_bytes),
+        l2_bytes=cache_bytes("l2", Target.l2_bytes),
         emulated=emulated,
-        is_this_machine=facts["boot_id"] == boot_id and arch == platform.machine() and not emulated,
+        is_this_machine=is_here and not emulated,
         address=str(address),
         machine=facts["boot_id"] or address.host,
         glibc=facts["glibc"],

@@ -4,6 +4,7 @@ import signal
 import struct
 from collections.abc import Sequence
 from enum import IntEnum
+from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -96,23 +97,32 @@ def kernel_request(
 ) -> Request:
     """Without `inputs`, the device makes its own from the seed."""
     limit = timeout + effort.seconds
-    positions, count = np.asarray(samples, "<i8"), len(workload.tensors)
+    positions, (name, specs) = np.asarray(samples, "<i8"), _described(workload)
     content = _HEADER.pack(
         *(mode, max(1, int(limit * 1e3)), threads, seed, workload.const),
-        *(effort.rounds, int(effort.seconds * 1e6), positions.size, count),
+        *(effort.rounds, int(effort.seconds * 1e6), positions.size, len(specs)),
         *(workload.alignment, on_gpu * (1 + effort.fresh), workload.cold),
     )
     end = KERNELS_AT + 2 * _KERNEL.size + positions.nbytes
     given = {n: array.tobytes() for n, array in workload.given.items()} | dict(enumerate(inputs))
     starts = dict(zip(given, accumulate(map(len, given.values()), initial=end), strict=False))
-    for number, (t, role) in enumerate(zip(workload.tensors, workload.roles, strict=True)):
-        kinds = t.dtype.mantissa, role != "out", role != "in", workload.bounds[number]
-        content += _TENSOR.pack(t.size, t.dtype.nbytes, *kinds, starts.get(number, 0))
+    for number, spec in enumerate(specs):
+        content += _TENSOR.pack(*spec, starts.get(number, 0))
     content = content.ljust(KERNELS_AT, b"\0")
     content += kernel_spec(binaries[0], on_gpu) + kernel_spec(binaries[-1], on_gpu)
     libraries = {f"{binary.name}.so": binary.library for binary in binaries}
     content += positions.tobytes() + b"".join(given.values())
-    return Request(content, libraries, limit, str(workload) * (mode == Mode.TIME))
+    return Request(content, libraries, limit, name * (mode == Mode.TIME))
+
+
+@lru_cache(64)
+def _described(workload: Workload) -> tuple[str, list[tuple[int, ...]]]:
+    """Its name and its tensors. Working them out would be a third of a request's cost."""
+    rows = zip(workload.tensors, workload.roles, workload.bounds, strict=True)
+    return str(workload), [
+        (t.size, t.dtype.nbytes, t.dtype.mantissa, role != "out", role != "in", bound)
+        for t, role, bound in rows
+    ]
 
 
 def kernel_spec(binary: Binary, on_gpu: bool) -> bytes:

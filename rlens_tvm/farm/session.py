@@ -4,6 +4,7 @@ import io
 import struct
 from typing import Any, NamedTuple
 
+from rlens_tvm.farm.secret import CHALLENGE, SecretError, answer_challenge
 from rlens_tvm.farm.tracker import Grant
 from rlens_tvm.farm.wire import Wire
 
@@ -43,14 +44,20 @@ class Session:
         try:
             greeting = f"client:{grant.match_key} -timeout={seconds:.0f}".encode()
             wire.send(struct.pack("<2i", _MAGIC, len(greeting)) + greeting)
-            if (answer := wire.receive_number()) == _MISMATCH:
+            address, answer = grant.address, wire.receive_number()
+            if answer == CHALLENGE:
+                answer_challenge(wire, address.secret, f"{address.host}:{address.port}")
+                answer = wire.receive_number()
+            elif answer == _MAGIC and address.secret:
+                raise SecretError("has no secret to prove; give its server the --secret-file too")
+            if answer == _MISMATCH:
                 raise StaleGrant("it did not know the tracker's match key")
             if answer != _MAGIC:
                 raise ConnectionError("something other than a TVM RPC server is on that port")
             wire.receive(wire.receive_number())
             self._agree_on_protocol()
-        except BaseException:
-            wire.close()
+        except BaseException as error:
+            wire.close(linger=isinstance(error, SecretError))
             raise
 
     def call(self, function: str | int, *arguments: str | bytes | bool | Module) -> Any:

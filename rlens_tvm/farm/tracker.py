@@ -2,9 +2,11 @@
 
 import json
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple, TypeVar
 
+from rlens_tvm.farm.secret import CHALLENGE, TRACKER, SecretError, answer_challenge
 from rlens_tvm.farm.wire import Address, Wire, cause
 from rlens_tvm.support.errors import FarmError
 
@@ -31,6 +33,7 @@ class Listing(NamedTuple):
     servers: dict[Address, str]  # "rlens" or "stock"
     free: int = 0
     waiting: int = 0
+    told: Mapping[Address, Any] = MappingProxyType({})  # what our servers say of themselves
 
 
 class Tracker:
@@ -47,12 +50,13 @@ class Tracker:
         def ask(wire: Wire) -> dict[str, Listing]:
             _send(wire, [_SUMMARY])
             summary = _receive(wire)
-            found: dict[str, Listing] = {}
+            found, told = dict[str, Listing](), dict[Address, Any]()
             for server in summary["server_info"]:
                 key = server["key"].partition(":")[2]
                 queue = summary["queue_info"].get(key, {"free": 0, "pending": 0})
-                listing = found.setdefault(key, Listing({}, queue["free"], queue["pending"]))
-                address = Address(*server.get("addr") or ("unknown", len(listing.servers)))
+                listing = found.setdefault(key, Listing({}, queue["free"], queue["pending"], told))
+                host, port = server.get("addr") or ("unknown", len(listing.servers))
+                told[address := Address(host, port)] = server.get("device")
                 listing.servers[address] = server.get("server", "stock")
             return found
 
@@ -69,7 +73,7 @@ class Tracker:
                 return None
             wire.allow(ANSWER_SECONDS)
             host, port, match_key = _receive(wire)
-            return Grant(Address(host, int(port)), match_key)
+            return Grant(Address(host, int(port), self.address.secret), match_key)
 
         return self._talk(ask)
 
@@ -87,10 +91,17 @@ class Tracker:
             if self._wire is None:
                 self._wire = Wire(self.address, ANSWER_SECONDS)
                 self._wire.send(struct.pack("<i", _MAGIC))
-                if self._wire.receive_number() != _MAGIC:
+                if (answer := self._wire.receive_number()) == CHALLENGE:
+                    answer_challenge(self._wire, self.address.secret, TRACKER)
+                    self._wire.send(struct.pack("<i", _MAGIC))
+                    answer = self._wire.receive_number()
+                if answer != _MAGIC:
                     raise ConnectionError("something else is on that port")
             self._wire.allow(ANSWER_SECONDS)
             return ask(self._wire)
+        except SecretError as error:
+            self.close()
+            raise TrackerAway(f"the tracker at {self.address} {error}") from None
         except (OSError, ValueError, LookupError, TypeError) as error:
             self.close()
             raise TrackerAway(f"no tracker answers at {self.address}: {cause(error)}") from None

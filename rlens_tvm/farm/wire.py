@@ -5,7 +5,7 @@ import select
 import socket
 import struct
 import time
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 from rlens_tvm.ir.spec import whole_number
 from rlens_tvm.support.errors import InputError, quote
@@ -13,19 +13,23 @@ from rlens_tvm.support.errors import InputError, quote
 MAX_MESSAGE = 16 << 20
 
 
-class Address(NamedTuple):
+@dataclass(frozen=True, order=True)
+class Address:
     host: str
     port: int
+    # What we and whoever is there must prove to each other.
+    secret: bytes | None = field(default=None, repr=False, compare=False)
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
-def parse_address(text: str) -> Address:
+def parse_address(text: str, secret: bytes | None = None) -> Address:
     host, _, port = text.strip().rpartition(":")
     if not host.strip("[] "):
         raise InputError(f"--tracker takes HOST:PORT, not {quote(text)}")
-    return Address(host.strip("[] "), whole_number("the tracker's port", port.strip(), high=65535))
+    number = whole_number("the tracker's port", port.strip(), high=65535)
+    return Address(host.strip("[] "), number, secret)
 
 
 def cause(error: Exception) -> str:
@@ -37,7 +41,7 @@ class Wire:
 
     def __init__(self, address: Address, seconds: float) -> None:
         try:
-            self._socket = socket.create_connection(address, seconds)
+            self._socket = socket.create_connection((address.host, address.port), seconds)
         except UnicodeError:
             raise ConnectionError("that is no host name") from None
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

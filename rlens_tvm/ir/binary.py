@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
+from functools import cached_property
 
 WITH_SCRATCH = "_in"  # after a CUDA kernel's `run`, for the entry that is given its scratch memory
 
@@ -23,7 +24,7 @@ class Binary:
     layout: Layout
     sources: tuple[tuple[str, bytes], ...] = ()  # files for people to read, by suffix
 
-    @property
+    @cached_property
     def name(self) -> str:
         """By content, because a loader that has seen a file's name never reads it again."""
         return f"kernel-{hashlib.sha256(self.library).hexdigest()[:24]}"

@@ -1,5 +1,6 @@
 """The updates: PPO for the policy, and regressions for the baseline and the reward model."""
 
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -16,19 +17,21 @@ from rlens_tvm.policy.choosing import Step
 CLIP = 0.25
 ENTROPY_BONUS = 0.02  # a search needs a policy that still has more than one idea
 IMITATION = 0.25
+_THREAD_COUNT = threading.RLock()  # each key learns in a thread, and must put back the user's
 _ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.99, "eps": 1e-8, "amsgrad": False}
 
 
 @contextmanager
 def _own_torch_state() -> Iterator[None]:
     """We run in the user's process, and idle OpenMP threads would spin on the cores being timed."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        with torch.inference_mode(False), torch.enable_grad(), torch.device("cpu"):
-            yield
-    finally:
-        torch.set_num_threads(threads)
+    with _THREAD_COUNT:
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            with torch.inference_mode(False), torch.enable_grad(), torch.device("cpu"):
+                yield
+        finally:
+            torch.set_num_threads(threads)
 
 
 class Learner:

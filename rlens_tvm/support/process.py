@@ -15,7 +15,7 @@ import sysconfig
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -76,6 +76,9 @@ class Worker:
 
     def call(self, request: Message, timeout: float) -> Message:
         self.greeting()
+        assert self._process is not None
+        with contextlib.suppress(ProcessLookupError):  # it works for this thread, on its cores
+            os.sched_setaffinity(self._process.pid, os.sched_getaffinity(0))
         reply = self._exchange(json.dumps(request).encode() + b"\n", timeout)
         if "error" in reply:
             raise WorkerError(reply["error"])
@@ -125,6 +128,37 @@ class Worker:
         assert self._folder is not None
         said = (self._folder / "stderr").read_text(errors="replace").strip().splitlines()
         return WorkerError(f"{self._name} died" + (f": {said[-1]}" if said else ""))
+
+
+class Workers:
+    """Helpers of one kind, for any number of threads. Another starts only when all are busy.
+
+    `slots` bounds how many work at once, and may be shared with other kinds.
+    """
+
+    def __init__(self, make: Callable[[], Worker], slots: threading.Semaphore) -> None:
+        self._make, self._slots = make, slots
+        self._all, self._idle = list[Worker](), list[Worker]()
+
+    @contextlib.contextmanager
+    def one(self) -> Iterator[Worker]:
+        with self._slots:
+            try:
+                worker = self._idle.pop()
+            except IndexError:
+                self._all.append(worker := self._make())
+            try:
+                yield worker
+            finally:
+                self._idle.append(worker)
+
+    def call(self, request: Message, timeout: float) -> Message:
+        with self.one() as worker:
+            return worker.call(request, timeout)
+
+    def close(self) -> None:
+        for worker in self._all:
+            worker.close()
 
 
 def python_path() -> str:

@@ -5,12 +5,15 @@ All of its state follows from the list of finished trials, so a stored run simpl
 
 import math
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from functools import partial
 
 from rlens_tvm.farm.dispatch import dispatch
 from rlens_tvm.farm.request import Effort
+from rlens_tvm.farm.threads import in_background
 from rlens_tvm.ir.decisions import STOCK, Hints, Schedule
 from rlens_tvm.ir.timing import (
     Failure,
@@ -35,6 +38,7 @@ STRAINED_FROM = 0.6  # the last schedules are tiles at or over the limit, for th
 HINT_TRIALS_SPILLING = 48
 HINT_TRIALS_CLEAN = 6  # only the switches can help a loop with no spills and no copies
 CONTENDER = 0.85  # a spilling schedule this close to the best may overtake it with hints
+_MOST_AHEAD = 12  # half of what a runner remembers
 
 _Measure = Callable[[], Timing | Failure]
 
@@ -67,7 +71,8 @@ class Search:
         self._limits, self._fixed = limits, fixed
         self._policies: dict[Schedule, Policy] = {}
         self._exhausted: set[Schedule] = set()  # those for which the policy has no more to try
-        self._flying: list[Trial] = []  # built, and on their way to a device
+        self._flying: list[Trial] = []  # on their way to a device
+        self._building = deque[tuple[Trial, Future[object] | None]]()  # those are flying too
         self._charged_until = 0.0
 
     @property
@@ -91,6 +96,7 @@ class Search:
                     self._finish(twin, self._known(twin) or outcome, record)
         finally:
             self._flying = []
+            self._building.clear()
 
     def leaders(self) -> dict[Candidate, float]:
         """The candidates that were timed, by their speed over the default, fastest first."""
@@ -114,7 +120,7 @@ class Search:
 
     def _prepare(self, record: Callable[[Trial], None]) -> tuple[Trial, _Measure] | None:
         """The next trial that needs a device. Those that need none are finished on the way."""
-        while self.progress < 1 and (trial := self._propose()):
+        while trial := self._next():
             candidate = Candidate(trial.schedule, trial.hints or STOCK)
             if isinstance(built := self._runner.build(candidate), Failure):
                 self._finish(trial, built, record)
@@ -129,6 +135,27 @@ class Search:
                 baseline = self.default if trial.hints is None else candidate.stock
                 return trial, self._runner.prepare(candidate, baseline, SEARCH)
         return None
+
+    def _next(self) -> Trial | None:
+        """Several devices get several compiles at once, which are taken in the order proposed."""
+        pool = self._runner.pool
+        ahead = (
+            1 if pool.shares_our_cores else min(self._runner.tools.jobs, pool.width, _MOST_AHEAD)
+        )
+        while len(self._building) < ahead and self.progress < 1 and (trial := self._propose()):
+            self._flying.append(trial)
+            build = partial(
+                self._runner.build_ahead, Candidate(trial.schedule, trial.hints or STOCK)
+            )
+            self._building.append((trial, in_background(build) if ahead > 1 else None))
+        if not self._building:
+            return None
+        trial, built = self._building.popleft()
+        self._flying.remove(trial)
+        if built:
+            with pool.turns.resting():
+                built.result()
+        return trial
 
     def _finish(self, trial: Trial, outcome: Outcome, record: Callable[[Trial], None]) -> None:
         if trial.hints is not None and not isinstance(outcome, Failure):

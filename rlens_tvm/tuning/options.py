@@ -37,8 +37,8 @@ _OneOrMore = BeforeValidator(
 _Names = Annotated[list[str], _OneOrMore]
 
 # Which options each kind of command or function takes.
-DEVICE = "target tracker key threads seed timeout wait"
-SEARCH = f"{DEVICE} budget policy db winograd"
+DEVICE = "target tracker key secret_file threads seed timeout wait"
+SEARCH = f"{DEVICE} budget policy db winograd jobs"
 MODEL = "input output shape dim precision"
 TUNE = f"{SEARCH} trials schedule out arch require_gpu fast_math {MODEL}"
 EXPORT = f"{SEARCH} {MODEL}"
@@ -76,6 +76,12 @@ class Options(BaseModel):
     tracker: str | None = option(None, "A TVM RPC tracker; one starts here if none.", "HOST:PORT")
     key: Annotated[list[Annotated[str, Field(pattern=r"^\S{1,200}$")]], _OneOrMore] = option(
         None, "The tracker's device key; repeat for more.", "KEY", "--key"
+    )
+    secret_file: Path | None = option(
+        None, "Holds the farm's secret; RLENS_SECRET_FILE by default.", "FILE"
+    )
+    jobs: Annotated[int, Field(ge=1, le=MAX_THREADS)] | None = option(
+        None, "Compiles at once; one for each free core by default, up to 8.", "N"
     )
     db: Path | None = option(None, "The trial store; trials.db in --out by default.", "FILE")
     threads: Annotated[int, Field(ge=1, le=MAX_THREADS)] = option(1, "Threads for the kernel.", "N")

@@ -77,6 +77,12 @@ class Runner(CandidateBuilder):
         self._digests: dict[str, str | Failure] = {}
         self._timings = itertools.count(seed)
 
+    def build_ahead(self, candidate: Candidate) -> object:
+        """In a thread of its own, so that `build` will have it at hand."""
+        with self.pool.turns.working():
+            built = self.build(candidate)
+            return built if isinstance(built, Failure) else built.binary
+
     def checked(self, candidate: Candidate) -> Built | Failure:
         return self._prepare_check(candidate)()
 

@@ -1,15 +1,20 @@
-"""One run of the tuner: every workload, on every key."""
+"""One run of the tuner: every workload, on every key at once."""
 
+import itertools
 import logging
 import math
 import sys
-from collections.abc import Generator, Sequence
+import time
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
 from rlens_tvm.backends.builder import Builder
 from rlens_tvm.backends.catalog import backend_of
 from rlens_tvm.farm.pool import Pool
+from rlens_tvm.farm.threads import side_by_side
+from rlens_tvm.farm.turns import Turns
+from rlens_tvm.ir.result import Result as PlainResult
 from rlens_tvm.ops.program import Program
 from rlens_tvm.policy.policies import POLICIES
 from rlens_tvm.support.errors import FarmError, InputError, quote
@@ -17,6 +22,7 @@ from rlens_tvm.tuning import budgets
 from rlens_tvm.tuning.comparison import LibraryComparison
 from rlens_tvm.tuning.config import Entry
 from rlens_tvm.tuning.job import Job, TuningContext
+from rlens_tvm.tuning.locking import only_tuner
 from rlens_tvm.tuning.options import Options, prepare_folder
 from rlens_tvm.tuning.program_job import ProgramJob
 from rlens_tvm.tuning.publishing import Publisher
@@ -33,7 +39,9 @@ from rlens_tvm.tuning.tasks import (
     target_request,
 )
 from rlens_tvm.views.notebook import Result
-from rlens_tvm.views.progress import ProgressBar
+from rlens_tvm.views.progress import RunView
+
+_MOST_JOBS = 8  # unless asked; each holds a copy of TVM
 
 
 def tune_each(
@@ -48,10 +56,10 @@ def tune_each(
         )
     must_run = for_bench or options.require_gpu or bool(options.tracker)
     with ExitStack() as stack:
-        builder = stack.enter_context(closing(Builder(options.timeout)))
+        turns = Turns()
+        jobs = options.jobs or min(_MOST_JOBS, len(turns.work_cores))
+        builder = stack.enter_context(closing(Builder(options.timeout, jobs)))
         comparison = stack.enter_context(closing(LibraryComparison()))
-        bar = ProgressBar(quiet=quiet)
-        stack.callback(bar.end)
         if not all(isinstance(entry.workload, Program) for entry in entries):
             builder.start()
         tracker, keys = stack.enter_context(open_farm(options))
@@ -61,7 +69,7 @@ def tune_each(
         missing: list[Result] = []
         for key in keys:
             try:
-                pool = open_pool(tracker, key, entries, options, builder)
+                pool = open_pool(tracker, key, entries, options, builder, turns)
             except FarmError as error:
                 missing += [_not_tuned(entry, key, options, str(error)) for entry in entries]
                 continue
@@ -83,24 +91,59 @@ def tune_each(
             logging.getLogger(__name__).warning("%s; going on with the other keys", problem)
         yield from missing
 
-        for pool, tasks in ready:
+        pools = [pool for pool, _ in ready]
+        turns.leave({core for pool in pools for core in pool.cores_here})
+        is_apart = all(pool.cores_here.isdisjoint(turns.work_cores) for pool in pools)
+        shown = pools if options.tracker else []
+        view = stack.enter_context(closing(RunView(shown, quiet=quiet, animated=is_apart)))
+
+        def compare(result: PlainResult) -> PlainResult:
+            with turns.timing_here():
+                return comparison.add_library(result)
+
+        def tune_key(pool: Pool, tasks: list[Task]) -> Iterator[Result]:
             prepare_folder(options.out)
-            store = stack.enter_context(closing(Store(options.store)))
-            compare = (
-                comparison.add_library if pool.device.is_this_machine and not for_bench else None
-            )
-            context = TuningContext(options, store, builder, pool, pool.device, policies, compare)
-            tasks, seconds = _with_budgets(tasks, options, quiet)
-            for number, task in enumerate(tasks, start=1):
-                result = _tune_one(_for_layer(context, task, seconds), task, bar)
-                yield result
-                if result.status == "interrupted":
-                    return
-                if result.status == "device_lost":
-                    for rest in tasks[number:]:
-                        yield _not_tuned(rest.entry, pool.key, options, result.error)
-                    break
-            pool.close()
+            own = POLICIES[backend.kind](
+                options.policy
+            )  # what one key teaches must not sway another
+            compares = compare if pool.device.is_this_machine and not for_bench else None
+            with closing(Store(options.store)) as store, closing(pool):
+                context = TuningContext(options, store, builder, pool, pool.device, own, compares)
+                yield from _tune_key(context, *_with_budgets(tasks, options, quiet), view)
+
+        def interrupt() -> None:
+            for pool in pools:
+                pool.interrupt()
+
+        streams = list(itertools.starmap(tune_key, ready))
+        # bench times each result as it comes, with nothing else running.
+        yield from itertools.chain(*streams) if for_bench else side_by_side(streams, interrupt)
+
+
+def _tune_key(
+    context: TuningContext, tasks: list[Task], seconds: dict[Entry, float], view: RunView
+) -> Iterator[Result]:
+    options, pool = context.options, context.pool
+
+    def pause() -> None:
+        pool.require_open()
+        time.sleep(0.2)
+
+    for number, task in enumerate(tasks, start=1):
+        settings = pool.key, task.target, task.fixed, context.policies.name, options.threads
+        title = str(task.workload)
+        with (
+            only_tuner(options.store, title, (settings, options.seed), pause),
+            pool.turns.working(),
+        ):
+            result = _tune_one(_for_layer(context, task, seconds), task, view)
+        yield result
+        if result.status == "interrupted":
+            return
+        if result.status == "device_lost":
+            for rest in tasks[number:]:
+                yield _not_tuned(rest.entry, pool.key, options, result.error)
+            return
 
 
 def _with_budgets(
@@ -127,21 +170,18 @@ def _for_layer(context: TuningContext, task: Task, seconds: dict[Entry, float]) 
     return replace(context, options=options, compare=None)
 
 
-def _tune_one(context: TuningContext, task: Task, bar: ProgressBar) -> Result:
+def _tune_one(context: TuningContext, task: Task, view: RunView) -> Result:
+    title = f"{context.pool.key}: " * (len(context.options.key) > 1) + str(task.workload)
     if isinstance(task.workload, Program):
-        bar.begin(str(task.workload))
-        with open_program(task, context.options, context.pool) as runner:
-            result = ProgramJob(context, task, runner).run(bar.update)
-        bar.end()
-        return Result._of(result)
+        with view.bar(title) as update, open_program(task, context.options, context.pool) as runner:
+            return Result._of(ProgramJob(context, task, runner).run(update))
     if not backend_of(task.target).processor(context.device):
         bench = CandidateBuilder(context.builder, task.workload, task.target)
         publisher = Publisher(bench, context.device, context.options, task.fixed)
         return Result._of(survey(publisher, context.policies, context.store))
-    bar.begin(str(task.workload))
-    job = Job(context, task.workload, task.target, task.fixed)
-    result = job.run(lambda search: bar.update(len(search.trials), search.progress))
-    bar.end()
+    with view.bar(title) as update:
+        job = Job(context, task.workload, task.target, task.fixed)
+        result = job.run(lambda search: update(len(search.trials), search.progress))
     return Result._of(result, job.search.trials)
 
 

@@ -17,6 +17,8 @@ from rlens_tvm.backends.targets import choose_target, parse_cpu_target, parse_ta
 from rlens_tvm.farm import loopback
 from rlens_tvm.farm.harness import Harness
 from rlens_tvm.farm.pool import Pool
+from rlens_tvm.farm.secret import read_secret
+from rlens_tvm.farm.turns import Turns
 from rlens_tvm.farm.wire import Address, parse_address
 from rlens_tvm.ir.decisions import Schedule
 from rlens_tvm.ir.target import Device, Target
@@ -74,16 +76,22 @@ def require_sense(entries: Sequence[Entry], options: Options) -> Backend:
 
 @contextmanager
 def open_farm(options: Options) -> Iterator[tuple[Address, list[str]]]:
-    """The tracker and the keys: the user's, or else our own on loopback."""
+    """The tracker and the keys: the user's, or else private ones on loopback."""
+    secret = read_secret(options.secret_file) if options.tracker or options.secret_file else None
     if options.tracker:
-        yield parse_address(options.tracker), list(dict.fromkeys(options.key))
+        yield parse_address(options.tracker, secret), list(dict.fromkeys(options.key))
         return
     with loopback.local_farm() as tracker:
         yield tracker, [loopback.KEY]
 
 
 def open_pool(
-    tracker: Address, key: str, entries: Sequence[Entry], options: Options, builder: Builder
+    tracker: Address,
+    key: str,
+    entries: Sequence[Entry],
+    options: Options,
+    builder: Builder,
+    turns: Turns | None = None,
 ) -> Pool:
     """If the key holds several kinds of device, it takes a kind that can run the targets."""
 
@@ -97,7 +105,9 @@ def open_pool(
 
     limits = {"longest": options.timeout + 1, "wait": options.wait}
     on_gpu = any(backend_of(request).on_gpu for request in requests)
-    return Pool(tracker, key, **limits, cores=options.threads, on_gpu=on_gpu, fits=fits)
+    return Pool(
+        tracker, key, **limits, cores=options.threads, on_gpu=on_gpu, fits=fits, turns=turns
+    )
 
 
 def prepare(

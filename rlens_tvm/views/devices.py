@@ -1,9 +1,14 @@
 """What the `devices` commands print."""
 
+import struct
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rich.table import Table
+
+from rlens_tvm.farm.pool import Pool
 from rlens_tvm.farm.tracker import Listing
+from rlens_tvm.ir import cpu
 from rlens_tvm.ir.gpu import COMPUTE_MODES
 from rlens_tvm.ir.result import SCHEMA
 from rlens_tvm.views.tables import console_for_results, plain_table
@@ -15,19 +20,60 @@ def listing_rows(listings: Mapping[str, Listing]) -> list[Row]:
     return [
         {
             **{"schema": SCHEMA, "key": key, "free": listing.free, "waiting": listing.waiting},
-            "servers": [{"address": str(a), "server": s} for a, s in listing.servers.items()],
+            "servers": [
+                {
+                    "address": str(address),
+                    "server": kind,
+                    "device": _device(listing.told.get(address)),
+                }
+                for address, kind in listing.servers.items()
+            ],
         }
         for key, listing in sorted(listings.items())
     ]
 
 
+def _device(told: Any) -> Row | None:
+    """What a server says of itself, which nothing has checked. A stock one says nothing."""
+    try:
+        names = {name: str(told[name]) or None for name in ("arch", "board", "gpu")}
+        counts = {name: int(told[name]) for name in ("cores", "memory_bytes")}
+        named = cpu.brand(told["arch"], told["cpu_words"])
+        return {"cpu": named, **names, **counts, "secret": bool(told["secret"])}
+    except (TypeError, LookupError, ValueError, struct.error):
+        return None
+
+
+def _described(server: Row) -> str:
+    if not (d := server["device"]):
+        return f"{server['address']} ({server['server']}; `devices doctor` says what it is)"
+    parts = (
+        d["board"],
+        f"{d['cores']} × {d['cpu']}",
+        d["arch"],
+        f"{d['memory_bytes'] / 2**30:.0f} GiB",
+    )
+    what = ", ".join(filter(None, (*parts, d["gpu"], "wants a secret" * d["secret"])))
+    return f"{server['address']} ({server['server']}): {what}"
+
+
+def activity_table(pools: Sequence[Pool]) -> Table:
+    rows = (
+        [pool.key, str(address), a.name, a.doing or "idle", f"{a.trials_per_second:.1f}", a.faults]
+        for pool in pools
+        for address, a in sorted(pool.activities.copy().items())
+    )
+    headings = ["key", "address", "device", "now", "trials a second", "faults"]
+    return plain_table(headings, ([_printable(str(cell)) for cell in row] for row in rows))
+
+
 def print_listings(rows: Sequence[Row]) -> None:
     def cells(row: Row) -> list[str]:
         counts = len(row["servers"]), row["free"], row["waiting"]
-        servers = sorted(f"{s['address']} ({s['server']})" for s in row["servers"])
+        servers = sorted(map(_described, row["servers"]))
         return [_printable(row["key"]), *map(str, counts), "\n".join(map(_printable, servers))]
 
-    table = plain_table(["key", "servers", "free", "waiting", "addresses"], map(cells, rows))
+    table = plain_table(["key", "servers", "free", "waiting", "devices"], map(cells, rows))
     console_for_results().print(table if rows else "the tracker has no devices")
 
 
@@ -85,6 +131,7 @@ def print_farm_figures(figures: Row) -> None:
     line = (
         "RPC overhead: {overhead_ms:.2f} ms of a {trial_ms:.0f} ms trial "
         "(the median of {trials}; at most {worst_overhead_ms:.2f} ms)\n"
+        "The tuner's own processor time: {host_ms:.2f} ms a trial\n"
     )
     rows = (
         [str(r["servers"]), f"{r['trials_per_second']:.1f}", f"{r['share_of_linear']:.0%}"]
@@ -92,3 +139,4 @@ def print_farm_figures(figures: Row) -> None:
     )
     print(line.format_map(figures))
     console_for_results().print(plain_table(["servers", "trials a second", "of linear"], rows))
+    print("\n{keys} keys took {ratio:.2f} times as long as one".format_map(figures["keys"]))

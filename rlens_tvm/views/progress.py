@@ -1,13 +1,22 @@
-"""The progress bar, on stderr."""
+"""Progress, on stderr."""
 
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn, track
+from rich.console import Console, Group
+from rich.live import Live
+from rich.padding import Padding
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, track
 from rich.table import Column
 
+from rlens_tvm.farm.pool import Pool
+from rlens_tvm.views.devices import activity_table
+
+_REDRAW_SECONDS = 0.2
 T = TypeVar("T")
 
 
@@ -22,43 +31,76 @@ def print_iteration(figures: Mapping[str, Any]) -> None:
     print(line.format_map(figures), f"({figures['seconds']:.0f} s)", file=sys.stderr)
 
 
-class ProgressBar:
-    """Redrawn only between trials: a thread that animated it would disturb the timing."""
+class RunView:
+    """A bar for each key's workload, above a row for each device of those pools.
 
-    def __init__(self, *, quiet: bool = False) -> None:
-        name = Column(no_wrap=True, overflow="ellipsis", ratio=1)
-        self._progress = Progress(
+    Unless it is `animated`, it is redrawn only between trials, so as not to disturb their timing.
+    """
+
+    def __init__(self, pools: Sequence[Pool], *, quiet: bool, animated: bool) -> None:
+        name, console = Column(no_wrap=True, overflow="ellipsis", ratio=1), Console(stderr=True)
+        self._bars = Progress(
             TextColumn("{task.description}", markup=False, table_column=name),
             BarColumn(bar_width=20),
             TextColumn("{task.fields[status]}"),
             TimeElapsedColumn(),
-            console=Console(stderr=True),
-            auto_refresh=False,
-            redirect_stdout=False,
+            console=console,
             expand=True,
-            disable=quiet,
         )
-        self._task: TaskID | None = None
+        self._pools, self._console, self._lock, self._drawn = pools, console, threading.Lock(), 0.0
+        self._prints = not (quiet or console.is_jupyter)
         self._cell: Any = None
-        if self._progress.console.is_jupyter and not quiet:
+        self._live = Live(
+            console=console,
+            get_renderable=self._picture,
+            auto_refresh=animated,
+            redirect_stdout=False,
+            transient=True,
+        )
+        if console.is_jupyter and not quiet:
             from IPython.display import display
 
             # rich's own way needs a widget extension, and leaves nothing in a saved notebook.
-            self._progress.disable, self._cell = True, display(self._progress, display_id=True)
+            self._cell = display(self._bars, display_id=True)
 
-    def begin(self, title: str) -> None:
-        self._progress.start()
-        self._task = self._progress.add_task(title, total=1, status="")
+    @contextmanager
+    def bar(self, title: str) -> Iterator[Callable[[int, float], None]]:
+        """What it gives takes the trials so far, and the progress from 0 to 1."""
+        with self._lock:
+            number = self._bars.add_task(title, total=1, status="")
+            if self._prints:
+                self._live.start(refresh=True)
 
-    def update(self, trials: int, progress: float) -> None:
-        assert self._task is not None
-        status = f"{trials} trials"  # and no gain, since none is confirmed yet
-        self._progress.update(self._task, completed=progress, status=status, refresh=True)
+        def update(trials: int, progress: float) -> None:
+            status = f"{trials} trials"  # and no gain, since none is confirmed yet
+            self._bars.update(number, completed=progress, status=status)
+            if time.monotonic() - self._drawn > _REDRAW_SECONDS or progress >= 1:
+                self._drawn = time.monotonic()
+                self._redraw()
+
+        try:
+            yield update
+        finally:
+            with self._lock:
+                finished = [task for task in self._bars.tasks if task.id == number]
+                self._bars.remove_task(number)
+                if not self._bars.tasks:
+                    self._live.stop()
+                if self._prints:
+                    self._console.print(self._bars.make_tasks_table(finished))
+
+    def close(self) -> None:
+        self._live.stop()
+        if self._prints and self._pools:
+            self._console.print(activity_table(self._pools))
+
+    def _picture(self) -> Group:
+        return Group(
+            self._bars.get_renderable(), *[activity_table(self._pools)] * bool(self._pools)
+        )
+
+    def _redraw(self) -> None:
         if self._cell:
-            self._cell.update(self._progress)
-
-    def end(self) -> None:
-        if self._task is not None:
-            self._progress.stop()
-            self._progress.remove_task(self._task)
-            self._task = None
+            self._cell.update(Padding(self._picture(), 0))
+        elif self._prints and self._console.is_terminal:
+            self._live.refresh()

@@ -34,11 +34,14 @@ typedef struct {
   double deadline;
   size_t received;
   greeting greeting;
+  const char *match_key, *options; /* within the greeting, once it is whole */
+  exchange exchange;
 } caller;
 
 enum { SIGNALS, LISTENER, TRACKER, SESSION, CALLERS, WATCHED = CALLERS + MAX_CALLERS };
 static struct pollfd watched[WATCHED];
 static caller callers[MAX_CALLERS];
+static double next_tick;
 static struct {
   pid_t child;
   double deadline;
@@ -98,9 +101,54 @@ static void begin_session(const settings *s, int socket, const char *options) {
   run_session(socket, session.folder);
 }
 
+static void let_in(const settings *s, int slot) {
+  caller *c = &callers[slot - CALLERS];
+  int socket = watched[slot].fd;
+  if (c->match_key && tracker_redeem(c->match_key)) {
+    watched[slot].fd = -1;
+    return begin_session(s, socket, c->options);
+  }
+  send(socket, &(int32_t){MISMATCH}, sizeof(int32_t), MSG_DONTWAIT);
+  hang_up(slot);
+}
+
+static void send_with_code(int socket, int32_t code, const unsigned char *bytes) {
+  unsigned char message[sizeof code + PROOF_BYTES];
+  memcpy(message, &code, sizeof code);
+  memcpy(message + sizeof code, bytes, PROOF_BYTES);
+  send(socket, message, sizeof message, MSG_DONTWAIT);
+}
+
+/* Reads what has come of a caller's nonce and proof. */
+static void hear_proof(const settings *s, int slot) {
+  caller *c = &callers[slot - CALLERS];
+  int socket = watched[slot].fd;
+  ssize_t count = recv(socket, (char *)&c->exchange + c->received, sizeof(exchange) - c->received,
+                       MSG_DONTWAIT);
+  if (count > 0 && (c->received += count) < sizeof(exchange))
+    return;
+  char place[MAX_PLACE];
+  unsigned char proof[PROOF_BYTES];
+  place_of(s, socket, place);
+  prove(proof, 'C', &c->exchange, place);
+  if (count > 0 && digests_match(proof, c->exchange.callers_proof)) {
+    prove(proof, 'L', &c->exchange, place);
+    limit_waits(socket, s->idle_seconds);
+    send_with_code(socket, ACCEPTED, proof);
+    return let_in(s, slot);
+  }
+  say("refused a client that %s", count > 0 ? "had a wrong proof of the secret" : "had no secret");
+  send(socket, &(int32_t){REFUSED}, sizeof(int32_t), MSG_DONTWAIT);
+  hang_up(slot);
+  tracker_redeem(c->match_key); /* so that a new one is on offer at once */
+  next_tick = 0;
+}
+
 /* Reads what has come of a caller's greeting: "client:MATCHKEY", and perhaps options. */
 static void hear(const settings *s, int slot) {
   caller *c = &callers[slot - CALLERS];
+  if (c->match_key)
+    return hear_proof(s, slot);
   greeting *g = &c->greeting;
   int socket = watched[slot].fd;
   size_t whole = GREETING_HEAD + (c->received < GREETING_HEAD ? 0 : g->size);
@@ -114,12 +162,13 @@ static void hear(const settings *s, int slot) {
   if (c->received < GREETING_HEAD + (size_t)g->size)
     return;
   char *options = g->text, *name = strsep(&options, " ");
-  if (strncmp(name, "client:", 7) == 0 && tracker_redeem(name + 7)) {
-    watched[slot].fd = -1;
-    return begin_session(s, socket, options);
-  }
-  send(socket, &(int32_t){MISMATCH}, sizeof(int32_t), MSG_DONTWAIT);
-  hang_up(slot);
+  c->match_key = strncmp(name, "client:", 7) == 0 && tracker_offered(name + 7) ? name + 7 : NULL;
+  c->options = options;
+  if (!c->match_key || !has_secret())
+    return let_in(s, slot);
+  draw_nonce(c->exchange.listeners_nonce);
+  c->received = PROOF_BYTES;
+  send_with_code(socket, CHALLENGE, c->exchange.listeners_nonce);
 }
 
 static void admit(void) {
@@ -165,7 +214,7 @@ int main(int count, char **words) {
   watched[LISTENER].fd = listen_on(&s);
   say("serving on %s:%d", s.own.host, s.own.port);
 
-  for (double next_tick = 0;;) {
+  for (;;) {
     if (now() >= next_tick) {
       tracker_keep_up(&s, !session.child);
       watched[TRACKER].fd = tracker_socket();

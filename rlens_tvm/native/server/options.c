@@ -14,7 +14,8 @@ static const char USAGE[] =
     "  --port P           the port (the first free one from 9090)\n"
     "  --advertise H[:P]  where clients reach this server, if not at that address\n"
     "  --cores LIST       the cores to keep to, such as 2,4-7 (all)\n"
-    "  --idle SECONDS     how long a silent client keeps the device (30)\n";
+    "  --idle SECONDS     how long a silent client keeps the device (30)\n"
+    "  --secret-file FILE serve only those who know what it holds (RLENS_SECRET_FILE)\n";
 
 static char *trim(char *text, const char *junk) {
   text += strspn(text, junk);
@@ -77,10 +78,13 @@ static void keep_to(char *list) {
 }
 
 settings read_options(int count, char **words) {
-  static const struct option flags[] = {
-      {"tracker", 1, NULL, 't'}, {"key", 1, NULL, 'k'},   {"host", 1, NULL, 'o'},
-      {"port", 1, NULL, 'p'},    {"cores", 1, NULL, 'c'}, {"advertise", 1, NULL, 'a'},
-      {"idle", 1, NULL, 'i'},    {"help", 0, NULL, 'h'},  {0}};
+  static const struct option flags[] = {{"tracker", 1, NULL, 't'},     {"key", 1, NULL, 'k'},
+                                        {"host", 1, NULL, 'o'},        {"port", 1, NULL, 'p'},
+                                        {"cores", 1, NULL, 'c'},       {"advertise", 1, NULL, 'a'},
+                                        {"idle", 1, NULL, 'i'},        {"help", 0, NULL, 'h'},
+                                        {"secret-file", 1, NULL, 's'}, {0}};
+  const char *secret_file = getenv("RLENS_SECRET_FILE");
+  secret_file = secret_file && *secret_file ? secret_file : NULL;
   settings s = {.own = {"127.0.0.1", -1}, .idle_seconds = 30};
   for (int flag; (flag = getopt_long(count, words, ":h", flags, NULL)) != -1;) {
     if (flag == 't')
@@ -97,6 +101,8 @@ settings read_options(int count, char **words) {
       keep_to(optarg);
     else if (flag == 'i')
       s.idle_seconds = number("--idle", optarg, 1, 1000000);
+    else if (flag == 's')
+      secret_file = optarg;
     else if (flag == 'h')
       exit(fputs(USAGE, stdout) < 0);
     else
@@ -106,5 +112,7 @@ settings read_options(int count, char **words) {
     fail(BAD_INPUT, "'%s' is no flag", words[optind]);
   if (!s.key || !s.tracker.port)
     fail(BAD_INPUT, "give --tracker HOST:PORT and --key KEY");
+  if (secret_file)
+    read_secret(secret_file);
   return s;
 }

@@ -116,9 +116,20 @@ int listen_on(settings *s) {
     s->advertised.port = s->own.port;
   if (!s->advertised.host[0] && strcmp(host, "0.0.0.0") != 0 && strcmp(host, "::") != 0)
     strcpy(s->advertised.host, host);
-  if (strncmp(host, "127.", 4) != 0 && strcmp(host, "::1") != 0)
+  if (!has_secret() && strncmp(host, "127.", 4) != 0 && strcmp(host, "::1") != 0)
     say("warning: RPC access is code execution: whoever reaches %s port %s can run anything as "
-        "this user",
+        "this user; give a --secret-file",
         host, port);
   return listener;
+}
+
+void place_of(const settings *s, int socket, char *place) {
+  struct sockaddr_storage own;
+  socklen_t size = sizeof own;
+  char host[NI_MAXHOST] = "";
+  if (!getsockname(socket, (struct sockaddr *)&own, &size))
+    getnameinfo((struct sockaddr *)&own, size, host, sizeof host, NULL, 0, NI_NUMERICHOST);
+  const char *seen = host + (strncmp(host, "::ffff:", 7) ? 0 : 7); /* IPv4, on a socket for both */
+  snprintf(place, MAX_PLACE, "%s:%d", *s->advertised.host ? s->advertised.host : seen,
+           s->advertised.port);
 }

@@ -20,6 +20,7 @@ static int tracker = -1;
 static char offer[MAX_KEY + 20]; /* the match key that is out; empty if none is */
 static double offer_seen;        /* when the tracker last still had it */
 static char reply[1 << 14];
+static const char *secret_trouble; /* with the last attempt to join */
 
 int tracker_socket(void) { return tracker; }
 
@@ -51,14 +52,40 @@ static const char *advertised_host(const settings *s) {
   return s->advertised.host[0] ? json : "null";
 }
 
-static bool join(const settings *s) {
+static int32_t greet(void) {
   int32_t magic = MAGIC;
+  return write(tracker, &magic, sizeof magic) > 0 && receive(&magic, sizeof magic) ? magic : 0;
+}
+
+static bool answer_challenge(void) {
+  exchange e;
+  int32_t verdict = 0;
+  unsigned char given[PROOF_BYTES], expected[PROOF_BYTES];
+  if (!has_secret())
+    return secret_trouble = "wants a secret; give its --secret-file", false;
+  if (!receive(e.listeners_nonce, PROOF_BYTES))
+    return false;
+  draw_nonce(e.callers_nonce);
+  prove(e.callers_proof, 'C', &e, "tracker");
+  prove(expected, 'L', &e, "tracker");
+  if (write(tracker, (char *)&e + PROOF_BYTES, 2 * PROOF_BYTES) < 0 ||
+      !receive(&verdict, sizeof verdict))
+    return false;
+  if (verdict == ACCEPTED && receive(given, sizeof given) && digests_match(given, expected))
+    return true;
+  return secret_trouble = "has another secret; give both the same --secret-file", false;
+}
+
+static bool join(const settings *s) {
   offer[0] = 0;
-  return (tracker = connect_to(&s->tracker, ANSWER_SECONDS)) >= 0 &&
-         write(tracker, &magic, sizeof magic) > 0 && receive(&magic, sizeof magic) &&
-         magic == MAGIC &&
-         ask("[%d, {\"key\": \"server:%s\", \"addr\": [%s, %d], \"server\": \"rlens\"}]",
-             UPDATE_INFO, s->key, advertised_host(s), s->advertised.port);
+  secret_trouble = NULL;
+  int32_t magic = (tracker = connect_to(&s->tracker, ANSWER_SECONDS)) >= 0 ? greet() : 0;
+  if (magic == CHALLENGE && answer_challenge())
+    magic = greet();
+  return magic == MAGIC &&
+         ask("[%d, {\"key\": \"server:%s\", \"addr\": [%s, %d], \"server\": \"rlens\", "
+             "\"device\": %s}]",
+             UPDATE_INFO, s->key, advertised_host(s), s->advertised.port, describe_device());
 }
 
 static bool stay_on_offer(const settings *s, bool free) {
@@ -78,24 +105,28 @@ static bool stay_on_offer(const settings *s, bool free) {
 }
 
 void tracker_keep_up(const settings *s, bool free) {
-  static enum { UNKNOWN, LISTED, AWAY } said;
+  static enum { UNKNOWN, LISTED, AWAY, SHUT_OUT } said;
   if ((tracker >= 0 || join(s)) && stay_on_offer(s, free)) {
     if (said != LISTED)
       say("listed as '%s' with the tracker at %s:%d", s->key, s->tracker.host, s->tracker.port);
     said = LISTED;
     return;
   }
-  if (said != AWAY)
+  if (secret_trouble && said != SHUT_OUT)
+    say("the tracker at %s:%d %s", s->tracker.host, s->tracker.port, secret_trouble);
+  if (!secret_trouble && said != AWAY)
     say("no tracker answers at %s:%d (%s); trying again every second", s->tracker.host,
         s->tracker.port, strerror(errno == EAGAIN ? ETIMEDOUT : errno));
-  said = AWAY;
+  said = secret_trouble ? SHUT_OUT : AWAY;
   if (tracker >= 0)
     close(tracker);
   tracker = -1;
 }
 
+bool tracker_offered(const char *match_key) { return offer[0] && strcmp(match_key, offer) == 0; }
+
 bool tracker_redeem(const char *match_key) {
-  bool matches = offer[0] && strcmp(match_key, offer) == 0;
+  bool matches = tracker_offered(match_key);
   if (matches)
     offer[0] = 0;
   return matches;

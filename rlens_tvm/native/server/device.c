@@ -1,0 +1,47 @@
+/* What the server tells its tracker of itself, for `devices list`. A run asks the harness instead.
+ */
+#define _GNU_SOURCE
+#include "../cpu.h"
+#include "server.h"
+
+#include <glob.h>
+#include <sched.h>
+#include <stdio.h>
+#include <sys/utsname.h>
+#include <unistd.h>
+
+/* From the first file that matches, in characters that need no quoting. */
+static void print_name(FILE *json, const char *field, const char *pattern, const char *before) {
+  char format[64], name[64] = "";
+  glob_t found = {0};
+  FILE *file = glob(pattern, 0, NULL, &found) ? NULL : fopen(found.gl_pathv[0], "r");
+  snprintf(format, sizeof format, "%s %%63[-A-Za-z0-9 .+()/]", before);
+  if (file) {
+    fscanf(file, format, name);
+    fclose(file);
+  }
+  globfree(&found);
+  fprintf(json, "\"%s\": \"%s\", ", field, name);
+}
+
+const char *describe_device(void) {
+  static char text[1024];
+  FILE *json = fmemopen(text, sizeof text - 1, "w");
+  struct utsname system;
+  cpu_set_t cores;
+  rlens_cpu_words words;
+  uname(&system);
+  sched_getaffinity(0, sizeof cores, &cores);
+  rlens_read_cpu(words);
+  fprintf(json, "{\"arch\": \"%s\", \"cores\": %d, \"memory_bytes\": %lld, \"secret\": %s, ",
+          system.machine, CPU_COUNT(&cores),
+          (long long)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE),
+          has_secret() ? "true" : "false");
+  print_name(json, "board", "/sys/firmware/devicetree/base/model", "");
+  print_name(json, "gpu", "/proc/driver/nvidia/gpus/*/information", "Model:");
+  for (size_t i = 0; i < sizeof words / sizeof *words; i++)
+    fprintf(json, "%s%u", i ? "," : "\"cpu_words\": [", words[i]);
+  fputs("]}", json);
+  fclose(json);
+  return text;
+}
