@@ -18,6 +18,7 @@ from rlens_tvm.farm import loopback
 from rlens_tvm.farm.bundle import missing_for_emulation
 from rlens_tvm.farm.pool import Pool
 from rlens_tvm.support.process import Worker
+from rlens_tvm.tuning import finals, loop
 
 # Test processes outnumber the cores, so an idle thread of theirs must not spin.
 os.environ |= {"OMP_WAIT_POLICY": "passive", "OPENBLAS_THREAD_TIMEOUT": "4"}
@@ -66,6 +67,15 @@ def _shared_helpers():
         yield
     for helper in shared.values():
         helper.worker.close()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _brief_timings():
+    """No test depends on how exact a time is, so runs in this process take few samples."""
+    with pytest.MonkeyPatch.context() as patch:
+        for module, name in ((finals, "RUN_OFF"), (finals, "RETIMING"), (loop, "SEARCH")):
+            patch.setattr(module, name, getattr(module, name)._replace(seconds=0.004))
+        yield
 
 
 def pytest_addoption(parser):

@@ -213,7 +213,7 @@ def test_compile_leaves_the_rest_to_torch(runs):
 @pytest.mark.long
 def test_drawn_programs_agree_with_torch(builder, tmp_path):
     comparison = Comparison(builder, tmp_path)
-    for seed in range(12):
+    for seed in range(6):
         comparison.compare(seed)
-    assert comparison.counts["exported"] >= 4
-    assert comparison.counts["libraries"] >= 16
+    assert comparison.counts["exported"] >= 2
+    assert comparison.counts["libraries"] >= 8

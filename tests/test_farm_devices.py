@@ -62,7 +62,7 @@ def test_all_devices_under_a_key_measure_at_once(farm, tmp_path):
 @needs_two_cores
 @pytest.mark.parametrize("spare_core", [True, False])
 def test_the_host_compiles_ahead_only_off_the_timed_cores(farm, tmp_path, monkeypatch, spare_core):
-    farm.serve("k", "--cores", CORES[0])
+    farm.serve("k", *["--cores", CORES[0]] * spare_core)
     timing, overlaps, real_time, real_emit = threading.Event(), [], Harness.time, Builder.emit
 
     def time(*arguments):
@@ -76,15 +76,11 @@ def test_the_host_compiles_ahead_only_off_the_timed_cores(farm, tmp_path, monkey
         overlaps.append(timing.wait(0.05))
         return real_emit(*arguments, **options)
 
-    def tune():
-        os.sched_setaffinity(0, CORES[1:] if spare_core else CORES)  # this thread and its children
-        spec, schedule = "matmul:M=48,N=96,K=64", "gemm:mr=16,nv=2"
-        options = farm.options("k", tmp_path) | {"policy": "random"}
-        return rlens_tvm.autotune(spec, schedule=schedule, trials=12, **options)
-
+    spec, schedule = "matmul:M=48,N=96,K=64", "gemm:mr=16,nv=2"
+    options = farm.options("k", tmp_path) | {"policy": "random"}
     monkeypatch.setattr(Harness, "time", time)
     monkeypatch.setattr(Builder, "emit", emit)
-    assert in_background(tune).result().trials == 12
+    assert rlens_tvm.autotune(spec, schedule=schedule, trials=12, **options).trials == 12
     assert any(overlaps) == spare_core
 
 
@@ -144,7 +140,7 @@ def test_tvms_own_tracker_and_client_work_with_our_server(farm, tmp_path):
     server.wait_for("listed as")
     options = farm.options("k", tmp_path) | {"tracker": str(address)}
     assert rlens_tvm.autotune(SPEC, trials=2, **options).status == "ok"
-    remote = tvm.rpc.connect_tracker(*address).request("k", session_timeout=30)
+    remote = tvm.rpc.connect_tracker(address.host, address.port).request("k", session_timeout=30)
     remote.upload(bytearray(b"text"), "a")
     assert remote.download("a") == b"text"
     assert tvm.runtime.tensor(np.arange(5.0), remote.cpu()).numpy().tolist() == [0, 1, 2, 3, 4]

@@ -286,7 +286,8 @@ Harness(pool, parse_workload(SPEC), 1, 300).check(kernel({body!r}), None)"""
 def test_connections_that_send_nothing_or_nonsense_hold_nobody_up(farm):
     server = farm.serve("k")
     with ExitStack() as stack:
-        callers = [stack.enter_context(socket.create_connection(server.address)) for _ in range(40)]
+        place = server.address.host, server.address.port
+        callers = [stack.enter_context(socket.create_connection(place)) for _ in range(40)]
         callers[-2].send(b"\x71\xf2\x0f\x00\xff\xff\xff\x7f")
         callers[-3].send(b"GET / HTTP/1.1\r\n\r\n")
         assert isinstance(farm.harness("k", wait=20).check(kernel(), None), str)

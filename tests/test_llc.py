@@ -241,7 +241,8 @@ def test_a_crash_or_a_hang_fails_one_request(tiles, fault, error, cause):
     slow = f"define void @f(ptr %p) {{\n{body}ret void\n}}"
     with closing(Llc(timeout=3)) as llc:
         assert llc.llvm_version.startswith("23.")
-        server, victims = psutil.Process(llc._worker._process.pid), []
+        with llc._workers.one() as worker:
+            server, victims = psutil.Process(worker._process.pid), []
 
         def strike():
             wait_until(lambda: victims.extend(server.children()) or victims)

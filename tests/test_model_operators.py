@@ -137,7 +137,7 @@ def test_all_that_is_in_the_way_is_named_at_once_with_a_way_round(tmp_path):
 @pytest.mark.long
 def test_a_sample_of_onnxs_own_cases():
     """tests/conformance.py runs them all."""
-    cases = dict(list(conformance.cases("").items())[::15])
+    cases = dict(list(conformance.cases("").items())[::21])
     outcomes = {name: conformance.judge((conformance.ours, case)) for name, case in cases.items()}
     counted = {name: outcome for name, outcome in outcomes.items() if outcome[0]}
     assert not {k: v for k, v in counted.items() if v[0] not in ("right", "refused")}

@@ -220,7 +220,9 @@ def test_ranges_as_users_type_them(tmp_path):
 def test_sizes_that_the_model_needs_to_be_equal_are_named(tmp_path):
     path = onnx_file(tmp_path / "m.onnx", [node("Add", "x,y", "z")], {"x": ["m"], "y": ["n"]})
     with pytest.raises(rlens_tvm.InputError, match=r"\[m\] and \[n\].*define one size by others"):
-        read_model(path, Options.checked(dim=["m=1..4", "n=1..4"]))
+        read_model(path, Options.checked(dim=["m=2..4", "n=6..9"]))
+    x, y = read_model(path, Options.checked(dim=["m=1..4", "n=1..4"])).inputs.values()
+    assert x.shape == y.shape
 
 
 def test_a_path_that_torch_traced_for_some_sizes_is_refused_for_the_others():

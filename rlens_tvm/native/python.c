@@ -7,6 +7,7 @@
 #include "runtime.h"
 
 #include <pthread.h>
+#include <stdlib.h>
 
 #define MAX_TENSORS 8
 #define MAX_RANK 8

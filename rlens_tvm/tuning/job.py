@@ -65,7 +65,7 @@ class Job:
         ranking.reseed(seed)
         policy = None if policies.name == "stock" else partial(policies.make, seed=seed)
         openers = [old_best] if old_best else []
-        openers += ranking.closest(nearby_winners(context.store, key, workload))
+        openers += ranking.closest(nearby_winners(context.store, key, workload, options.key))
         self.search = Search(self._runner, ranking, policy, limits, trials, fixed, openers)
 
     def run(self, on_trial: Callable[[Search], None]) -> Result:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import fields
 
 from rlens_tvm.ir.decisions import Schedule
@@ -18,8 +18,13 @@ _OTHER_CPU = 2.0
 _EPILOGUE = "bias", "residual", "act", "out", "zero_a", "zero_out", "cold"  # they change little
 
 
-def nearby_winners(store: Store, key: RunKey, workload: Workload) -> Iterator[Schedule]:
-    """Those of other workloads or CPUs with the same vectors and threads, the nearest first."""
+def nearby_winners(
+    store: Store, key: RunKey, workload: Workload, running: Collection[str] = ()
+) -> Iterator[Schedule]:
+    """Those of other workloads or CPUs with the same vectors and threads, the nearest first.
+
+    The other keys that are `running` are left out, as chance decides what they have finished.
+    """
     if not isinstance(workload, Operator):
         return
     distances = {
@@ -27,6 +32,7 @@ def nearby_winners(store: Store, key: RunKey, workload: Workload) -> Iterator[Sc
         + _OTHER_CPU * ((other.target, other.cpu) != (key.target, key.cpu))
         for run, other in store.keys(None, key.threads).items()
         if _vectors(other) == _vectors(key)
+        and (other.device_key == key.device_key or other.device_key not in running)
         and other.workload.startswith(f"{workload.kind}:")
         and not json.loads(other.options).get("schedule")
     }

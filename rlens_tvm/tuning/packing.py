@@ -30,7 +30,6 @@ from rlens_tvm.views.progress import counted
 
 FORMAT = 1
 SEARCH_SECONDS = 330  # of a runner, for all its workloads. Their finals and races follow
-_EFFORTS = {"search": SEARCH, "run_off": finals.RUN_OFF, "sitting": finals.RETIMING}
 
 
 def write_pack(entries: Sequence[Entry], options: Options, path: Path) -> None:
@@ -95,7 +94,8 @@ def _job(bench: CandidateBuilder, kept: dict[Candidate, Built], options: Options
         after = KERNELS_AT + 2 * len(kernel_spec(any_kernel, True))
         return [content[:KERNELS_AT].hex(), content[after:].hex()]
 
-    requests = {name: around_the_kernels(Mode.TIME, effort) for name, effort in _EFFORTS.items()}
+    efforts = {"search": SEARCH, "run_off": finals.RUN_OFF, "sitting": finals.RETIMING}
+    requests = {name: around_the_kernels(Mode.TIME, effort) for name, effort in efforts.items()}
     requests["check"] = around_the_kernels(Mode.CHECK, Effort(0, 0), expected.positions)
     records = [
         {

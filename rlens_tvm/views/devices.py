@@ -64,7 +64,10 @@ def activity_table(pools: Sequence[Pool]) -> Table:
         for address, a in sorted(pool.activities.copy().items())
     )
     headings = ["key", "address", "device", "now", "trials a second", "faults"]
-    return plain_table(headings, ([_printable(str(cell)) for cell in row] for row in rows))
+    table = plain_table(headings, ([_printable(str(cell)) for cell in row] for row in rows))
+    table.expand, now = True, table.columns[3]
+    now.justify, now.no_wrap, now.overflow, now.ratio = "left", True, "ellipsis", 1
+    return table
 
 
 def print_listings(rows: Sequence[Row]) -> None:
@@ -74,6 +77,7 @@ def print_listings(rows: Sequence[Row]) -> None:
         return [_printable(row["key"]), *map(str, counts), "\n".join(map(_printable, servers))]
 
     table = plain_table(["key", "servers", "free", "waiting", "devices"], map(cells, rows))
+    table.columns[-1].justify = "left"
     console_for_results().print(table if rows else "the tracker has no devices")
 
 

@@ -6,9 +6,10 @@ registers. Threads share a sum, and add up their parts in shared memory at the e
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Self
 
 from rlens_tvm.backends.blocking import ceil_div
@@ -164,4 +165,11 @@ class Skinny(Summing):
                         total, grid.read(total) + grid.read(shared + (other * self._pitch + own))
                     )
                 m, n = (top + i, left + j)[:: 1 if small is p.a else -1]
-                self.output(grid, part, p.out.locate(grid, item, m, n)[0], total, 1, n.__add__)
+                self.output(
+                    grid,
+                    part,
+                    p.out.locate(grid, item, m, n)[0],
+                    total,
+                    1,
+                    partial(operator.add, n),
+                )

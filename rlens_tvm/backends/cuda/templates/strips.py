@@ -136,4 +136,4 @@ class Strips(Summing):
             for i in range(self.th):
                 with grid.when(within(top + i, w.OH, self.th)):
                     to = offset(channel, top + i, at["x"], w.K, w.OH, w.OW)
-                    self.output(grid, 0, to, sums + i * width, width, channel.__add__)
+                    self.output(grid, 0, to, sums + i * width, width, lambda c: channel + c)

@@ -59,6 +59,16 @@ class Tiled(Blocked):
         return panel(self.tm * self.ty, self.product.a), panel(self.tn * self.tx, self.product.b)
 
     @property
+    def has_compact_warps(self) -> bool:
+        return not (self.ty % _WARP_DOWN or self.tx % _WARP_ACROSS)
+
+    @property
+    def may_be_default(self) -> bool:
+        """NVRTC may split a vector load, and a long warp's pieces would then share banks."""
+        along_warp = self.tm if self.tx < self.ty else self.tn
+        return super().may_be_default and (self.has_compact_warps or along_warp == 1)
+
+    @property
     def threads(self) -> int:
         return self.ty * self.tx
 
@@ -104,7 +114,7 @@ class Tiled(Blocked):
             self.store(grid, place, row, column, sums + (i * self.tn + group * wide), wide)
 
     def _position(self, grid: Grid) -> tuple[Index, Index]:
-        if self.ty % _WARP_DOWN or self.tx % _WARP_ACROSS:
+        if not self.has_compact_warps:
             return grid.divide(grid.thread, self.tx)
         warp, lane = grid.divide(grid.thread, WARP)
         (down, across), (y, x) = (
