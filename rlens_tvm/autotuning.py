@@ -41,7 +41,8 @@ def autotune(
     results = Results()
     try:
         with interruptible():
-            results.extend(tune_each(read_for_tuning(sources, options), options, quiet=quiet))
+            entries = read_for_tuning(sources, options)
+            results.extend(tune_each(entries, options, quiet=quiet, keep_trials=True))
     except KeyboardInterrupt:  # between workloads, or before the first
         if not results:
             raise

@@ -1,5 +1,6 @@
 """The tuning loop on the real compiler and device, with faults planted in between."""
 
+import gc
 import json
 from contextlib import closing
 from dataclasses import replace
@@ -13,7 +14,7 @@ from rlens_tvm.backends import catalog
 from rlens_tvm.backends.builder import Builder
 from rlens_tvm.backends.catalog import parse_schedule
 from rlens_tvm.farm.harness import Harness
-from rlens_tvm.ir.timing import Clock, Round, Timing
+from rlens_tvm.ir.timing import Clock, Round, Timing, Trial
 from rlens_tvm.ops.operators import parse_workload
 from rlens_tvm.policy.baselines import RandomSearch
 from rlens_tvm.policy.policies import Policies
@@ -22,7 +23,9 @@ from rlens_tvm.tuning.job import Job, TuningContext
 from rlens_tvm.tuning.options import Options
 from rlens_tvm.tuning.records import best_known
 from rlens_tvm.tuning.runner import Candidate, Runner
+from rlens_tvm.tuning.running import tune_each
 from rlens_tvm.tuning.store import Store
+from rlens_tvm.tuning.suite import read_entries
 from rlens_tvm.views.tables import print_results
 
 SPEC = "matmul:M=48,N=96,K=64"
@@ -270,3 +273,15 @@ def test_each_result_keeps_its_own_kernel_until_its_run_goes_on(tune):
         manifest = json.loads(Path(result.artifact, "manifest.json").read_text())
         assert manifest["result"]["schedule"] == result.schedule
     assert tune(spec, trials=2).artifact == results[1].artifact
+
+
+@pytest.mark.long
+def test_a_commands_results_do_not_keep_their_trials_in_memory(tmp_path):
+    def trials_alive():
+        gc.collect()
+        return sum(type(value) is Trial for value in gc.get_objects())
+
+    before, options = trials_alive(), Options(out=tmp_path, trials=2, policy="stock")
+    (result,) = tune_each(read_entries([SPEC]), options, quiet=True)
+    assert result.trials == 2
+    assert trials_alive() <= before

@@ -45,9 +45,17 @@ _MOST_JOBS = 8  # unless asked; each holds a copy of TVM
 
 
 def tune_each(
-    entries: Sequence[Entry], options: Options, *, quiet: bool = False, for_bench: bool = False
+    entries: Sequence[Entry],
+    options: Options,
+    *,
+    quiet: bool = False,
+    for_bench: bool = False,
+    keep_trials: bool = False,
 ) -> Generator[Result, None, None]:
-    """Yields a result for each key and workload, unless it is interrupted."""
+    """Yields a result for each key and workload, unless it is interrupted.
+
+    With `keep_trials` each holds its trials, to draw them, and so memory grows with the run.
+    """
     backend = require_sense(entries, options)
     policies = POLICIES[backend.kind](options.policy)
     if policies.name in ("basic", "pbqp") and any(isinstance(e.workload, Program) for e in entries):
@@ -103,13 +111,13 @@ def tune_each(
 
         def tune_key(pool: Pool, tasks: list[Task]) -> Iterator[Result]:
             prepare_folder(options.out)
-            own = POLICIES[backend.kind](
-                options.policy
-            )  # what one key teaches must not sway another
+            # What one key teaches must not sway another.
+            own = POLICIES[backend.kind](options.policy)
             compares = compare if pool.device.is_this_machine and not for_bench else None
             with closing(Store(options.store)) as store, closing(pool):
                 context = TuningContext(options, store, builder, pool, pool.device, own, compares)
-                yield from _tune_key(context, *_with_budgets(tasks, options, quiet), view)
+                for result in _tune_key(context, *_with_budgets(tasks, options, quiet), view):
+                    yield result if keep_trials else replace(result, _history=())
 
         def interrupt() -> None:
             for pool in pools:
