@@ -82,6 +82,7 @@ TORCH = {
     "encoder": (nn.TransformerEncoderLayer(40, 4, 48, activation="gelu", batch_first=True), [ROWS]),
     "masked": (Lambda(lambda x: f.scaled_dot_product_attention(x, x * 2, x + 1, MASK)), [ROWS]),
     "pools": (Lambda(pools), [IMAGE]),
+    "pools of many channels": (Lambda(pools), [(2, 70, 9, 11)]),
     "functions": (Lambda(functions), [ROWS]),
     "moves": (Lambda(moves), [IMAGE]),
     "reductions": (Lambda(reductions), [IMAGE]),
@@ -117,6 +118,13 @@ def test_a_torch_model_matches_torch(shop, name):
     torch.testing.assert_close(
         got, list(want) if isinstance(want, tuple) else [want], atol=2e-5, rtol=1e-4
     )
+
+
+def test_a_nan_wins_its_pooling_windows(shop):
+    model, x = nn.MaxPool2d(3, 1, 1).eval(), torch.randn(1, 35, 6, 7)
+    x[0, [1, 34], 2, 3] = torch.nan
+    (got,) = loaded(shop, read(model, x), threads=1)([x])
+    torch.testing.assert_close(got, model(x), atol=0, rtol=0, equal_nan=True)
 
 
 def test_layers_are_fused_and_keep_one_layout():

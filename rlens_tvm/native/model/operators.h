@@ -135,22 +135,37 @@ typedef struct {
   long size, outputs, taps, stride, dilation, before, after;
 } axis;
 
+/* Up to LANES channels of one output. They stay in registers: a maximum that is kept in memory
+ * becomes a masked store, which is slow. */
+INLINE void pool_window(const float *restrict image, float *restrict pixel, long width,
+                        long channels, long row, long column, axis down, axis across, int kind,
+                        int counts_padding) {
+  float parts[LANES], count = 0;
+  EACH(c, width) parts[c] = neutral(kind);
+#pragma clang loop unroll(disable)
+  EACH(r, down.taps) EACH(s, across.taps) {
+    long y = row * down.stride + r * down.dilation - down.before;
+    long x = column * across.stride + s * across.dilation - across.before;
+    int inside = y >= 0 && y < down.size && x >= 0 && x < across.size;
+    count += counts_padding ? y < down.size + down.after && x < across.size + across.after : inside;
+    if (!inside)
+      continue;
+    const float *tap = image + (y * across.size + x) * channels;
+    EACH(c, width) parts[c] = combine(parts[c], tap[c], kind);
+  }
+  EACH(c, width) pixel[c] = kind == AVG ? parts[c] / count : parts[c];
+}
+
 INLINE void pool(const float *restrict in, float *restrict out, long images, long channels,
                  axis down, axis across, int kind, int counts_padding, THREADS) {
+#define POOL(first, width)                                                                         \
+  pool_window(image + first, pixel + first, width, channels, row % down.outputs, column, down,     \
+              across, kind, counts_padding)
   SHARE(row, images * down.outputs) EACH(column, across.outputs) {
     const float *image = in + row / down.outputs * down.size * across.size * channels;
-    float *pixel = out + (row * across.outputs + column) * channels, count = 0;
-    EACH(c, channels) pixel[c] = neutral(kind);
-    EACH(r, down.taps) EACH(s, across.taps) {
-      long y = row % down.outputs * down.stride + r * down.dilation - down.before;
-      long x = column * across.stride + s * across.dilation - across.before;
-      int inside = y >= 0 && y < down.size && x >= 0 && x < across.size;
-      count +=
-          counts_padding ? y < down.size + down.after && x < across.size + across.after : inside;
-      if (inside)
-        EACH(c, channels)
-      pixel[c] = combine(pixel[c], image[(y * across.size + x) * channels + c], kind);
-    }
-    EACH(c, kind == AVG ? channels : 0) pixel[c] /= count;
+    float *pixel = out + (row * across.outputs + column) * channels;
+    EACH(block, channels / LANES) POOL(block * LANES, LANES);
+    if (channels % LANES)
+      POOL(channels / LANES * LANES, channels % LANES);
   }
 }
