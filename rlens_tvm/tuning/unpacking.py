@@ -163,8 +163,9 @@ def _publish(record: _Record, publisher: Publisher) -> Result:
     notes, timed = list(record.notes), record.trials[verdict.winner].code_hash
     if not isinstance(built, Failure) and built.code_hash != timed:
         notes.append(
-            "another release made the pack, and the figures are of its code; the artifact is this "
-            "release's build of the same schedule, and has been neither run nor timed"
+            "another release made the pack, or NVRTC varied, and the figures are of the pack's "
+            "code; the artifact is a new build of the same schedule, and has been neither run "
+            "nor timed"
         )
     found = {"trials": count, "library": record.libraries.get(verdict.winner), "notes": notes}
     return publisher.ship(verdict.winner, built, publisher.decided(verdict, **found))

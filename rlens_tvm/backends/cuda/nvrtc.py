@@ -6,6 +6,7 @@ import importlib.metadata
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 from rlens_tvm.backends.linking import EXECUTABLE, sections
@@ -50,6 +51,8 @@ def nvrtc_version() -> str:
         raise InputError("--target cuda needs NVRTC: pip install 'rlens_tvm[cuda]'") from None
 
 
+# NVRTC may make different code of one source, so a run keeps to what it made first.
+@lru_cache(maxsize=128)
 def compile_cuda(tools: Tools, source: str, target: Target) -> Compiled:
     """Raises WorkerError for source that does not compile, or not in time."""
     # A compile that NVRTC answers from its cache has no report from ptxas.
