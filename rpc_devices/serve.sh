@@ -1,5 +1,6 @@
 #!/bin/sh
-# Starts the bundle's server: ./serve --tracker HOST:PORT --key KEY. --help lists the other flags.
+# Starts the bundle's server: ./serve --tracker HOST:PORT --key KEY --secret-file FILE
+# --help lists the other flags.
 # A system that cannot run the server would only say "not found", so the reasons are checked here.
 refuse() {
     echo "error: $1" >&2

@@ -50,6 +50,15 @@ class SharedHelper:
 
 
 @pytest.fixture(scope="session", autouse=True)
+def _own_config_folder(tmp_path_factory):
+    """The user's secret is neither made nor read."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        patch.delenv("RLENS_SECRET_FILE", raising=False)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
 def _shared_helpers():
     """TVM and torch take seconds to load, so runs in this process share the helpers that hold them.
 
@@ -120,6 +129,19 @@ def farm(_shared_farm):
     """A tracker with no servers yet."""
     yield _shared_farm
     _shared_farm.reset()
+
+
+@pytest.fixture(scope="session")
+def _shared_open_farm(tmp_path_factory):
+    with closing(Farm(tmp_path_factory.mktemp("open"), "--no-secret")) as farm:
+        yield farm
+
+
+@pytest.fixture
+def open_farm(_shared_open_farm):
+    """Its tracker takes any server and any client, as TVM's own does."""
+    yield _shared_open_farm
+    _shared_open_farm.reset()
 
 
 @pytest.fixture(scope="session")

@@ -73,9 +73,9 @@ class Process:
 
 
 class Farm:
-    def __init__(self, folder):
+    def __init__(self, folder, *flags):
         self.folder, self.servers, self._pools = folder, [], []
-        self.tracker = Process([*DEVICES, "tracker", "--port", 0], folder / "tracker.log")
+        self.tracker = Process([*DEVICES, "tracker", *flags, "--port", 0], folder / "tracker.log")
         self.address = self.tracker.address
         self.tracker.command[-1] = self.address.port  # for a restart
         self.flags = ["--tracker", str(self.address)]

@@ -12,7 +12,6 @@ import argparse
 import json
 import os
 import random
-import secrets
 import signal
 import statistics
 import subprocess
@@ -90,9 +89,7 @@ def count_trials(store):
 
 
 def soak(folder, trials, servers):
-    (secret := folder / "secret").write_text(secrets.token_hex())
-    secret.chmod(0o600)
-    os.environ["RLENS_SECRET_FILE"] = str(secret)
+    os.environ["XDG_CONFIG_HOME"] = str(folder.absolute())  # for the farm's secret
     shell(f"ip link set lo up; ip link add farm type bridge; ip addr add {TRACKER}/24 dev farm")
     shell("ip link set farm up")
     count, store, draw = -(-trials // EACH // len(KEYS)), folder / "trials.db", random.Random(0)

@@ -134,13 +134,15 @@ def test_tvms_own_tracker_and_client_work_with_our_server(farm, tmp_path):
     with dead_port() as address:
         pass
     ports = "--port", address.port, "--port-end", address.port + 1
-    server = farm.start([*DEVICES, "serve", "--tracker", address, "--key", "k", "--port", 0])
+    serve = [*DEVICES, "serve", "--tracker", address, "--port", 0]
+    server = farm.start([*serve, "--key", "k"])
     server.wait_for("no tracker answers")
     farm.start([sys.executable, "-c", STOCK.format("tracker"), "--host", HOST, *ports])
     server.wait_for("listed as")
     options = farm.options("k", tmp_path) | {"tracker": str(address)}
     assert rlens_tvm.autotune(SPEC, trials=2, **options).status == "ok"
-    remote = tvm.rpc.connect_tracker(address.host, address.port).request("k", session_timeout=30)
+    farm.start([*serve, "--key", "open", "--no-secret"]).wait_for("listed as")
+    remote = tvm.rpc.connect_tracker(address.host, address.port).request("open", session_timeout=30)
     remote.upload(bytearray(b"text"), "a")
     assert remote.download("a") == b"text"
     assert tvm.runtime.tensor(np.arange(5.0), remote.cpu()).numpy().tolist() == [0, 1, 2, 3, 4]
@@ -160,14 +162,17 @@ def test_loopback_is_the_default_and_a_server_stops_cleanly(farm):
     assert set(farm.folder.glob("rlens-*")) == before
 
 
-def test_a_wider_address_prints_a_warning(farm):
+def test_a_wider_address_is_closed_unless_it_is_opened(farm):
     """In a network namespace of its own, where no address is within anybody's reach."""
     alone = ["unshare", "--map-root-user", "--net"]
     if subprocess.run([*alone, "true"], capture_output=True).returncode:
         pytest.skip("network namespaces are not allowed here")
     for command in (["tracker"], ["serve", *farm.flags, "--key", "k"]):
-        process = farm.start([*alone, *DEVICES, *command, "--host", "0.0.0.0"])
-        assert process.wait_for("warning: RPC access is code execution")
+        # Each warns exactly when it has no secret.
+        for flags in ([], ["--no-secret"]):
+            process = farm.start([*alone, *DEVICES, *command, "--host", "0.0.0.0", *flags])
+            process.wait_for("ing on 0.0.0.0")
+            assert ("RPC access is code execution" in process.log.read_text()) == bool(flags)
 
 
 def test_a_tracker_takes_its_port_or_none(tmp_path):

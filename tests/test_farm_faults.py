@@ -63,7 +63,8 @@ def test_an_environment_left_open_frees_the_device_and_takes_it_back(farm):
 
 @pytest.mark.parametrize("stock", [False, True])
 @pytest.mark.long
-def test_the_device_serves_on_after_a_segfault_and_an_endless_kernel(farm, tmp_path, stock):
+def test_the_device_serves_on_after_a_segfault_and_an_endless_kernel(open_farm, tmp_path, stock):
+    farm = open_farm
     (farm.serve_stock if stock else farm.serve)("k")
     harness = farm.harness("k")
     assert "Segmentation fault" in harness.check(kernel("*(volatile int *)8 = 0"), None).reason
@@ -269,7 +270,8 @@ def test_a_client_that_falls_silent_loses_the_device_after_the_idle_time(farm):
 
 @pytest.mark.parametrize("stock", [False, True])
 @pytest.mark.long
-def test_a_client_that_is_killed_mid_kernel_frees_the_device_at_once(farm, tmp_path, stock):
+def test_a_client_that_is_killed_mid_kernel_frees_the_device_at_once(open_farm, tmp_path, stock):
+    farm = open_farm
     (farm.serve_stock if stock else farm.serve)("k")
     body = once(tmp_path / "running", "usleep(200000000)")
     script = f"""from farms import *

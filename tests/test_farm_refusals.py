@@ -15,6 +15,7 @@ from rlens_tvm import FarmError, InputError
 from rlens_tvm.farm import programs, session
 from rlens_tvm.farm.lease import Lease
 from rlens_tvm.farm.pool import Pool
+from rlens_tvm.farm.secret import own_secret_file
 from rlens_tvm.farm.tracker import Tracker
 
 
@@ -90,7 +91,8 @@ def test_code_that_the_device_cannot_run_is_refused_before_upload(
     qemu, farm, tmp_path, uploads, target, cause
 ):
     program = "qemu-x86_64", "-cpu", "Haswell", programs.server_program("x86_64")
-    farm.serve("old", program=program, environment=programs.server_environment())
+    flags = "--secret-file", own_secret_file()
+    farm.serve("old", *flags, program=program, environment=programs.server_environment())
     with pytest.raises(InputError, match=cause):
         rlens_tvm.autotune(SPEC, target=target, **farm.options("old", tmp_path))
     assert [name.partition("-")[0] for name in uploads] == ["harness"]
@@ -107,7 +109,7 @@ def sized(content):
         (struct.pack("<3i", 5, 1, 8) + sized(b"server protocol=0.7.0"), "protocol=0.7.0"),
     ],
 )
-def test_an_older_runtime_is_refused_naming_both(farm, uploads, reply, theirs):
+def test_an_older_runtime_is_refused_naming_both(open_farm, uploads, reply, theirs):
     """The mock answers the first request as such a server does; no wheel of one is to be had."""
 
     def old_server(connection):
@@ -117,9 +119,9 @@ def test_an_older_runtime_is_refused_naming_both(farm, uploads, reply, theirs):
         connection.send(sized(reply))
 
     with listening(old_server) as address:
-        farm.serve("old", "--advertise", address)
+        open_farm.serve("old", "--advertise", address)
         with pytest.raises(FarmError, match=f"{theirs}.*needs TVM 0.25 or later"):
-            farm.pool("old")
+            open_farm.pool("old")
     assert uploads == []
 
 
@@ -144,6 +146,7 @@ def test_a_32_bit_userland_is_refused_with_the_remedy(farm, monkeypatch):
         (["--cores", "1-0"], "--cores"),
         (["--idle", "1\n2"], "--idle"),
         (["--port", "{taken}"], "in use"),
+        (["--secret-file", "x"], "not both"),
         (["--frobnicate"], "--frobnicate"),
         (["--host"], "needs a value"),
     ],
@@ -151,7 +154,8 @@ def test_a_32_bit_userland_is_refused_with_the_remedy(farm, monkeypatch):
 def test_the_server_refuses_bad_flags_in_one_line(flags, cause):
     with socket.create_server((HOST, 0)) as taken, dead_port() as tracker:
         flags = [flag.format(taken=taken.getsockname()[1]) for flag in flags]
-        command = [programs.server_program(), "--tracker", str(tracker), "--key", "k", *flags]
+        command = [programs.server_program(), "--tracker", str(tracker), "--key", "k"]
+        command += ["--no-secret", *flags]
         done = subprocess.run(
             command, env=programs.server_environment(), capture_output=True, text=True, timeout=30
         )

@@ -10,6 +10,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from rlens_tvm.cli.running import FARM_FAILURE, Commands, Json, print_json, show_results, with_flags
+from rlens_tvm.support.errors import InputError
 from rlens_tvm.tuning.options import DoctorOptions, Options
 
 _Tracker = Annotated[str, Option(metavar="HOST:PORT", help="The tracker.")]
@@ -23,7 +24,10 @@ _Cores = Annotated[str | None, Option(metavar="LIST", help="The cores to keep to
 _Idle = Annotated[int, Option(metavar="SECONDS", help="How long a silent client keeps it.")]
 _SecretFile = Annotated[
     Path | None,
-    Option(metavar="FILE", help="Holds the farm's secret; RLENS_SECRET_FILE by default."),
+    Option(metavar="FILE", help="Holds the farm's secret; RLENS_SECRET_FILE, or else your own."),
+]
+_NoSecret = Annotated[
+    bool, Option("--no-secret", help="Let in anyone who reaches it, such as TVM's own client.")
 ]
 
 
@@ -31,19 +35,22 @@ def _tracker(
     port: Annotated[int, Option(metavar="P", min=0, max=65535, help="0 takes any.")] = 9190,
     host: _Host = "127.0.0.1",
     secret_file: _SecretFile = None,
+    no_secret: _NoSecret = False,
 ) -> int:
     """Run TVM's RPC tracker."""
     from rlens_tvm.farm import hosting
-    from rlens_tvm.farm.secret import read_secret
+    from rlens_tvm.farm.secret import own_secret, read_secret
     from rlens_tvm.farm.wire import Address
 
-    secret = read_secret(secret_file)
+    if no_secret and secret_file:
+        raise InputError("give --secret-file or --no-secret, and not both")
+    secret = None if no_secret else read_secret(secret_file) or own_secret()
     listener = hosting.listen(host.strip("[] "), port)
     address = Address(*listener.getsockname()[:2])
     if not (secret or ipaddress.ip_address(address.host).is_loopback):
         print(
             f"warning: RPC access is code execution: whoever reaches {address} can run anything "
-            "on every device, or pose as one; give a --secret-file",
+            "on every device, or pose as one, because of --no-secret",
             file=sys.stderr,
         )
     hosting.run_tracker(listener, lambda: print(f"tracking on {address}", file=sys.stderr), secret)
@@ -59,9 +66,10 @@ def _serve(
     cores: _Cores = None,
     idle: _Idle = 30,
     secret_file: _SecretFile = None,
+    no_secret: _NoSecret = False,
 ) -> int:
     """Offer this machine to a tracker."""
-    words = _as_flags(locals())
+    words = _server_flags(locals())
     from rlens_tvm.farm import programs
 
     program = str(programs.server_program())
@@ -77,22 +85,30 @@ def _emulate(
     cores: _Cores = None,
     idle: _Idle = 30,
     secret_file: _SecretFile = None,
+    no_secret: _NoSecret = False,
     cpu: Annotated[str, Option(metavar="NAME", help="One of qemu's CPUs.")] = "cortex-a76",
     bundle: Annotated[Path, Option(metavar="DIR", help="Built if it is not there.")] = Path(
         "rlens-out/bundle-aarch64"
     ),
 ) -> int:
     """Offer an AArch64 device under qemu-user. It checks kernels, and times none."""
-    words = _as_flags({k: v for k, v in locals().items() if k not in ("cpu", "bundle")})
+    words = _server_flags({k: v for k, v in locals().items() if k not in ("cpu", "bundle")})
     from rlens_tvm.farm.bundle import emulator_command
 
     command = emulator_command(bundle, cpu)
     os.execv(command[0], [*command, *words])
 
 
-def _as_flags(given: dict[str, object]) -> list[str]:
-    set_ones = {name: value for name, value in given.items() if value is not None}
-    return [f"--{name.replace('_', '-')}={value}" for name, value in set_ones.items()]
+def _server_flags(given: dict[str, object]) -> list[str]:
+    """The server itself has no secret unless it is given one."""
+    from rlens_tvm.farm.secret import VARIABLE, own_secret_file
+
+    given = dict(given)
+    is_open = bool(given.pop("no_secret"))
+    if not (is_open or given["secret_file"] or os.environ.get(VARIABLE)):
+        given["secret_file"] = own_secret_file()
+    words = [f"--{name.replace('_', '-')}={v}" for name, v in given.items() if v is not None]
+    return words + ["--no-secret"] * is_open
 
 
 def _bundle(

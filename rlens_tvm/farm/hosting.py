@@ -61,9 +61,9 @@ async def _knows(secret: bytes, connection: socket.socket) -> bool:
 
 
 def run_tracker(
-    listener: socket.socket, on_ready: Callable[[], None], secret: bytes | None = None
+    listener: socket.socket, on_ready: Callable[[], None], secret: bytes | None
 ) -> None:
-    """Serves for ever. The process can no longer import torch."""
+    """Serves for ever, and with no secret serves anyone. The process can no longer import torch."""
     hide_tvms_extras()
     from tvm.rpc.tracker import TCPEventHandler, TrackerServerHandler
 

@@ -43,6 +43,8 @@ class Tracker:
         self.address = address
         self._wire: Wire | None = None
         self._requested = False
+        # Only those who know it can join a closed tracker, so an open server there is an impostor.
+        self._secret = address.secret
 
     def listings(self) -> dict[str, Listing]:
         """Not to be called while a request is open."""
@@ -73,7 +75,7 @@ class Tracker:
                 return None
             wire.allow(ANSWER_SECONDS)
             host, port, match_key = _receive(wire)
-            return Grant(Address(host, int(port), self.address.secret), match_key)
+            return Grant(Address(host, int(port), self._secret), match_key)
 
         return self._talk(ask)
 
@@ -92,7 +94,7 @@ class Tracker:
                 self._wire = Wire(self.address, ANSWER_SECONDS)
                 self._wire.send(struct.pack("<i", _MAGIC))
                 if (answer := self._wire.receive_number()) == CHALLENGE:
-                    answer_challenge(self._wire, self.address.secret, TRACKER)
+                    self._secret = answer_challenge(self._wire, self._secret, TRACKER)
                     self._wire.send(struct.pack("<i", _MAGIC))
                     answer = self._wire.receive_number()
                 if answer != _MAGIC:

@@ -17,7 +17,8 @@ MAX_MESSAGE = 16 << 20
 class Address:
     host: str
     port: int
-    # What we and whoever is there must prove to each other.
+    # What we and a server there must prove to each other. With None it may be open, and if it is
+    # not, we prove the user's own.
     secret: bytes | None = field(default=None, repr=False, compare=False)
 
     def __str__(self) -> str:

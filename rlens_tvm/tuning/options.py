@@ -78,7 +78,7 @@ class Options(BaseModel):
         None, "The tracker's device key; repeat for more.", "KEY", "--key"
     )
     secret_file: Path | None = option(
-        None, "Holds the farm's secret; RLENS_SECRET_FILE by default.", "FILE"
+        None, "Holds the farm's secret; RLENS_SECRET_FILE, or else your own.", "FILE"
     )
     jobs: Annotated[int, Field(ge=1, le=MAX_THREADS)] | None = option(
         None, "Compiles at once; one for each free core by default, up to 8.", "N"

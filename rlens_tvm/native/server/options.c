@@ -15,7 +15,8 @@ static const char USAGE[] =
     "  --advertise H[:P]  where clients reach this server, if not at that address\n"
     "  --cores LIST       the cores to keep to, such as 2,4-7 (all)\n"
     "  --idle SECONDS     how long a silent client keeps the device (30)\n"
-    "  --secret-file FILE serve only those who know what it holds (RLENS_SECRET_FILE)\n";
+    "  --secret-file FILE serve only those who know what it holds (RLENS_SECRET_FILE)\n"
+    "  --no-secret        serve anyone who reaches it; one of these two is needed\n";
 
 static char *trim(char *text, const char *junk) {
   text += strspn(text, junk);
@@ -82,9 +83,10 @@ settings read_options(int count, char **words) {
                                         {"host", 1, NULL, 'o'},        {"port", 1, NULL, 'p'},
                                         {"cores", 1, NULL, 'c'},       {"advertise", 1, NULL, 'a'},
                                         {"idle", 1, NULL, 'i'},        {"help", 0, NULL, 'h'},
-                                        {"secret-file", 1, NULL, 's'}, {0}};
-  const char *secret_file = getenv("RLENS_SECRET_FILE");
-  secret_file = secret_file && *secret_file ? secret_file : NULL;
+                                        {"secret-file", 1, NULL, 's'}, {"no-secret", 0, NULL, 'n'},
+                                        {0}};
+  const char *secret_file = NULL, *variable = getenv("RLENS_SECRET_FILE");
+  bool is_open = false;
   settings s = {.own = {"127.0.0.1", -1}, .idle_seconds = 30};
   for (int flag; (flag = getopt_long(count, words, ":h", flags, NULL)) != -1;) {
     if (flag == 't')
@@ -103,6 +105,8 @@ settings read_options(int count, char **words) {
       s.idle_seconds = number("--idle", optarg, 1, 1000000);
     else if (flag == 's')
       secret_file = optarg;
+    else if (flag == 'n')
+      is_open = true;
     else if (flag == 'h')
       exit(fputs(USAGE, stdout) < 0);
     else
@@ -112,7 +116,12 @@ settings read_options(int count, char **words) {
     fail(BAD_INPUT, "'%s' is no flag", words[optind]);
   if (!s.key || !s.tracker.port)
     fail(BAD_INPUT, "give --tracker HOST:PORT and --key KEY");
-  if (secret_file)
-    read_secret(secret_file);
+  if (is_open && secret_file)
+    fail(BAD_INPUT, "give --secret-file or --no-secret, and not both");
+  if (!is_open && !secret_file && !(variable && *variable))
+    fail(BAD_INPUT, "a client can run anything here, so give --secret-file with a copy of the "
+                    "host's ~/.config/rlens_tvm/secret, or --no-secret to let anyone in");
+  if (!is_open)
+    read_secret(secret_file ? secret_file : variable);
   return s;
 }

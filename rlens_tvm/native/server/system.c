@@ -118,7 +118,7 @@ int listen_on(settings *s) {
     strcpy(s->advertised.host, host);
   if (!has_secret() && strncmp(host, "127.", 4) != 0 && strcmp(host, "::1") != 0)
     say("warning: RPC access is code execution: whoever reaches %s port %s can run anything as "
-        "this user; give a --secret-file",
+        "this user, because of --no-secret",
         host, port);
   return listener;
 }

@@ -62,7 +62,7 @@ static bool answer_challenge(void) {
   int32_t verdict = 0;
   unsigned char given[PROOF_BYTES], expected[PROOF_BYTES];
   if (!has_secret())
-    return secret_trouble = "wants a secret; give its --secret-file", false;
+    return secret_trouble = "wants a secret; give its --secret-file, or give it --no-secret too", false;
   if (!receive(e.listeners_nonce, PROOF_BYTES))
     return false;
   draw_nonce(e.callers_nonce);
