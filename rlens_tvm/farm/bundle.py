@@ -1,9 +1,11 @@
 """The folder that a device serves from, and an emulated device that serves from it."""
 
+import hashlib
 import shutil
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from importlib import metadata, resources
 from pathlib import Path
 from zipfile import ZipFile
@@ -11,10 +13,18 @@ from zipfile import ZipFile
 from rlens_tvm.farm import programs
 from rlens_tvm.ir.target import ARCHITECTURES
 from rlens_tvm.support.errors import FarmError, InputError, quote, suggest
+from rlens_tvm.support.files import locked, marked, replace_files, require_ours
 
 SERVER = "rlens-server"
 ARM_LIBRARIES = Path("/usr/aarch64-linux-gnu")
 _DISTRIBUTIONS = ("apache-tvm", "apache-tvm-ffi")
+_TEXTS = {  # the source of each, and how it starts
+    "serve": ("serve.sh", b"#!/bin/sh\n# Starts the bundle's server"),
+    "rlens-server.service": ("rlens-server.service", b"# Serves from a bundle"),
+    "secret.conf": ("secret.conf", b"# Makes rlens-server.service"),
+}
+_SEAL = b"# `devices bundle` replaces this file only while it has this digest: "
+_IS_ELF = marked(b"\x7fELF")
 
 
 def parse_arch(text: str) -> str:
@@ -29,23 +39,42 @@ def build_bundle(arch: str, out: Path) -> None:
     """Writes into a new or empty folder, or over an earlier bundle, which may be running."""
     try:
         out.mkdir(parents=True, exist_ok=True)
-        if any(out.iterdir()) and not (out / "serve").is_file():
-            raise InputError(f"{quote(out)} holds other files; give the bundle a folder of its own")
-        own = resources.files("rlens_tvm.rpc_devices")
-        files = {
-            "serve": (own / "serve.sh").read_bytes().replace(b"@ARCH@", arch.encode()),
-            "rlens-server.service": (own / "rlens-server.service").read_bytes(),
-            "secret.conf": (own / "secret.conf").read_bytes(),
-            **_runtime_files(arch),
-            SERVER: programs.server_program(arch).read_bytes(),  # last: it marks a whole bundle
-        }
-        for name, content in files.items():
-            (out / name).parent.mkdir(parents=True, exist_ok=True)
-            (out / name).unlink(missing_ok=True)
-            (out / name).write_bytes(content)
-            (out / name).chmod(0o755 if name in ("serve", SERVER) else 0o644)
+        with locked(out):
+            _require_bundle(out)
+            own, files = resources.files("rlens_tvm.rpc_devices"), dict[str, bytes]()
+            for name, (source, _) in _TEXTS.items():
+                files[name] = _sealed((own / source).read_bytes().replace(b"@ARCH@", arch.encode()))
+            files |= _runtime_files(arch)
+            files[SERVER] = programs.server_program(arch).read_bytes()  # last: it marks a whole one
+            writers = {n: partial(_write, c, n in ("serve", SERVER)) for n, c in files.items()}
+            replace_files(out, writers)
     except OSError as error:
         raise InputError(f"cannot write the bundle {quote(out)}: {error.strerror}") from None
+
+
+def _require_bundle(out: Path) -> None:
+    if not (out / "serve").exists() and any(not p.name.startswith(".") for p in out.iterdir()):
+        raise InputError(f"{quote(out)} holds other files; give the bundle a folder of its own")
+    for name, (_, start) in _TEXTS.items():
+        require_ours(out / name, partial(_is_unedited, start))
+    require_ours(out / SERVER, marked(b"usage: serve --tracker", within=1 << 20))
+    for name in programs.RUNTIME.values():
+        require_ours(out / name, lambda path: not path.parent.is_symlink() and _IS_ELF(path))
+
+
+def _sealed(text: bytes) -> bytes:
+    return text + _SEAL + hashlib.sha256(text).hexdigest().encode() + b"\n"
+
+
+def _is_unedited(start: bytes, path: Path) -> bool:
+    """The first bundles had no seals."""
+    text, seal, _ = (content := path.read_bytes()).partition(_SEAL)
+    return text.startswith(start) and (not seal or content == _sealed(text))
+
+
+def _write(content: bytes, is_program: bool, path: Path) -> None:
+    path.write_bytes(content)
+    path.chmod(0o755 if is_program else 0o644)  # the unit's user must read it, whatever the umask
 
 
 def _runtime_files(arch: str) -> dict[str, bytes]:

@@ -15,7 +15,8 @@ import sys
 import tempfile
 import time
 import zipfile
-from typing import Any
+from contextlib import contextmanager
+from typing import Any, Iterator  # noqa: UP035
 
 Json = Any
 RETAKES = 3
@@ -168,19 +169,32 @@ def report(record: Json) -> str:
     return "\n  ".join([record["workload"], *lines])
 
 
+@contextmanager
+def claimed(out: str) -> Iterator[None]:
+    """Makes the file at once, so that a second runner finds it taken."""
+    try:
+        open(out, "x").close()
+    except OSError as error:
+        give_up(f"cannot create {out!r}: {error.strerror}; name another file", 2)
+    try:
+        yield
+    finally:
+        if not os.path.getsize(out):
+            os.remove(out)
+
+
 def save(results: Json, out: str) -> None:
-    with open(out + ".partial", "w") as file:
-        json.dump(results, file)
-    os.replace(out + ".partial", out)
+    with tempfile.TemporaryDirectory(prefix=".rlens-", dir=os.path.dirname(out) or ".") as folder:
+        with open(os.path.join(folder, "results"), "w") as file:
+            json.dump(results, file)
+        os.replace(file.name, out)
 
 
 def main(pack: str, out: str = "results.json") -> None:
-    with zipfile.ZipFile(pack) as archive, tempfile.TemporaryDirectory() as folder:
+    with claimed(out), zipfile.ZipFile(pack) as archive, tempfile.TemporaryDirectory() as folder:
         plan = json.loads(archive.read("plan.json"))
         if plan["host"] != platform.machine():
             give_up(f"this pack is for {plan['host']} hosts, not {platform.machine()}", 2)
-        if os.path.lexists(out) or not os.access(os.path.dirname(out) or ".", os.W_OK):
-            give_up(f"{out!r} exists already, or cannot be written; name another file", 2)
         archive.extractall(folder)
         harness = Harness(os.path.join(folder, "harness.so"))
         device = harness.ask(plan["probe"]).get("reply", {})

@@ -1,14 +1,15 @@
 """The run behind `devices pack`: CUDA candidates and a runner, as one file that Python runs."""
 
+import io
 import json
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import asdict
 from functools import partial
 from importlib import resources
 from pathlib import Path
 from typing import Any
-from zipfile import ZIP_DEFLATED, ZipFile
+from zipfile import ZIP_DEFLATED, BadZipFile, ZipFile
 
 from rlens_tvm.backends.builder import Builder
 from rlens_tvm.backends.built import Built
@@ -18,6 +19,7 @@ from rlens_tvm.ir.timing import Failure
 from rlens_tvm.ops.workload import Operator
 from rlens_tvm.policy.policies import POLICIES
 from rlens_tvm.support.errors import InputError, quote
+from rlens_tvm.support.files import replace_file, require_ours
 from rlens_tvm.tuning import finals
 from rlens_tvm.tuning.config import Entry
 from rlens_tvm.tuning.gpu_race import race_task
@@ -41,6 +43,7 @@ def write_pack(entries: Sequence[Entry], options: Options, path: Path) -> None:
     target = backend.offline_target(requests.pop(), builder)
     if path.is_dir() or not path.parent.is_dir():
         raise InputError(f"cannot write {quote(path)}: it must be a file in a folder that exists")
+    require_ours(path, _is_pack)
     runner = (resources.files("rlens_tvm.farm") / "pack_runner.py").read_bytes()
     peers = (resources.files("rlens_tvm") / "bench/cuda.py").read_bytes()
     files, jobs = {"__main__.py": runner, "peers.py": peers}, []
@@ -63,12 +66,16 @@ def write_pack(entries: Sequence[Entry], options: Options, path: Path) -> None:
         "header": header | {"policy": policies.name},
         "jobs": jobs,
     }
-    try:
-        with ZipFile(path, "w", ZIP_DEFLATED) as archive:
-            for name, content in (files | {"plan.json": json.dumps(plan).encode()}).items():
-                archive.writestr(name, content)
-    except OSError as error:
-        raise InputError(f"cannot write {quote(path)}: {error.strerror}") from None
+    with ZipFile(packed := io.BytesIO(), "w", ZIP_DEFLATED) as archive:
+        for name, content in (files | {"plan.json": json.dumps(plan).encode()}).items():
+            archive.writestr(name, content)
+    replace_file(path, packed.getvalue(), _is_pack)
+
+
+def _is_pack(path: Path) -> bool:
+    with suppress(BadZipFile), ZipFile(path) as archive:
+        return {"__main__.py", "harness.so", "plan.json"} <= set(archive.namelist())
+    return False
 
 
 def _compiled(bench: CandidateBuilder, found: Shortlist) -> dict[Candidate, Built]:

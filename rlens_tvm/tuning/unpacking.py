@@ -2,8 +2,10 @@
 
 import hashlib
 import itertools
+import time
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -25,12 +27,14 @@ from rlens_tvm.support.errors import FarmError, InputError, quote
 from rlens_tvm.support.process import Message
 from rlens_tvm.tuning import finals
 from rlens_tvm.tuning.gpu_race import standing
+from rlens_tvm.tuning.locking import only_tuner
 from rlens_tvm.tuning.options import Options, prepare_folder
 from rlens_tvm.tuning.publishing import Publisher, run_key
 from rlens_tvm.tuning.runner import Candidate, CandidateBuilder
 from rlens_tvm.tuning.store import Store
 
 KEY = "pack"
+_PAUSE = partial(time.sleep, 0.1)
 MAX_BYTES = 256 << 20
 
 
@@ -109,15 +113,21 @@ def import_results(path: Path, options: Options) -> Iterator[Result]:
         raise InputError(f"{quote(path)} is not what a pack's runner writes: {cause}") from None
     options = options.model_copy(update={"seed": results.seed})
     prepare_folder(options.out)
-    with closing(Builder(options.timeout)) as builder, closing(Store(options.store)) as store:
-        for record in records:
-            bench = CandidateBuilder(builder, record.workload, results.target)
-            run = store.run(run_key(bench, device, options, results.policy, {KEY: record.digest}))
-            for trial in list(record.trials.values())[len(store.trials(run)) :]:
-                store.add_trial(run, trial)
-            result = _publish(record, Publisher(bench, device, options))
-            if result.status == "ok" and not store.last_result(run):
-                store.add_result(run, result)
+    with ExitStack() as stack:
+        builder = stack.enter_context(closing(Builder(options.timeout)))
+        benches = (CandidateBuilder(builder, r.workload, results.target) for r in records)
+        # Each refuses at once a folder that it may not write to.
+        publishers = [Publisher(bench, device, options) for bench in benches]
+        store = stack.enter_context(closing(Store(options.store)))
+        for record, publisher in zip(records, publishers, strict=True):
+            key = run_key(publisher.bench, device, options, results.policy, {KEY: record.digest})
+            with only_tuner(options.store, str(record.workload), record.digest, _PAUSE):
+                run = store.run(key)
+                for trial in list(record.trials.values())[len(store.trials(run)) :]:
+                    store.add_trial(run, trial)
+                result = _publish(record, publisher)
+                if result.status == "ok" and not store.last_result(run):
+                    store.add_result(run, result)
             yield result
 
 
