@@ -1,5 +1,6 @@
 """What setup.py built for devices, and where TVM's runtime is."""
 
+import ctypes
 import importlib.util
 import os
 import platform
@@ -11,7 +12,18 @@ RUNTIME = {"tvm": "lib/libtvm_runtime.so", "tvm_ffi": "lib/libtvm_ffi.so"}  # by
 
 
 def harness_library(arch: str) -> bytes:
-    return Path(_native.__file__).with_name(f"rlens-harness-{arch}.so").read_bytes()
+    return _harness(arch).read_bytes()
+
+
+def usable_cores() -> int:
+    """How many threads this process can keep busy, by its cores and its cgroups' quotas."""
+    usable_cpus = ctypes.CDLL(_harness(platform.machine())).rlens_usable_cpus
+    usable_cpus.restype = ctypes.c_double
+    return max(1, int(usable_cpus()))
+
+
+def _harness(arch: str) -> Path:
+    return Path(_native.__file__).with_name(f"rlens-harness-{arch}.so")
 
 
 def server_program(arch: str = platform.machine()) -> Path:

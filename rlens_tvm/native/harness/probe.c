@@ -1,14 +1,12 @@
 /* What a device says about itself. farm/probe.py makes sense of it. */
 #define _GNU_SOURCE
 #include "../cpu.h"
+#include "../quotas.h"
 #include "harness.h"
 
 #include <gnu/libc-version.h>
 #include <limits.h>
 #include <sched.h>
-#include <stdlib.h>
-#include <sys/param.h>
-#include <sys/resource.h>
 #include <sys/utsname.h>
 #include <unistd.h>
 
@@ -48,15 +46,8 @@ static void print_runtime(FILE *reply) {
   fprintf(reply, "\"ffi\": \"%u.%u.%u\", ", version[0], version[1], version[2]);
 }
 
-/* All that there is, unless `ulimit` or a container allows less. */
-static unsigned long long usable_memory(void) {
-  unsigned long long bytes = (unsigned long long)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-  struct rlimit space, data;
-  if (!getrlimit(RLIMIT_AS, &space) && !getrlimit(RLIMIT_DATA, &data))
-    bytes = MIN(bytes, MIN(space.rlim_cur, data.rlim_cur));
-  unsigned long long cap = strtoull(rlens_read_line(SYSFS "/fs/cgroup/memory.max").text, NULL, 10);
-  return cap ? MIN(bytes, cap) : bytes;
-}
+/* The host asks this of itself, in farm/programs.py. */
+__attribute__((visibility("default"))) double rlens_usable_cpus(void) { return usable_cpus(); }
 
 static int says_qemu(void) {
 #if defined(__x86_64__)
@@ -78,6 +69,7 @@ void rlens_probe(FILE *reply) {
   print_file(reply, "modalias", CPUS "/modalias");
   print_file(reply, "boot_id", "/proc/sys/kernel/random/boot_id");
   print_cores(reply);
+  fprintf(reply, "\"millicores\": %.0f, ", 1000 * usable_cpus());
   print_runtime(reply);
   rlens_probe_gpu(reply);
   fprintf(reply,

@@ -2,13 +2,12 @@
  */
 #define _GNU_SOURCE
 #include "../cpu.h"
+#include "../quotas.h"
 #include "server.h"
 
 #include <glob.h>
-#include <sched.h>
 #include <stdio.h>
 #include <sys/utsname.h>
-#include <unistd.h>
 
 /* From the first file that matches, in characters that need no quoting. */
 static void print_name(FILE *json, const char *field, const char *pattern, const char *before) {
@@ -28,15 +27,12 @@ const char *describe_device(void) {
   static char text[1024];
   FILE *json = fmemopen(text, sizeof text - 1, "w");
   struct utsname system;
-  cpu_set_t cores;
   rlens_cpu_words words;
+  int cores = usable_cpus();
   uname(&system);
-  sched_getaffinity(0, sizeof cores, &cores);
   rlens_read_cpu(words);
-  fprintf(json, "{\"arch\": \"%s\", \"cores\": %d, \"memory_bytes\": %lld, \"secret\": %s, ",
-          system.machine, CPU_COUNT(&cores),
-          (long long)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE),
-          has_secret() ? "true" : "false");
+  fprintf(json, "{\"arch\": \"%s\", \"cores\": %d, \"memory_bytes\": %llu, \"secret\": %s, ",
+          system.machine, cores ? cores : 1, usable_memory(), has_secret() ? "true" : "false");
   print_name(json, "board", "/sys/firmware/devicetree/base/model", "");
   print_name(json, "gpu", "/proc/driver/nvidia/gpus/*/information", "Model:");
   for (size_t i = 0; i < sizeof words / sizeof *words; i++)
