@@ -3,6 +3,7 @@
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +12,22 @@ import onnxruntime
 import torch
 from onnx import helper, numpy_helper
 
-from rlens_tvm.models import onnx_files
-from rlens_tvm.models.graph import Graph, Node, constant
-from rlens_tvm.models.onnx_operators import TRANSLATORS
-from rlens_tvm.models.refusals import Refusal, all_at_once
+from rlens_tvm.models import old_opsets, onnx_files
+from rlens_tvm.models.graph import Node, constant
+from rlens_tvm.models.onnx_files import value_of
+from rlens_tvm.models.original import FileGraph, Original
+from rlens_tvm.models.refusals import Refusal, Unsupported, all_at_once
 from rlens_tvm.models.selecting import UNNAMED, Dimensions, Selection, require_names, typed_input
 from rlens_tvm.models.translating import Call, translate
 from rlens_tvm.support.errors import InputError, quote
 
 Scope = MutableMapping[str, Node]
+_IR_VERSION = 10  # of what ONNX Runtime is given, which may not know the latest
+_LATEST = [helper.make_opsetid("", onnx.defs.onnx_opset_version())]
+_INTEGER_PRODUCTS = {"MatMulInteger", "QLinearMatMul", "ConvInteger", "QLinearConv"}
 
 
-def read_onnx(path: Path, selection: Selection) -> Graph:
+def read_onnx(path: Path, selection: Selection) -> FileGraph:
     model, weights = onnx_files.load(path)
     graph = model.graph
     sources = [value.name for value in graph.input if value.name not in weights]
@@ -43,7 +48,53 @@ def read_onnx(path: Path, selection: Selection) -> Graph:
     _import_all(needed, nodes, wanted, model.opset_import, inputs)
     if missing := [name for name in outputs if name not in nodes]:
         raise InputError(f"nothing in {quote(path)} makes {quote(missing[0])}")
-    return Graph(inputs, {name: nodes[name] for name in outputs}, sizes.dims)
+    has_integers = any(node.op_type in _INTEGER_PRODUCTS for node in needed)
+    original = partial(_original, path, inputs, list(dict.fromkeys(outputs)), has_integers)
+    return FileGraph(inputs, {name: nodes[name] for name in outputs}, sizes.dims, original)
+
+
+def _original(
+    path: Path, inputs: Mapping[str, Node], outputs: list[str], has_integers: bool
+) -> Original:
+    """ONNX Runtime on the file's own nodes, in the file's own opset."""
+    options = _options()
+    if has_integers:  # only its optimiser can keep their sums from saturating
+        options.add_session_config_entry("session.x64quantprecision", "1")
+    else:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    try:
+        model = _part(path, inputs, outputs)
+        session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    except Exception:  # its errors have no common base
+        return lambda _: None
+
+    def run(arguments: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:
+        feeds = {name: x.contiguous().numpy() for name, x in zip(inputs, arguments, strict=True)}
+        with suppress(Exception):
+            return list(map(torch.tensor, session.run(outputs, feeds)))
+        return None
+
+    return run
+
+
+def _part(path: Path, inputs: Mapping[str, Node], outputs: Sequence[str]) -> bytes:
+    """The file without what `--input` and `--output` leave out."""
+    graph = (model := onnx_files.read(path)).graph
+    needed, wanted = _needed(graph.node, list(inputs), outputs)
+    made, stored = {name for node in needed for name in node.output}, wanted.difference(inputs)
+    for number in reversed(range(len(graph.node))):
+        if made.isdisjoint(filter(None, graph.node[number].output)):
+            del graph.node[number]
+    for number in reversed(range(len(graph.initializer))):
+        if graph.initializer[number].name not in stored:
+            del graph.initializer[number]
+    del graph.input[:], graph.output[:], graph.value_info[:]
+    for name, x in inputs.items():
+        kind = onnx_files.type_of(x).tensor_type.elem_type
+        graph.input.append(helper.make_tensor_value_info(name, kind, None))
+    graph.output.extend(map(helper.make_empty_tensor_value_info, outputs))
+    model.ir_version = _IR_VERSION
+    return model.SerializeToString()
 
 
 def _constant(name: str, array: Any) -> Node:
@@ -109,22 +160,24 @@ def _full_name(node: Any) -> str:
 
 
 def _describe(node: Any) -> str:
-    settings = (f"{a.name}={_value(a)}" for a in node.attribute if not a.HasField("g"))
+    settings = (f"{a.name}={value_of(a)}" for a in node.attribute if not a.HasField("g"))
     shown = " ".join([_full_name(node), *settings])
     return f"node {quote(node.name or node.output[0])} ({quote(shown)})"
 
 
 def _is_known_kind(node: Any, opsets: Any) -> bool:
-    is_ours = _full_name(node) in (*TRANSLATORS, "Constant", "If")
-    return is_ours or onnx_files.is_function(node, opsets)
+    kind = _full_name(node)
+    is_ours = kind in ("Constant", "If") or old_opsets.translator_of(kind, opsets)
+    return bool(is_ours) or onnx_files.is_function(node, opsets)
 
 
 def _import(node: Any, nodes: Scope, wanted: set[str], opsets: Any) -> dict[str, Node]:
     names = {n: name for n, name in enumerate(node.output) if name in wanted and name not in nodes}
     if lacking := [name for name in node.input if name and name not in nodes]:
         raise Refusal(_describe(node), node.op_type, f"nothing makes {quote(lacking[0])}")
-    operands, kind = {name: nodes[name] for name in node.input if name}, _full_name(node)
-    attributes = {attribute.name: _value(attribute) for attribute in node.attribute}
+    operands: Mapping[str, Node] = {name: nodes[name] for name in node.input if name}
+    what, kind = _describe(node), _full_name(node)
+    attributes = {attribute.name: value_of(attribute) for attribute in node.attribute}
     if kind == "Constant" and "value" in attributes:
         return {
             name: _constant(name, numpy_helper.to_array(attributes["value"]).copy())
@@ -137,6 +190,18 @@ def _import(node: Any, nodes: Scope, wanted: set[str], opsets: Any) -> dict[str,
         }
         ends = {branch.output[n].name: name for n, name in names.items()}
         return _import_inside(node, branch.node, ChainMap(own, nodes), ends, opsets)
+    try:
+        node, operands, opsets = old_opsets.runnable(node, operands, opsets)
+    except Unsupported as error:
+        raise Refusal(what, kind, str(error)) from None
+    return _import_operator(what, node, operands, names, opsets)
+
+
+def _import_operator(
+    what: str, node: Any, operands: Mapping[str, Node], names: Mapping[int, str], opsets: Any
+) -> dict[str, Node]:
+    """`names` are those of the results that are wanted, by position."""
+    translator = old_opsets.translator_of(kind := _full_name(node), opsets)
     sessions: list[Any] = []
 
     def reference(probe: Mapping[Node, torch.Tensor]) -> dict[int, torch.Tensor]:
@@ -150,15 +215,16 @@ def _import(node: Any, nodes: Scope, wanted: set[str], opsets: Any) -> dict[str,
         with suppress(Exception):  # the translation then says what is wrong
             return {names[n]: constant(value) for n, value in reference({}).items()}
     inputs = [operands.get(name) for name in node.input]
-    if kind not in TRANSLATORS and (body := onnx_files.body_of(node, opsets, inputs)):
+    if not translator and (body := onnx_files.body_of(node, opsets, inputs)):
         given = {name: x for name, x in zip(body.input, inputs, strict=False) if x}
         ends = {body.output[n]: name for n, name in names.items()}
         return _import_inside(node, body.node, given, ends, body.opset_import)
     while inputs and inputs[-1] is None:
         inputs.pop()
     offered = _defaults(node, opsets) | {"output_count": len(node.output)}
-    call = Call(_describe(node), kind, list(operands.values()), inputs, attributes, offered)
-    return {names[n]: x for n, x in translate(TRANSLATORS.get(kind), call, reference).items()}
+    attributes = {attribute.name: value_of(attribute) for attribute in node.attribute}
+    call = Call(what, kind, list(operands.values()), inputs, attributes, offered)
+    return {names[n]: x for n, x in translate(translator, call, reference).items()}
 
 
 def _import_inside(
@@ -183,24 +249,24 @@ def _varies(node: Any, operands: Mapping[str, Node]) -> bool:
     return draws or any(step.op_type == "Dropout" or _varies(step, {}) for step in inner)
 
 
-def _value(attribute: Any) -> Any:
-    value = helper.get_attribute_value(attribute)
-    return value.decode(errors="replace") if isinstance(value, bytes) else value
-
-
 def _defaults(node: Any, opsets: Any) -> dict[str, Any]:
-    attributes = schema.attributes if (schema := onnx_files.schema_of(node, opsets)) else {}
-    return {k: _value(a.default_value) for k, a in attributes.items() if a.default_value.type}
+    """The latest opset's serve for attributes, or whole operators, that the file's own lacks."""
+    latest, own = (onnx_files.defaults_of(onnx_files.schema_of(node, o)) for o in (_LATEST, opsets))
+    return latest | own
 
 
 def _session(opsets: Any, node: Any, operands: Mapping[str, Node]) -> Any:
     inputs = [helper.make_value_info(name, onnx_files.type_of(x)) for name, x in operands.items()]
     outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
     graph = helper.make_graph([node], "node", inputs, outputs)
-    alone = helper.make_model(graph, opset_imports=opsets, ir_version=10)
+    alone = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
+    return onnxruntime.InferenceSession(
+        alone.SerializeToString(), _options(), ["CPUExecutionProvider"]
+    )
+
+
+def _options() -> Any:
     options = onnxruntime.SessionOptions()
     options.enable_cpu_mem_arena = False  # a constant would keep all of it alive
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    return onnxruntime.InferenceSession(
-        alone.SerializeToString(), options, ["CPUExecutionProvider"]
-    )
+    return options

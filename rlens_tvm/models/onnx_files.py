@@ -1,6 +1,7 @@
 """Reads an ONNX file, and looks up what ONNX says of its operators."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -8,13 +9,12 @@ from typing import Any
 import onnx
 import onnx.inliner
 from google.protobuf.message import DecodeError
-from onnx import helper, numpy_helper
+from onnx import external_data_helper, helper, numpy_helper
 
 from rlens_tvm.ir.dtypes import Array
 from rlens_tvm.models.graph import Node
 from rlens_tvm.support.errors import InputError, quote
 
-OLDEST_OPSET = 13  # that the translators know; an older model is upgraded first
 _LARGE = 1024  # bytes of a tensor that ONNX's own passes have no need to see
 
 
@@ -24,16 +24,52 @@ def load(path: Path) -> tuple[onnx.ModelProto, dict[str, Array]]:
         model, weights = _apart(path)
         if model.functions:
             model = onnx.inliner.inline_local_functions(model)
-        if _version(model.opset_import, "") < OLDEST_OPSET:
-            model = onnx.version_converter.convert_version(model, OLDEST_OPSET)
     except (DecodeError, OSError, ValueError, RuntimeError, onnx.checker.ValidationError) as error:
         raise InputError(f"cannot read {quote(path)} as an ONNX model: {error}") from None
-    added = (tensor for tensor in model.graph.initializer if tensor.name not in weights)
-    return model, weights | {t.name: numpy_helper.to_array(t).copy() for t in added}
+    return model, weights
+
+
+def read(path: Path) -> onnx.ModelProto:
+    """The model as the file has it, with any weights that other files hold."""
+    model = onnx.load(path, format="protobuf", load_external_data=False)
+    for tensor in filter(external_data_helper.uses_external_data, _tensors(model)):
+        place = external_data_helper.ExternalDataInfo(tensor)
+        with (source := _weights_file(path, Path(place.location))).open("rb") as file:
+            file.seek(place.offset or 0)
+            size = source.stat().st_size
+            tensor.raw_data = file.read(size if place.length is None else min(size, place.length))
+        tensor.ClearField("data_location")
+        tensor.ClearField("external_data")
+    return model
+
+
+def _tensors(message: Any) -> Iterator[Any]:
+    if isinstance(message, onnx.TensorProto):
+        yield message
+        return
+    for field, value in message.ListFields():
+        if field.message_type:
+            for part in [value] if hasattr(value, "ListFields") else value:
+                yield from _tensors(part)
+
+
+def _weights_file(model: Path, location: Path) -> Path:
+    """A link to just anywhere would let a download copy a private file into the library."""
+    file = Path(os.path.realpath(model.parent / location, strict=True))
+    is_near = any(map(file.is_relative_to, (model.parent.resolve(), model.resolve().parent)))
+    is_cached = file.parent.name == "blobs"  # as Hugging Face keeps its downloads
+    if location.is_absolute() or ".." in location.parts or not (is_near or is_cached):
+        raise ValueError(
+            f"its weights {quote(location)} lie outside its folder, at {quote(file)}; "
+            "copy them into it"
+        )
+    if not file.is_file():
+        raise ValueError(f"its weights {quote(location)} are not a file")
+    return file
 
 
 def _apart(path: Path) -> tuple[onnx.ModelProto, dict[str, Array]]:
-    graph = (model := onnx.load(path, format="protobuf")).graph
+    graph = (model := read(path)).graph
     if not graph.output:
         raise ValueError("it has no outputs")
     weights = {tensor.name: numpy_helper.to_array(tensor).copy() for tensor in graph.initializer}
@@ -50,15 +86,28 @@ def _apart(path: Path) -> tuple[onnx.ModelProto, dict[str, Array]]:
     ), weights  # frees the old one's memory
 
 
-def _version(opsets: Any, domain: str) -> int:
+def version_of(opsets: Any, domain: str = "") -> int:
     own = domain.removeprefix("ai.onnx")
     return max((o.version for o in opsets if o.domain.removeprefix("ai.onnx") == own), default=1)
 
 
 def schema_of(node: Any, opsets: Any) -> Any:
+    domain = "" if node.domain == "ai.onnx" else node.domain
     with suppress(onnx.defs.SchemaError):  # ONNX has none for other domains' operators
-        return onnx.defs.get_schema(node.op_type, _version(opsets, node.domain), node.domain)
+        return onnx.defs.get_schema(node.op_type, version_of(opsets, domain), domain)
     return None
+
+
+def value_of(attribute: Any) -> Any:
+    value = helper.get_attribute_value(attribute)
+    if attribute.type == attribute.STRINGS:
+        return [text.decode(errors="replace") for text in value]
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def defaults_of(schema: Any) -> dict[str, Any]:
+    attributes = schema.attributes if schema else {}
+    return {k: value_of(a.default_value) for k, a in attributes.items() if a.default_value.type}
 
 
 def type_of(x: Node) -> onnx.TypeProto:
@@ -75,7 +124,7 @@ def body_of(node: Any, opsets: Any, inputs: Sequence[Node | None]) -> Any:
     """ONNX's own definition of the node by other operators, with its attributes filled in."""
     if not is_function(node, opsets):
         return None
-    schema, newest = schema_of(node, opsets), _version(opsets, node.domain)
+    schema, newest = schema_of(node, opsets), version_of(opsets, node.domain)
     versions = schema.context_dependent_function_opset_versions or schema.function_opset_versions
     version = max((v for v in versions if v <= newest), default=min(versions))
     if schema.has_context_dependent_function:

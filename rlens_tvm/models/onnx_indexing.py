@@ -13,12 +13,12 @@ from rlens_tvm.models.translating import Translator
 _JOINS = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 
 
-def listed(given: Node | Sequence[int] | None) -> list[Any]:
+def listed(given: Node | Sequence[float] | None) -> list[Any]:
     """An input in one opset may be an attribute in another."""
     return given.entries if isinstance(given, Node) else list(given or ())
 
 
-def _top(x: Node, k: Node, axis: int, largest: int, sorted: int) -> list[Node]:
+def _top(x: Node, k: Node | int, axis: int, largest: int, sorted: int) -> list[Node]:
     """Any order will do for values that need not be `sorted`."""
     return indexing.top(x, ops.number(k), axis, bool(largest))
 

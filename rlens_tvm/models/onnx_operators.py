@@ -6,7 +6,7 @@ from functools import partial, reduce
 from typing import Any
 
 import torch
-from onnx import helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 
 from rlens_tvm.models import indexing, onnx_indexing, onnx_windows, quantized, recurrent, resampling
 from rlens_tvm.models import operators as ops
@@ -95,9 +95,9 @@ def _identity_matrix(x: Node, k: int, dtype: int = 0) -> Node:
     return cast(ones, _dtype(dtype) if dtype else x.dtype)
 
 
-def _slice(x: Node, starts: Node, ends: Node, axes: Any = None, steps: Any = None) -> Node:
-    count = len(starts.entries)
-    lists = listed(axes) or range(count), starts.entries, ends.entries, listed(steps) or [1] * count
+def _slice(x: Node, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Node:
+    count = len(listed(starts))
+    lists = listed(axes) or range(count), listed(starts), listed(ends), listed(steps) or [1] * count
     for axis, start, end, step in zip(*lists, strict=True):
         if step < 0 and start < -x.shape[axis]:  # ONNX then starts at the first, and Python nowhere
             start = 0
@@ -137,16 +137,34 @@ def _spread(setting: Node, x: Node, axis: int, block_size: int) -> Node:
     )
 
 
+def _require_float32(**types: int) -> None:
+    """0 stands for the scale's type."""
+    for name, number in types.items():
+        if number not in (0, TensorProto.FLOAT):
+            raise Unsupported(f"{name}={number} is not supported")
+
+
 def _quantize(
-    x: Node, scale: Node, zero: Any = None, *, axis: int, block_size: int = 0, output_dtype: int = 0
+    x: Node,
+    scale: Node,
+    zero: Any = None,
+    *,
+    axis: int,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
 ) -> Node:
+    _require_float32(precision=precision)
     zero = zero or ops.full(scale.shape, 0, _dtype(output_dtype) if output_dtype else torch.uint8)
     if zero.dtype not in (torch.uint8, torch.int8, torch.int16):
         raise Unsupported("it must make uint8, int8 or int16")
     return apply("quantize", as_float(x), *(_spread(v, x, axis, block_size) for v in (scale, zero)))
 
 
-def _dequantize(x: Node, scale: Node, zero: Any = None, *, axis: int, block_size: int = 0) -> Node:
+def _dequantize(
+    x: Node, scale: Node, zero: Any = None, *, axis: int, block_size: int = 0, output_dtype: int = 0
+) -> Node:
+    _require_float32(output_dtype=output_dtype)
     zero = zero or ops.full(scale.shape, 0, x.dtype)
     return apply("dequantize", x, *(_spread(v, x, axis, block_size) for v in (scale, zero)))
 
@@ -285,7 +303,7 @@ TRANSLATORS: dict[str, Translator] = {
     "Reshape": _reshape,
     "Flatten": lambda x, axis: ops.reshape(x, [product(x.shape[:axis]), product(x.shape[axis:])]),
     "Squeeze": _squeeze,
-    "Unsqueeze": lambda x, axes: ops.unsqueeze(x, axes.entries),
+    "Unsqueeze": lambda x, axes: ops.unsqueeze(x, listed(axes)),
     "Expand": lambda x, shape: ops.broadcast(x, broadcast_shape(x.shape, shape.entries)),
     "Tile": lambda x, repeats: ops.tile(x, repeats.entries),
     "Transpose": lambda x, perm=(): ops.permute(x, perm or range(x.rank)[::-1]),

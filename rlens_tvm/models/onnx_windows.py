@@ -32,7 +32,7 @@ def _sides(totals: Shape, auto_pad: str, pads: Ints) -> Shape:
     less, more = [total // 2 for total in totals], [total - total // 2 for total in totals]
     sides: dict[str, Shape] = {"NOTSET": pads, "VALID": ()}
     sides |= {"SAME_UPPER": less + more, "SAME_LOWER": more + less}
-    return sides[auto_pad] or [0] * 2 * len(totals)
+    return sides[auto_pad or "NOTSET"] or [0] * 2 * len(totals)
 
 
 def _convolution(compute: Any) -> Translator:

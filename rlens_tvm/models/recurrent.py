@@ -11,27 +11,42 @@ from rlens_tvm.models.refusals import Unsupported
 from rlens_tvm.models.translating import Translator
 
 MOST_STEPS = 256
-_sigmoid, _tanh = partial(apply, "sigmoid"), partial(apply, "tanh")
+_USUAL = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
+_Activations = Sequence[Callable[[Node], Node]]
 # From the input's part of each gate, a function for the state's part, the states and any settings.
 _Cell = Callable[..., list[Node]]
 
 
-def _plain(given: list[Node], recur: Any, h: Node) -> list[Node]:
-    return [_tanh(given[0] + recur(0, h))]
+def _plain(acts: _Activations, given: list[Node], recur: Any, h: Node) -> list[Node]:
+    return [acts[0](given[0] + recur(0, h))]
 
 
-def _gated(given: list[Node], recur: Any, h: Node, *, resets_last: bool) -> list[Node]:
-    update, reset = (_sigmoid(given[n] + recur(n, h)) for n in (0, 1))
-    new = _tanh(given[2] + (reset * recur(2, h) if resets_last else recur(2, reset * h)))
+def _gated(
+    acts: _Activations, given: list[Node], recur: Any, h: Node, *, resets_last: bool
+) -> list[Node]:
+    update, reset = (acts[0](given[n] + recur(n, h)) for n in (0, 1))
+    new = acts[1](given[2] + (reset * recur(2, h) if resets_last else recur(2, reset * h)))
     return [(-update + 1) * new + update * h]
 
 
-def _long(given: list[Node], recur: Any, h: Node, c: Node, *, peepholes: Any) -> list[Node]:
+def _long(
+    acts: _Activations, given: list[Node], recur: Any, h: Node, c: Node, *, peepholes: Any
+) -> list[Node]:
     def gate(n: int, cell: Node) -> Node:
-        return _sigmoid(ops.affine(given[n] + recur(n, h), None, peepholes and peepholes[n] * cell))
+        return acts[0](ops.affine(given[n] + recur(n, h), None, peepholes and peepholes[n] * cell))
 
-    c = gate(2, c) * c + gate(0, c) * _tanh(given[3] + recur(3, h))
-    return [gate(1, c) * _tanh(c), c]
+    c = gate(2, c) * c + gate(0, c) * acts[1](given[3] + recur(3, h))
+    return [gate(1, c) * acts[2](c), c]
+
+
+def _activations(kind: str, names: Sequence[str], side: int) -> _Activations:
+    """`names` has those of one direction, and then those of the other."""
+    count = len(_USUAL[kind])
+    own = names[side * count : (side + 1) * count] if names else _USUAL[kind]
+    for name in own:
+        if name.lower() not in ("sigmoid", "tanh", "relu"):
+            raise Unsupported(f"the activation {name} is not supported")
+    return [partial(apply, name.lower()) for name in own]
 
 
 def _translator(kind: str) -> Translator:
@@ -42,6 +57,9 @@ def _translator(kind: str) -> Translator:
         *rest: Node | None,
         direction: str,
         hidden_size: int,
+        activations: Sequence[str] = (),
+        activation_alpha: Sequence[float] = (),  # none of our activations takes either
+        activation_beta: Sequence[float] = (),
         layout: int = 0,
         linear_before_reset: int = 0,
     ) -> list[Node]:
@@ -62,7 +80,8 @@ def _translator(kind: str) -> Translator:
             }
             firsts = [state or zeros for state in states[: 1 + (kind == "LSTM")]]
             backwards = bool(side) or direction == "reverse"
-            sides.append(_run(cells[kind], x, (w, r, b), firsts, lengths, backwards))
+            cell = partial(cells[kind], _activations(kind, activations, side))
+            sides.append(_run(cell, x, (w, r, b), firsts, lengths, backwards))
         y, *last = (
             ops.concat([ops.unsqueeze(v, [-3]) for v in both], -3)
             for both in zip(*sides, strict=True)
