@@ -1,8 +1,8 @@
 """Imports what torch.export makes."""
 
 import warnings
-import zipfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,8 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
-from rlens_tvm.models.graph import Graph, Node, constant, type_name
+from rlens_tvm.models import sizes, torch_files
+from rlens_tvm.models.graph import Graph, Node, constant, evaluate, type_name
 from rlens_tvm.models.refusals import Refusal, all_at_once
 from rlens_tvm.models.selecting import Selection, require_names, typed_input
 from rlens_tvm.models.torch_nodes import (
@@ -24,18 +25,12 @@ from rlens_tvm.models.torch_nodes import (
     size_of,
     translator_of,
 )
-from rlens_tvm.models.torch_sizes import read_sizes
+from rlens_tvm.models.torch_sizes import read_sizes, sizes_from_zero
 from rlens_tvm.support.errors import InputError, quote
 
 
 def read_pt2(path: Path, selection: Selection) -> Graph:
-    try:
-        zipfile.ZipFile(path).close()  # torch would say it with two pages of traceback
-        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
-            program = torch.export.load(file)
-    except Exception as error:
-        raise InputError(f"cannot read {quote(path)} as a torch.export file: {error}") from None
-    return read_program(program, selection)
+    return read_program(torch_files.load(path), selection)
 
 
 def export_module(module: torch.nn.Module, inputs: Sequence[Any]) -> ExportedProgram:
@@ -47,8 +42,39 @@ def export_module(module: torch.nn.Module, inputs: Sequence[Any]) -> ExportedPro
 
 
 def read_program(program: ExportedProgram, selection: Selection) -> Graph:
-    dims, symbols = read_sizes(program, _arguments(program), selection)
-    program = _in_core_operators(program)
+    """A Dim with no `min` also starts at 0, so a range does only if the model can take that."""
+    arguments, core = _arguments(program), _in_core_operators(program)
+
+    def read(emptiable: Collection[str]) -> Graph:
+        graph = _read(core, selection, *read_sizes(program, arguments, selection, emptiable))
+        if emptiable:
+            _try_empty(graph)
+        return graph
+
+    if wanted := sizes_from_zero(program, arguments, selection):
+        with suppress(InputError):
+            return read(wanted)
+    graph, kept = read(()), list[str]()
+    for name in wanted if wanted[1:] else ():
+        with suppress(InputError):
+            graph = read([*kept, name])
+            kept.append(name)
+    return graph
+
+
+def _try_empty(graph: Graph) -> None:
+    for binding in ({dim.name: 0} for dim in graph.dims if dim.low == 0):
+        inputs = graph.inputs.values()
+        given = {x: torch.ones(sizes.at(x.shape, binding), dtype=x.dtype) for x in inputs}
+        try:
+            evaluate(list(graph.outputs.values()), given, binding)
+        except (RuntimeError, IndexError, ValueError, ZeroDivisionError) as error:
+            raise InputError(f"the model cannot take an empty input: {error}") from None
+
+
+def _read(
+    program: ExportedProgram, selection: Selection, dims: Sequence[sizes.Dim], symbols: Symbols
+) -> Graph:
     by_name = {node.name: node for node in program.graph.nodes if node.op != "output"}
     results = _results(program)
     require_names(selection, [*results, *by_name])

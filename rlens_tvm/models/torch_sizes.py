@@ -4,7 +4,7 @@ import itertools
 import random
 import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,15 +20,31 @@ from rlens_tvm.support.errors import InputError, quote
 _TRIED = 1024  # sizes of one dimension, and mixtures of several
 
 
-def read_sizes(
+def sizes_from_zero(
     program: ExportedProgram, arguments: Mapping[str, Tensor], selection: Selection
+) -> list[str]:
+    """The names of those whose range comes from the program, and starts at 0 there."""
+    names, limits = _names(arguments, selection), program.range_constraints.items()
+    found = (names.get(str(k)) for k, own in limits if own.lower == 0 and own.upper < 2**31)
+    return [name for name in found if name and name not in selection.dims]
+
+
+def read_sizes(
+    program: ExportedProgram,
+    arguments: Mapping[str, Tensor],
+    selection: Selection,
+    emptiable: Collection[str],
 ) -> tuple[Sequence[Dim], Symbols]:
+    """Of the ranges that the program gives, only the `emptiable` start at 0."""
     names = _names(arguments, selection)
     limits = {str(k): own for k, own in program.range_constraints.items() if str(k) in names}
     # torch traces for sizes of 2 or more, and takes the result to hold for smaller ones.
     lows = {k: int(own.lower) if own.lower > 2 else 0 for k, own in limits.items()}
     bounded = (k for k, own in limits.items() if own.upper < 2**31)
-    usual = {names[k]: (max(1, lows[k]), int(limits[k].upper)) for k in bounded}
+    usual = {
+        names[k]: (max(int(names[k] not in emptiable), lows[k]), int(limits[k].upper))
+        for k in bounded
+    }
 
     def declared(size: Any) -> int | str:
         text = re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(size))
@@ -89,6 +105,8 @@ def _require_guards(
     tests = {test for test in tests if {s.name for s in test.free_symbols} <= symbols.keys()}
     with warnings.catch_warnings(action="ignore"):
         guards = getattr(program.module(), "_guards_fn", None) if program._guards_code else None
+    if program._guards_code and not guards:
+        raise InputError("torch cannot test the sizes of a program that lacks its example inputs")
     shapes = {name: [size_of(n, symbols) for n in x.shape] for name, x in arguments.items()}
     for binding in _bindings(dims) if guards or tests else ():
         values = {symbol: sizes.at(size, binding) for symbol, size in symbols.items()}
