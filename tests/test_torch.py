@@ -50,6 +50,34 @@ def test_softmax_has_torchs_gradients(ops):
     torch.testing.assert_close(ours, values_and_gradients(lambda x: x.softmax(1), x))
 
 
+@pytest.mark.long
+def test_autocast_gives_what_it_gives_torchs_operators(ops):
+    def chain(matmul, softmax):
+        def function(a, b):
+            with torch.autocast("cpu"):
+                product = matmul(a, b)
+                assert (product.dtype, softmax(a, -1).dtype) == (torch.bfloat16, torch.float32)
+                return softmax(product, -1)
+
+        return values_and_gradients(function, a, b)
+
+    a, b = torch.randn(6, 6), torch.randn(6, 6, dtype=torch.bfloat16)
+    ours, theirs = chain(ops.matmul, ops.softmax), chain(torch.matmul, torch.softmax)
+    torch.testing.assert_close(ours, theirs, atol=2e-2, rtol=2e-2)
+
+
+def test_autograd_sees_that_out_was_overwritten(shop):
+    kernel, a = shop.kernel("matmul:M=4,N=4,K=4"), torch.ones(4, 4)
+    for write in (lambda t: kernel(a, a, out=t), lambda t: kernel.bind(a)(a, out=t.mT)):
+        loss = (torch.ones(4, 4, requires_grad=True) * (saved := torch.ones(4, 4))).sum()
+        write(saved)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+    assert a._version == 0
+    with torch.inference_mode():
+        assert kernel(a, a, out=torch.empty(4, 4)).unique().tolist() == [4]
+
+
 def test_the_operators_refuse_what_they_cannot_take(ops):
     with pytest.raises(ValueError, match=r"\(2, 3\) and \(2, 3\)"):
         ops.matmul(torch.ones(2, 3), torch.ones(2, 3))

@@ -38,6 +38,7 @@ class TorchOps:
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
         """Like `torch.matmul`, for float32, float16 or bfloat16 with two or more dimensions."""
+        a, b = _autocast(a), _autocast(b)
         if a.dtype != b.dtype or _dtype(a) not in FLOAT_DTYPES:
             raise ValueError(
                 f"both must be one of {', '.join(FLOAT_DTYPES)}, not {_dtype(a)} and {_dtype(b)}"
@@ -53,12 +54,16 @@ class TorchOps:
         return product.view(*lead, a.shape[-2], b.shape[-1])
 
     def softmax(self, x: Tensor, dim: int = -1) -> Tensor:
-        """Like `torch.softmax`, for float32."""
-        if x.dtype != torch.float32 or not x.ndim * x.numel():
-            raise ValueError(f"expected float32 values, not {_dtype(x)} of shape {tuple(x.shape)}")
-        rows = x.movedim(dim, -1)
+        """Like `torch.softmax`, for float32, float16 or bfloat16. It computes in float32."""
+        if _dtype(x) not in FLOAT_DTYPES or not x.ndim * x.numel():
+            raise ValueError(
+                f"expected {', '.join(FLOAT_DTYPES)} values, "
+                f"not {_dtype(x)} of shape {tuple(x.shape)}"
+            )
+        rows = x.float().movedim(dim, -1)
         result: Tensor = _Softmax.apply(self._kernels, rows.reshape(-1, rows.shape[-1]))
-        return result.view(rows.shape).movedim(-1, dim)
+        stays_wide = x.is_cuda and torch.is_autocast_enabled("cuda")  # but not under the CPU's
+        return result.view(rows.shape).movedim(-1, dim).to(result.dtype if stays_wide else x.dtype)
 
     def _tune(self, workload: Workload, device: str) -> Any:
         changes: dict[str, Any] = {} if self._options.budget else {"budget": None, "trials": 1}
@@ -79,6 +84,12 @@ class TorchOps:
 
 def _dtype(x: Tensor) -> str:
     return str(x.dtype).removeprefix("torch.")
+
+
+def _autocast(x: Tensor) -> Tensor:
+    """An operand as `torch.autocast` would give it to a product."""
+    is_cast = _dtype(x) in FLOAT_DTYPES and torch.is_autocast_enabled(x.device.type)
+    return x.to(torch.get_autocast_dtype(x.device.type)) if is_cast else x
 
 
 class _Matmul(torch.autograd.Function):

@@ -14,6 +14,12 @@ def is_torch(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def mark_changed(value: Any) -> None:
+    """Autograd cannot see our writes, and would make gradients from a saved tensor's new values."""
+    if is_torch(value):
+        sys.modules["torch"].autograd.graph.increment_version(value)
+
+
 def require_form(value: Any, tensor: Tensor) -> None:
     shape, dtype = tuple(value.shape), str(value.dtype).removeprefix("torch.")
     if shape != tensor.shape or dtype not in (tensor.dtype, tensor.dtype.storage):

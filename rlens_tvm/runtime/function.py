@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlens_tvm.ir.tensor import FUNCTION_ALIGNMENT, Tensor
-from rlens_tvm.runtime.arrays import checked
+from rlens_tvm.runtime.arrays import checked, mark_changed
 from rlens_tvm.runtime.artifact import Manifest
 
 
@@ -36,6 +36,9 @@ class LoadedFunction:
                 copied += [(array, passed[-1])] if role != "in" else []
         passed += [_aligned(self._result)] if self._result else []
         table = (ctypes.c_void_p * len(passed))(*(array.ctypes.data for array in passed))
+        for value, (_, role) in zip(given, self._arrays, strict=True):
+            if role != "in":
+                mark_changed(value)
         self._run(table, None, None, 0, 1)
         for array, copy in copied:
             array[...] = copy

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from rlens_tvm import _native
 from rlens_tvm.ir.binary import Layout
 from rlens_tvm.ir.tensor import MAX_RANK, Tensor
-from rlens_tvm.runtime.arrays import checked, is_torch
+from rlens_tvm.runtime.arrays import checked, is_torch, mark_changed
 
 _run = _native.run
 
@@ -97,6 +97,7 @@ class Kernel:
         target = None if out is None else checked(out, wanted)
         if target is not None and not target.flags.writeable:
             raise ValueError("out is read-only")
+        mark_changed(out)  # a torch tensor is no buffer, so it always comes this way
         if target is not None and _run(self._plan, packed, *arrays, target):
             return out
         # There is no `out`, or it is strided or shares memory with an input.
