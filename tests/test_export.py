@@ -32,6 +32,7 @@ import rlens_tvm
 from rlens_tvm.backends.cpu.features import Unit, used_features
 from rlens_tvm.ir.decisions import STOCK
 from rlens_tvm.models import building
+from rlens_tvm.models.class_name import ClassName
 from rlens_tvm.models.loaded import LoadedModel
 from rlens_tvm.ops.operators import parse_workload
 from rlens_tvm.tuning import budgets
@@ -395,6 +396,9 @@ def test_a_cuda_kernel_exports_as_a_class_that_needs_only_the_driver(
     [
         ({"name": "demo::class"}, "'class' cannot be a name"),
         ({"name": "a::../b"}, "cannot be a name"),
+        ({"name": "FILE"}, "'FILE' cannot be a name"),
+        ({"name": "dim"}, "'dim' cannot be a name"),
+        ({"name": "linux::Net"}, "'linux' cannot be a name"),
         ({"target": "cuda"}, "whole model cannot be built for --target cuda"),
         ({"budget": -1}, "--budget"),
         ({"tracker": "127.0.0.1:1", "key": "k"}, "asks no device"),
@@ -404,6 +408,36 @@ def test_bad_input_writes_nothing(dense, tmp_path, flags, cause):
     with pytest.raises(rlens_tvm.InputError, match=cause):
         export(dense, tmp_path, **flags)
     assert list(tmp_path.iterdir()) == [dense]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("a::EOF", "a::errno", "a::assert", "unix::a", "a::typeof", "a::std::b", "a::features"),
+        *("size_t", "printf", "time::Net", "main", "a::swap", "a::arg0_data", "a::kAlignment"),
+        *("a::instance_", "a::set_scratch", "a::ParallelFor", "a::kResult1Shape"),
+    ],
+)
+def test_a_name_that_cpp_or_the_class_uses_is_refused(name):
+    with pytest.raises(rlens_tvm.InputError, match="cannot be a name"):
+        ClassName.parse(name)
+
+
+def test_a_name_that_is_only_like_those_compiles(cnn, tmp_path):
+    names = [*map(ClassName.parse, ("a::FILE", "dim::count", "b::time::kNN", "other", "result"))]
+    names += map(ClassName.after, ("FILE", "EOF", "run", "3d", "resnet_50"))
+    assert [name.name for name in names[-2:]] == ["Model3d", "Resnet50"]
+    text, source = (cnn[0] / "Net/Net.h").read_text(), "#include <iostream>\n#include <thread>\n"
+    for number, name in enumerate(names):
+        spaces = "::".join(name.namespaces)
+        own = text.replace(
+            "namespace demo {", f"namespace {spaces} {{" if spaces else 'extern "C++" {'
+        )
+        (tmp_path / f"{name.name}.h").write_text(re.sub(r"\bNet\b", name.name, own))
+        source += f'#include "{name.name}.h"\nbool run{number}() {{ return {name}().Run(); }}\n'
+    command = "g++", "-std=gnu++17", "-fsyntax-only", f"-I{tmp_path}", "-xc++", "-"
+    done = subprocess.run(command, input=source, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 @pytest.mark.parametrize("words", ["tune", "bench", "export --cpp-class Net --out net"])

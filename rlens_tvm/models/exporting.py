@@ -16,17 +16,18 @@ from rlens_tvm.backends.targets import NO_WHOLE_MODELS, parse_cpu_target
 from rlens_tvm.ir.result import Export
 from rlens_tvm.models import checking, header
 from rlens_tvm.models.building import build_artifact, renamed
+from rlens_tvm.models.class_name import ClassName
 from rlens_tvm.models.compiling import compile_program, read_model
 from rlens_tvm.models.driver import Library
+from rlens_tvm.models.export_folder import require_room, write_export
 from rlens_tvm.models.graph import Graph
-from rlens_tvm.models.header import ClassName
 from rlens_tvm.models.loaded import LoadedModel, manifest_of
 from rlens_tvm.models.planning import plan
 from rlens_tvm.runtime import model as runtime
 from rlens_tvm.runtime.artifact import Manifest, open_artifact
 from rlens_tvm.runtime.loading import why_not_here
 from rlens_tvm.support.errors import FarmError, InputError, quote
-from rlens_tvm.support.files import copy_file, replace_files
+from rlens_tvm.support.files import Content, as_path, copy_file
 from rlens_tvm.support.interrupts import interruptible
 from rlens_tvm.tuning.options import EXPORT, ExportOptions, Options, prepare_folder, takes
 from rlens_tvm.tuning.suite import is_model
@@ -47,7 +48,17 @@ def export_cpp(
     `model` may also be a `torch.export.ExportedProgram`, or a `torch.nn.Module` with its
     `example_inputs`.
     """
-    return export_with(options, model, cpp_class, Path(out), example_inputs, quiet)
+    if isinstance(model, str | os.PathLike):
+        as_path(model, "model")
+    elif not isinstance(model, torch.nn.Module | torch.export.ExportedProgram):
+        raise InputError(
+            "model must be a path, a torch.nn.Module or a torch.export.ExportedProgram, "
+            f"not the {type(model).__name__} {quote(model)}"
+        )
+    if not isinstance(example_inputs, torch.Tensor | tuple | list):
+        kind = type(example_inputs).__name__
+        raise InputError(f"example_inputs must be a tensor, a tuple or a list, not {kind}")
+    return export_with(options, model, cpp_class, as_path(out, "out"), example_inputs, quiet)
 
 
 def export_with(
@@ -76,6 +87,7 @@ def export_with(
         return _export_artifact(Path(model), name, folder)
     for target in targets:
         parse_cpu_target(target, NO_WHOLE_MODELS)
+    require_room(folder, name)
     examples = [example_inputs] if isinstance(example_inputs, torch.Tensor) else example_inputs
     with interruptible():
         graph = read_model(model, options, examples)
@@ -126,10 +138,11 @@ def _export_artifact(path: Path, name: ClassName, folder: Path) -> Export:
         code, target = _read_object(manifest, shared), manifest.target
     if manifest.roles:
         raise InputError(f"{quote(path)} is a C function; link its own .o file, or use compile")
+    require_room(folder, name, for_python=not backend_of(target).on_gpu)
     if backend_of(target).on_gpu:  # its class only queues work, and needs no driver of ours
         code, layout = renamed(code, manifest.layout, str(name))
         text = header.cuda_header(name, layout, manifest.tensors, target)
-        files = _write(folder, name, text, [code])
+        files = _write(folder, name, text, [code], {})
         return Export(**files, target=target.to_json(), targets=[target.to_json()])
     return Export(**_write_library(folder, name, build_artifact(manifest, code, str(name))))
 
@@ -154,7 +167,7 @@ def _write_library(folder: Path, name: ClassName, library: Library) -> dict[str,
     data = weights.with_suffix(".o")
     write_data_object(data, library.targets[0].arch, f"{library.prefix}_weights", weights)
     shared = link(library.objects)
-    for_python = {
+    for_python: dict[str, Content] = {
         runtime.CODE: shared,
         runtime.WEIGHTS: partial(copy_file, weights),
         runtime.MANIFEST: manifest_of(library, shared).model_dump_json(indent=1).encode(),
@@ -169,13 +182,11 @@ def _write_library(folder: Path, name: ClassName, library: Library) -> dict[str,
 
 
 def _write(
-    folder: Path, name: ClassName, text: str, objects: Any, more: Any = None
+    folder: Path, name: ClassName, text: str, objects: Any, for_python: dict[str, Content]
 ) -> dict[str, Any]:
-    prepare_folder(folder)
-    files: dict[str, tuple[str, Any]] = {
-        "library": (f"lib{name.name}.a", partial(write_archive, objects)),
-        "header": (f"{name.name}.h", text.encode()),
-        "cmake": (f"{name.name}Config.cmake", header.cmake_package(name).encode()),
+    for_cpp: dict[str, Content] = {
+        "library": partial(write_archive, objects),
+        "header": text.encode(),
+        "cmake": header.cmake_package(name).encode(),
     }
-    replace_files(folder, dict(files.values()) | (more or {}))
-    return {role: str(folder.absolute() / file) for role, (file, _) in files.items()}
+    return write_export(folder, name, for_cpp, for_python)

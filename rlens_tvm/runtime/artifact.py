@@ -1,6 +1,5 @@
 """An artifact: a folder with a manifest, a kernel's object and its shared library."""
 
-import fcntl
 import os
 import re
 from collections.abc import Iterator
@@ -14,14 +13,21 @@ from rlens_tvm.ir.binary import Binary, Layout
 from rlens_tvm.ir.target import MAX_THREADS, Target
 from rlens_tvm.ir.tensor import MAX_RANK, MAX_TENSORS, Role, Tensor
 from rlens_tvm.support.errors import InputError, quote
-from rlens_tvm.support.files import replace_files
+from rlens_tvm.support.files import locked, may_replace, replace_files, require_ours
 
 FORMAT = 1
 MANIFEST = "manifest.json"
+_NAME = "kernel-[0-9a-f]{24}"
 
 
 class _Versioned(BaseModel):
     format: int
+
+
+class _Named(_Versioned):
+    """What tells a manifest of ours from another program's."""
+
+    name: str = Field(pattern=f"^{_NAME}$")
 
 
 def _usable(tensor: Tensor) -> Tensor:
@@ -39,7 +45,7 @@ class Manifest(BaseModel):
     roles: tuple[Role, ...] | None = None  # of a C function's arrays
     target: Target
     threads: int = Field(ge=1, le=MAX_THREADS)
-    name: str = Field(pattern=r"^kernel-[0-9a-f]{24}$")  # of the .o and the .so
+    name: str = Field(pattern=f"^{_NAME}$")  # of the .o and the .so
     layout: Layout
     # The first artifacts have neither of these.
     object_sha256: str | None = None
@@ -52,14 +58,15 @@ class Manifest(BaseModel):
         return self.target.features if self.needs is None else self.needs
 
 
-@contextmanager
-def _locked(folder: Path, mode: int) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, mode)
-        yield
-    finally:
-        os.close(descriptor)
+def _is_manifest(path: Path) -> _Named:
+    return _Named.model_validate_json(path.read_bytes())
+
+
+def require_room(folder: Path) -> None:
+    """The other files are named by a hash of their code, so none of those is a user's."""
+    if os.path.lexists(folder) and not folder.is_dir():
+        require_ours(folder, lambda _: False)
+    require_ours(folder / MANIFEST, _is_manifest)
 
 
 def write_artifact(folder: Path, manifest: Manifest, binary: Binary) -> None:
@@ -71,10 +78,11 @@ def write_artifact(folder: Path, manifest: Manifest, binary: Binary) -> None:
         **{binary.name + suffix: content for suffix, content in binary.sources},
         MANIFEST: manifest.model_dump_json(indent=1).encode(),
     }
-    with _locked(folder, fcntl.LOCK_EX):
+    with locked(folder):
+        require_room(folder)
         replace_files(folder, files)
         for old in folder.glob("kernel-*"):
-            if old.suffix in (".o", ".so", ".cu", ".cubin") and old.name not in files:
+            if re.fullmatch(rf"{_NAME}\.(o|so|cu|cubin)", old.name) and old.name not in files:
                 old.unlink()
 
 
@@ -82,7 +90,7 @@ def write_artifact(folder: Path, manifest: Manifest, binary: Binary) -> None:
 def open_artifact(path: Path) -> Iterator[tuple[Manifest, Path]]:
     """Yields the manifest and the library, which no tuner replaces meanwhile."""
     folder = _find(path)
-    with _locked(folder, fcntl.LOCK_SH):
+    with locked(folder, shared=True):
         try:
             text = (folder / MANIFEST).read_bytes()
             if (version := _Versioned.model_validate_json(text).format) > FORMAT:
@@ -106,7 +114,7 @@ def open_artifact(path: Path) -> Iterator[tuple[Manifest, Path]]:
 
 def holds_one(path: Path) -> bool:
     try:
-        return bool(_find(path))
+        return may_replace((_find(path) / MANIFEST).resolve(), _is_manifest)
     except InputError:
         return False
 

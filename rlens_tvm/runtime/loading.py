@@ -1,9 +1,9 @@
 """`load`: from an artifact to something to call."""
 
+import numbers
 import os
 import platform
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from rlens_tvm import _native
@@ -15,6 +15,7 @@ from rlens_tvm.runtime.cuda import CudaKernel
 from rlens_tvm.runtime.function import LoadedFunction
 from rlens_tvm.runtime.kernel import Kernel
 from rlens_tvm.support.errors import InputError, quote
+from rlens_tvm.support.files import as_path
 
 
 def load(artifact: str | os.PathLike[str], *, threads: int | None = None) -> Any:
@@ -24,9 +25,11 @@ def load(artifact: str | os.PathLike[str], *, threads: int | None = None) -> Any
     The folder that `export` wrote loads as a model, on one thread or on `threads`.
     An artifact holds machine code: load only those that you trust.
     """
-    if threads is not None and not 1 <= threads <= MAX_THREADS:
-        raise InputError(f"threads must be from 1 to {MAX_THREADS}, not {threads}")
-    if (path := Path(artifact)).name == model.MANIFEST:
+    if not (
+        threads is None or (isinstance(threads, numbers.Integral) and 0 < threads <= MAX_THREADS)
+    ):
+        raise InputError(f"threads must be from 1 to {MAX_THREADS}, not {threads!r}")
+    if (path := as_path(artifact, "artifact")).name == model.MANIFEST:
         return model.Model(path.parent, threads or 1)
     if (path / model.MANIFEST).is_file() and not holds_one(path):
         return model.Model(path, threads or 1)

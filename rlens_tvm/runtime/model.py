@@ -23,6 +23,7 @@ from pydantic import BaseModel, Field, ValidationError
 from rlens_tvm.ir.dtypes import Array, DType
 from rlens_tvm.runtime.arrays import is_torch
 from rlens_tvm.support.errors import InputError, quote, suggest
+from rlens_tvm.support.files import IsOurs, locked
 
 FORMAT = 1
 MANIFEST, CODE, WEIGHTS = "model.json", "model.so", "model.weights"
@@ -157,7 +158,7 @@ def _read_weights(path: Path, crc32: int) -> Array:
         file.readinto(memory)
     weights = np.frombuffer(memory, np.uint8)
     if zlib.crc32(weights[:size].data) != crc32:
-        raise InputError(f"{quote(path)} is damaged; export again to rewrite it")
+        raise InputError(f"{quote(path)} is damaged; remove it, and export again")
     return weights
 
 
@@ -169,19 +170,9 @@ class Model:
 
     def __init__(self, folder: Path, threads: int) -> None:
         try:
-            self._manifest = manifest = _read_manifest(folder)
-            if manifest.arch != platform.machine():
-                raise InputError(
-                    f"{quote(folder)} is for {manifest.arch}, not {platform.machine()}"
-                )
-            # The system would take a new export for one that it has loaded from the same path.
-            with tempfile.TemporaryDirectory(prefix="rlens-") as private:
-                code = Path(shutil.copyfile(folder / CODE, Path(private, CODE)))
-                if hashlib.sha256(code.read_bytes()).hexdigest() != manifest.code_sha256:
-                    raise InputError(
-                        f"{quote(folder / CODE)} is damaged; export again to rewrite it"
-                    )
-                self._instance = Instance(manifest, code, folder / WEIGHTS, threads)
+            with locked(folder, shared=True):
+                self._manifest = manifest = _read_manifest(folder)
+                self._instance = _instance(folder, manifest, threads)
         except OSError as error:
             raise InputError(f"cannot load {quote(folder)}: {error}") from None
         self.inputs, self.outputs = (
@@ -209,6 +200,38 @@ class Model:
             pairs = zip(outputs, ports, strict=True)
             outputs = [torch.from_numpy(x).view(getattr(torch, port.dtype)) for x, port in pairs]
         return dict(zip(self.outputs, outputs, strict=True))
+
+
+def _instance(folder: Path, manifest: ModelManifest, threads: int) -> Instance:
+    if manifest.arch != platform.machine():
+        raise InputError(f"{quote(folder)} is for {manifest.arch}, not {platform.machine()}")
+    # The system would take a new export for one that it has loaded from the same path.
+    with tempfile.TemporaryDirectory(prefix="rlens-") as private:
+        code = Path(shutil.copyfile(folder / CODE, Path(private, CODE)))
+        if _sha256(code) != manifest.code_sha256:
+            raise InputError(f"{quote(folder / CODE)} is damaged; remove it, and export again")
+        return Instance(manifest, code, folder / WEIGHTS, threads)
+
+
+def _sha256(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def _crc32(path: Path) -> int:
+    with path.open("rb") as file:
+        crc32 = 0
+        while block := file.read(1 << 20):
+            crc32 = zlib.crc32(block, crc32)
+    return crc32
+
+
+# The code and the weights are an export's only while its manifest has their hashes. A model's own
+# external data often has the name of the weights.
+OWN_FILES: dict[str, IsOurs] = {
+    MANIFEST: lambda path: _read_manifest(path.parent),
+    CODE: lambda path: _sha256(path) == _read_manifest(path.parent).code_sha256,
+    WEIGHTS: lambda path: _read_manifest(path.parent).weights_crc32 == _crc32(path),
+}
 
 
 def _read_manifest(folder: Path) -> ModelManifest:

@@ -18,6 +18,14 @@ IsOurs = Callable[[Path], object]  # may raise OSError or ValueError for "no"
 _SCRATCH = ".rlens-partial-"
 
 
+def as_path(given: object, name: str) -> Path:
+    """For the argument `name` of a public function."""
+    text = os.fspath(given) if isinstance(given, os.PathLike) else given
+    if not isinstance(text, str) or "\0" in text:
+        raise InputError(f"{name} must be a path, not the {type(given).__name__} {quote(given)}")
+    return Path(text)
+
+
 def require_ours(path: Path, is_ours: IsOurs) -> None:
     """Refuses a path that holds anything but an empty file or one that `is_ours`: links too."""
     if os.path.lexists(path) and not may_replace(path, is_ours):
@@ -45,14 +53,21 @@ def marked(mark: bytes, within: int = 0) -> IsOurs:
 
 
 @contextmanager
-def locked(folder: Path, *, shared: bool = False) -> Iterator[None]:
+def locked(
+    folder: Path, *, shared: bool = False, on_wait: Callable[[], None] = lambda: None
+) -> Iterator[None]:
     """Waits for the folder's writer, or for its readers unless `shared`. It does not nest.
 
     The lock is on the folder itself, so it leaves no file, and is freed however its holder ends.
     """
+    mode = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
+        try:
+            fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+        except BlockingIOError:
+            on_wait()
+            fcntl.flock(descriptor, mode)
         yield
     finally:
         fcntl.flock(descriptor, fcntl.LOCK_UN)  # a child forked meanwhile would keep it

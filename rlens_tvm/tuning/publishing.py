@@ -16,7 +16,7 @@ from rlens_tvm.ir.records import RunKey
 from rlens_tvm.ir.result import Result
 from rlens_tvm.ir.target import Device
 from rlens_tvm.ir.timing import Failure, Timing
-from rlens_tvm.runtime.artifact import Manifest, write_artifact
+from rlens_tvm.runtime.artifact import Manifest, require_room, write_artifact
 from rlens_tvm.support.errors import InputError, quote
 from rlens_tvm.tuning.finals import Verdict
 from rlens_tvm.tuning.options import Options
@@ -48,6 +48,9 @@ class Publisher:
     device: Device
     options: Options
     fixed: Schedule | None = None
+
+    def __post_init__(self) -> None:
+        require_room(self._folder())  # before the search
 
     def result(self, status: str, timing: Timing | None = None, **fields: Any) -> Result:
         workload, target = self.bench.workload, self.bench.target
