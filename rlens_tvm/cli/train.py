@@ -20,11 +20,11 @@ def train(
 ) -> int:
     """Train a hint policy by policy gradient. The same command resumes a stopped run."""
     from rlens_tvm.policy.rewards import find_reward
-    from rlens_tvm.tuning.training import POLICY, train_each
+    from rlens_tvm.tuning.training import train_all
     from rlens_tvm.views.progress import print_iteration
 
-    for figures in train_each(config or [], find_reward(reward), options):
-        (print_json if as_json else print_iteration)(figures)
-    for folder in () if as_json else options.folders.values():
-        print(folder / POLICY)
+    show = print_json if as_json else print_iteration
+    paths = train_all(config or [], find_reward(reward), options, show)
+    for path in () if as_json else paths:
+        print(path)
     return 0

@@ -18,6 +18,7 @@ from rlens_tvm.policy.header import KEY
 from rlens_tvm.policy.header import SHIPPED as _SHIPPED
 from rlens_tvm.policy.network import initial_weights
 from rlens_tvm.support.errors import InputError, quote, suggest
+from rlens_tvm.support.files import replace_file
 
 FORMAT = 2  # covers the features, the actions and the networks' shapes
 SHIPPED = Path(_SHIPPED)
@@ -39,13 +40,13 @@ class Checkpoint:
             raise InputError(f"the policy was trained for {quote(cpu)} only, not {target.mcpu}")
 
     def save(self, path: Path) -> None:
-        """A crash leaves the old file whole."""
+        replace_file(path, self.to_bytes(), read_checkpoint)
+
+    def to_bytes(self) -> bytes:
         tensors = {**self.weights, **{f"state.{name}": v for name, v in self.state.items()}}
         header = {"format": FORMAT, "about": self.about, "models": self.models}
         header["digest"] = _digest(tensors, self.models)
-        partial = path.with_suffix(".partial")
-        partial.write_bytes(save(tensors, {KEY: json.dumps(header)}))
-        partial.replace(path)
+        return save(tensors, {KEY: json.dumps(header)})
 
 
 def find_checkpoint(given: str | Path, others: Sequence[str]) -> Checkpoint | None:

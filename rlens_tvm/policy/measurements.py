@@ -5,6 +5,7 @@ They hold no code, so those of many runs and CPUs can be shared, and add up.
 
 import hashlib
 import lzma
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Self
@@ -17,7 +18,7 @@ from rlens_tvm.ir.report import Core, Counts
 from rlens_tvm.policy.actions import GROUP_CHOICES, SWITCH_CHOICES
 from rlens_tvm.policy.observation import FUNCTION_FEATURES, GROUP_FEATURES, MAX_GROUPS
 from rlens_tvm.support.errors import InputError, quote
-from rlens_tvm.support.files import replace_files
+from rlens_tvm.support.files import locked, replace_files, require_ours
 
 FORMAT = 1
 SUFFIX = ".json.xz"
@@ -109,9 +110,17 @@ class Measurements(_Record):
     def fingerprint(self) -> str:
         return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:12]
 
-    def save(self, path: Path) -> None:
-        content = lzma.compress(self.model_dump_json().encode())
-        replace_files(path.parent, {path.name: content})
+    def add_to(self, path: Path) -> None:
+        """The file keeps every record of its own that these do not go on from."""
+        gains = defaultdict[tuple[str, str], set[float]](set)
+        for kernel in self.kernels:
+            gains[kernel.name, kernel.cpu] |= {trial.gain for trial in kernel.trials}
+        with locked(path.parent):
+            require_ours(path, read_measurements)
+            old = read_own(path)
+            kept = [k for k in old.kernels if {t.gain for t in k.trials} - gains[k.name, k.cpu]]
+            whole = joined([Measurements(kernels=kept, programs=old.programs), self])
+            replace_files(path.parent, {path.name: lzma.compress(whole.model_dump_json().encode())})
 
 
 def joined(parts: Iterable[Measurements]) -> Measurements:
@@ -125,6 +134,11 @@ def joined(parts: Iterable[Measurements]) -> Measurements:
 
 def rounded(counts: Counts) -> Counts:
     return Counts(*(float(f"{count:.5g}") for count in counts))
+
+
+def read_own(path: Path) -> Measurements:
+    """A run's own file, which may have nothing yet."""
+    return read_measurements(path) if path.exists() and path.stat().st_size else Measurements()
 
 
 def read_measurements(path: Path) -> Measurements:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rlens_tvm.backends.builder import Builder
 from rlens_tvm.ops.program import Program
-from rlens_tvm.policy.measurements import SUFFIX, Measurements, joined, read_measurements
+from rlens_tvm.policy.measurements import SUFFIX, Measurements, joined, read_measurements, read_own
 from rlens_tvm.programs.survey import Survey
 from rlens_tvm.support.errors import InputError, quote
 from rlens_tvm.tuning.config import Entry
@@ -43,10 +43,10 @@ def survey_programs(
     entries: Sequence[Entry], options: TrainingOptions, quiet: bool
 ) -> Measurements:
     """What the run has surveyed so far, and with --survey the programs that are still to do."""
-    path, programs = _own_file(options), [e for e in entries if isinstance(e.workload, Program)]
+    path, programs = own_file(options), [e for e in entries if isinstance(e.workload, Program)]
     if options.survey and not programs:
         raise InputError("--survey is for programs, and none is given")
-    own = Measurements(programs=read_measurements(path).programs if path.exists() else [])
+    own = Measurements(programs=read_own(path).programs)
     for on_key in for_each_key(options) if options.survey else ():
         prepare_folder(path.parent)
         with open_tasks(programs, on_key) as (_, pool, tasks):
@@ -56,16 +56,16 @@ def survey_programs(
                     continue
                 with open_program(task, on_key, pool) as runner:
                     record = Survey(runner).record(options.survey or 0, options.seed)
-                (own := Measurements(programs=[*own.programs, record])).save(path)
+                (own := Measurements(programs=[*own.programs, record])).add_to(path)
     return own
 
 
 def with_own_trials(
     own: Measurements, entries: Sequence[Entry], options: TrainingOptions, quiet: bool
 ) -> Measurements:
-    """Adds the trials in the run's store, and writes all to the run's measurement file."""
+    """Adds the trials in the run's store, and adds all to the run's measurement file."""
     whole = joined([own, _from_store(options.store, entries, options, quiet)])
-    whole.save(_own_file(options))
+    whole.add_to(own_file(options))
     return whole
 
 
@@ -79,5 +79,5 @@ def _from_store(
         return Measurements(kernels=list(recall(store, entries, builder, quiet)))
 
 
-def _own_file(options: TrainingOptions) -> Path:
+def own_file(options: TrainingOptions) -> Path:
     return options.out / options.exp_name / f"measurements{SUFFIX}"

@@ -1,9 +1,8 @@
 """`train_policy` and `make_env`, and the run behind the `train` command."""
 
 import hashlib
-import json
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -12,14 +11,16 @@ from rlens_tvm.ir.result import SCHEMA
 from rlens_tvm.ir.timing import Failure
 from rlens_tvm.policy.checkpoint import Checkpoint, find_checkpoint, read_checkpoint
 from rlens_tvm.policy.environment import HintEnv
-from rlens_tvm.policy.measurements import joined
+from rlens_tvm.policy.measurements import joined, read_measurements
 from rlens_tvm.policy.network import initial_weights
 from rlens_tvm.policy.rewards import Reward, Score, find_reward
-from rlens_tvm.support.errors import InputError, quote
-from rlens_tvm.support.interrupts import interruptible, uninterrupted
+from rlens_tvm.support.errors import InputError
+from rlens_tvm.support.files import require_ours
+from rlens_tvm.support.interrupts import interruptible
+from rlens_tvm.tuning import run_folder
 from rlens_tvm.tuning.config import Entry
-from rlens_tvm.tuning.gathering import gather, survey_programs, with_own_trials
-from rlens_tvm.tuning.options import DEVICE, TRAIN, Options, TrainingOptions, prepare_folder, takes
+from rlens_tvm.tuning.gathering import gather, own_file, survey_programs, with_own_trials
+from rlens_tvm.tuning.options import DEVICE, TRAIN, Options, TrainingOptions, takes
 from rlens_tvm.tuning.runner import Candidate
 from rlens_tvm.tuning.store import Store
 from rlens_tvm.tuning.suite import Source, as_sources, read_entries
@@ -27,7 +28,7 @@ from rlens_tvm.tuning.tasks import for_each_key, open_kernels, require_llvm_hint
 from rlens_tvm.tuning.trial_cache import TrialCache
 from rlens_tvm.views.progress import print_iteration
 
-POLICY, CHECKPOINT, LOG = "policy.safetensors", "checkpoint.safetensors", "log.jsonl"
+Show = Callable[[dict[str, Any]], None]
 
 
 @takes(Options, f"{DEVICE} db")
@@ -77,22 +78,29 @@ def train_policy(
 
     After Ctrl-C, the same call goes on from the last finished iteration.
     """
+    show: Show = (lambda _: None) if quiet else print_iteration
     with interruptible():
-        for figures in train_each(as_sources(config), find_reward(reward), options, quiet=quiet):
-            if not quiet:
-                print_iteration(figures)
-    return [folder / POLICY for folder in options.folders.values()]
+        return train_all(as_sources(config), find_reward(reward), options, show, quiet=quiet)
 
 
-def train_each(
-    sources: Sequence[Source], reward: Reward, options: TrainingOptions, *, quiet: bool = False
-) -> Iterator[dict[str, Any]]:
-    """Yields the figures of every iteration that was still to do."""
+def train_all(
+    sources: Sequence[Source],
+    reward: Reward,
+    options: TrainingOptions,
+    show: Show,
+    *,
+    quiet: bool = False,
+) -> list[Path]:
+    """Shows the figures of every iteration that was still to do, and gives the policy files."""
     entries, start = read_entries(sources), _starting_policy(reward, options)
     plays = bool(options.n and entries)
     if not (plays or options.learn_from or options.survey):
         cause = "-n should be 1 or more" if entries else "give a workload to train on"
         raise InputError(f"{cause}, unless there are measurements: --from, or --survey")
+    for folder in options.folders.values():
+        run_folder.require_room(folder, plays=plays)
+    if plays or options.survey:
+        require_ours(own_file(options), read_measurements)
     earlier = gather(options.learn_from, entries, options, quiet)
     own = survey_programs(entries, options, quiet)
     settings = {"reward": reward.name, "start": start and start.fingerprint}
@@ -105,20 +113,21 @@ def train_each(
         return imitate(blank, earlier.kernels, reward, seed)
 
     if plays:
-        yield from _play(entries, reward, options, settings, first)
+        _play(entries, reward, options, settings, first, show)
         own = with_own_trials(own, entries, options, quiet) if reward.timed else own
+    paths = []
     for seed, folder in options.folders.items():
-        prepare_folder(folder)
-        if plays:
-            policy = replace(read_checkpoint(folder / CHECKPOINT), state={})
-        else:
-            policy = replace(first(seed), about=settings)
-        if reward.is_time:
-            from rlens_tvm.policy.offline import with_models
+        with run_folder.held(folder):
+            if plays:
+                policy = replace(read_checkpoint(folder / run_folder.CHECKPOINT), state={})
+            else:
+                policy = replace(first(seed), about=settings)
+            if reward.is_time:
+                from rlens_tvm.policy.offline import with_models
 
-            policy = with_models(policy, joined([earlier, own]), seed)
-        with _writing_to(folder):
-            policy.save(folder / POLICY)
+                policy = with_models(policy, joined([earlier, own]), seed)
+            paths.append(run_folder.save_policy(folder, policy))
+    return paths
 
 
 def _starting_policy(reward: Reward, options: TrainingOptions) -> Checkpoint | None:
@@ -138,7 +147,8 @@ def _play(
     options: TrainingOptions,
     settings: dict[str, Any],
     first: Callable[[int], Checkpoint],
-) -> Iterator[dict[str, Any]]:
+    show: Show,
+) -> None:
     env, trial_cache = _open_env(entries, reward, options, options.store if reward.timed else None)
     with closing(env):
         from rlens_tvm.policy.training import Method, train
@@ -155,46 +165,13 @@ def _play(
             "mcpu": cpus.pop() if options.one_target else None,
         }
         for seed, folder in options.folders.items():
-            checkpoint = _resume(folder, settings) or replace(first(seed), about=settings)
-            iterations = train(env, checkpoint, method, seed)
-            while checkpoint.about.get("iteration", 0) < options.n:
-                trial_cache.policy = f"learned:{checkpoint.fingerprint}"
-                figures, checkpoint = next(iterations)
-                row = {"schema": SCHEMA, "exp_name": options.exp_name, "seed": seed, **figures}
-                _save(folder, checkpoint, row)
-                yield {**row, "policy": str(folder / POLICY)}
-
-
-def _resume(folder: Path, settings: dict[str, Any]) -> Checkpoint | None:
-    prepare_folder(folder)
-    if not (folder / CHECKPOINT).exists():
-        return None
-    checkpoint = read_checkpoint(folder / CHECKPOINT)
-    for name, value in settings.items():
-        if checkpoint.about.get(name) != value:
-            raise InputError(
-                f"{quote(folder)} holds a run with other {name.replace('_', ' ')} settings; "
-                "repeat them to resume it, or choose a new --exp_name"
-            )
-    return checkpoint
-
-
-@uninterrupted()
-def _save(folder: Path, checkpoint: Checkpoint, row: dict[str, Any]) -> None:
-    """The checkpoint goes last: until it is there, the iteration is done again."""
-    log = folder / LOG
-    with _writing_to(folder):
-        earlier = log.read_bytes().splitlines(keepends=True) if log.exists() else []
-        log.write_bytes(
-            b"".join([*earlier[: row["iteration"] - 1], f"{json.dumps(row)}\n".encode()])
-        )
-        replace(checkpoint, state={}).save(folder / POLICY)
-        checkpoint.save(folder / CHECKPOINT)
-
-
-@contextmanager
-def _writing_to(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"cannot write to {quote(folder)}: {error.strerror}") from None
+            with run_folder.held(folder):
+                resumed = run_folder.resume(folder, settings)
+                checkpoint = resumed or replace(first(seed), about=settings)
+                iterations = train(env, checkpoint, method, seed)
+                while checkpoint.about.get("iteration", 0) < options.n:
+                    trial_cache.policy = f"learned:{checkpoint.fingerprint}"
+                    figures, checkpoint = next(iterations)
+                    row = {"schema": SCHEMA, "exp_name": options.exp_name, "seed": seed, **figures}
+                    run_folder.save_iteration(folder, checkpoint, row)
+                    show({**row, "policy": str(folder / run_folder.POLICY)})
