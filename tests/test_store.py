@@ -50,15 +50,16 @@ def test_a_store_in_format_1_opens_whole(tmp_path):
     [
         ("CREATE TABLE mine (x)", "another program's database"),
         ("PRAGMA application_id = 1380732499; PRAGMA user_version = 99", "format 99.*upgrade"),
-        (None, "not a database"),
+        (b"my notes\n" * 100, "not a database"),
+        (b"7", "not a database"),
     ],
 )
 def test_other_files_are_refused_and_left_as_they_are(tmp_path, script, cause):
     path = tmp_path / "t.db"
-    if script:
+    if isinstance(script, str):
         run_sql(path, script)
     else:
-        path.write_text("my notes\n" * 100)
+        path.write_bytes(script)
     before = path.read_bytes()
     with pytest.raises(InputError, match=cause):
         Store(path)

@@ -3,7 +3,8 @@
 Their trees ship in model/, and `python -m rlens_tvm.fit` rebuilds them.
 """
 
-from collections.abc import Mapping, Sequence
+import tempfile
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -12,6 +13,7 @@ import numpy as np
 
 from rlens_tvm.backends.template import Template
 from rlens_tvm.ir.dtypes import Array
+from rlens_tvm.support.files import locked, marked, replace_files, require_ours
 from rlens_tvm.support.interrupts import uninterrupted
 
 with uninterrupted():
@@ -81,6 +83,21 @@ def save_trees(models: Sequence[xgboost.Booster], files: Files, folder: Path) ->
     for (name, features), model in zip(files.items(), models, strict=True):
         model.set_attr(features=" ".join(features))
         model.save_model(folder / name)
+
+
+def require_room(folder: Path, names: Iterable[str]) -> None:
+    for name in names:
+        require_ours(folder / name, marked(b'{"learner":{"attributes":{"features":"'))
+
+
+def replace_trees(folder: Path, save: Callable[[Path], None]) -> None:
+    """All the files that `save` writes in the folder that it is given, or none of them."""
+    with tempfile.TemporaryDirectory(prefix="rlens-") as private:
+        save(Path(private))
+        files = {path.name: path.read_bytes() for path in Path(private).iterdir()}
+    with locked(folder):
+        require_room(folder, files)
+        replace_files(folder, files)
 
 
 def read_trees(path: Path) -> xgboost.Booster:

@@ -15,7 +15,7 @@ from rlens_tvm.backends.builder import Builder
 from rlens_tvm.backends.cpu import pressure
 from rlens_tvm.backends.cpu.pressure import Measured, PressureModel
 from rlens_tvm.backends.cpu.targets import describe
-from rlens_tvm.backends.pressure import RegisterModel, modelled_speed
+from rlens_tvm.backends.pressure import RegisterModel, modelled_speed, replace_trees, require_room
 from rlens_tvm.backends.targets import choose_target
 from rlens_tvm.farm import loopback
 from rlens_tvm.farm.harness import Harness
@@ -54,12 +54,17 @@ class Compiled(NamedTuple):
 def fit_for_cpus(out: Path, compiles: int, workloads: int, seed: int) -> dict[str, Any]:
     """Writes the model to `out`, and returns its scores on data that it was not fitted to."""
     draw = random.Random(seed)
-    with closing(Builder()) as builder, loopback.local_farm() as tracker:
+    with (
+        closing(Builder()) as builder,
+        loopback.local_farm() as tracker,
+        closing(Pool(tracker, loopback.KEY, longest=61, wait=60)) as pool,
+    ):
+        target = choose_target(TargetRequest(), pool.device, builder)
+        require_room(out, ("excess.json", "spilling.json", f"speed-{target.mcpu}.json"))
         compiled = _compile(builder, compiles, draw)
-        with closing(Pool(tracker, loopback.KEY, longest=61, wait=60)) as pool:
-            measured = list(_measure(builder, pool, workloads, draw))
+        measured = list(_measure(builder, pool, target, workloads, draw))
     registers = RegisterModel.fit(*compiled[1:])
-    PressureModel.fit(registers, measured).save(out)
+    replace_trees(out, PressureModel.fit(registers, measured).save)
     apart = [(family,) for family in TRAINED_FAMILIES]
     together = [_ONE_TILE, *(group for group in apart if group[0] not in _ONE_TILE)]
     return {
@@ -94,8 +99,9 @@ def _compile(builder: Builder, count: int, draw: random.Random) -> Compiled:
     )
 
 
-def _measure(builder: Builder, pool: Pool, count: int, draw: random.Random) -> Iterator[Measured]:
-    target = choose_target(TargetRequest(), pool.device, builder)
+def _measure(
+    builder: Builder, pool: Pool, target: Target, count: int, draw: random.Random
+) -> Iterator[Measured]:
     # The widest spaces get the most data.
     families = itertools.cycle(("gemm", "direct", "gemm", "winograd", *TRAINED_FAMILIES))
     for family in counted(list(itertools.islice(families, count)), "timing"):

@@ -5,6 +5,7 @@ import platform
 import random
 from collections import Counter
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import numpy as np
 from rlens_tvm.backends import catalog
 from rlens_tvm.backends.builder import Builder
 from rlens_tvm.backends.cuda import pressure
-from rlens_tvm.backends.pressure import RegisterModel
+from rlens_tvm.backends.pressure import RegisterModel, replace_trees, require_room
 from rlens_tvm.ir.gpu import JETSONS, typical_gpu
 from rlens_tvm.ir.target import Target
 from rlens_tvm.tuning.corpus import draw_gpu_workload
@@ -29,6 +30,7 @@ def fit_for_gpus(out: Path, compiles: int, workloads: int, seed: int) -> dict[st
 
     Nothing is timed, so `workloads` plays no part.
     """
+    require_room(out, ("cuda-excess.json", "cuda-spilling.json"))
     draw, templates = random.Random(seed), list[Any]()
     for arch in itertools.islice(itertools.cycle(ARCHITECTURES), compiles // EACH):
         target = Target(platform.machine(), arch, gpu=typical_gpu(arch))
@@ -43,7 +45,7 @@ def fit_for_gpus(out: Path, compiles: int, workloads: int, seed: int) -> dict[st
     loops, limits = pressure.loop_features(templates), [t.register_limit for t in templates]
     excess = np.array([report.hot_pressure for report in reports]) - limits
     spills = np.array([report.hot_spills > 0 for report in reports])
-    pressure.save(RegisterModel.fit(loops, excess, spills), out)
+    replace_trees(out, partial(pressure.save, RegisterModel.fit(loops, excess, spills)))
 
     predicted, folds = np.zeros(len(excess)), np.arange(len(excess)) // EACH % FOLDS
     for held in (folds == fold for fold in range(FOLDS)):

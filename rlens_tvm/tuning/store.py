@@ -60,7 +60,11 @@ class Store:
         with self._as_input_error():
             if not read_only:
                 path.parent.mkdir(parents=True, exist_ok=True)
-            uri = path.absolute().as_uri() + ("?mode=ro" if read_only else "")
+            if path.is_file() and path.stat().st_size == 1:  # which SQLite takes for an empty one
+                raise sqlite3.DatabaseError("file is not a database")
+            # Even a reader must be able to undo what a killed writer left half done. SQLite itself
+            # falls back to reading if the file is protected.
+            uri = path.absolute().as_uri() + ("?mode=rw" if read_only else "")
             self._connection = sqlite3.connect(uri, timeout=60, isolation_level=None, uri=True)
         self._connection.row_factory = sqlite3.Row
         try:
@@ -156,6 +160,7 @@ class Store:
         return [{name: row[name] for name in _COLUMNS[table]} for row in rows]
 
     def _prepare(self) -> None:
+        self._query(f"PRAGMA query_only = {self._read_only}")
         # One transaction, because two tuners may meet the same empty file.
         self._query("BEGIN" if self._read_only else "BEGIN IMMEDIATE")
         owner, version = (
