@@ -3,6 +3,8 @@
 import inspect
 import json
 
+import pytest
+import torch
 import typer
 from support import ROOT
 
@@ -56,3 +58,38 @@ def test_the_released_names_parameters_and_flags_hold():
     # A new parameter that is required would break a released call too.
     added = {line.replace(" -o ", " --out ") for line in today} - set(released)
     assert [line for line in added if line.endswith("required")] == []
+
+
+SPEC = "matmul:M=8,N=8,K=8"
+CALLS = {
+    "autotune": lambda x: rlens_tvm.autotune(x),
+    "autotune, in a list": lambda x: rlens_tvm.autotune([SPEC, x]),
+    "autotune's out": lambda x: rlens_tvm.autotune(SPEC, out=[x]),
+    "export_cpp": lambda x: rlens_tvm.export_cpp(x, out="out"),
+    "export_cpp's out": lambda x: rlens_tvm.export_cpp(torch.nn.ReLU(), out=x),
+    "export_cpp's class": lambda x: rlens_tvm.export_cpp("m.onnx", cpp_class=x, out="out"),
+    "export_cpp's inputs": lambda x: rlens_tvm.export_cpp(
+        torch.nn.ReLU(), example_inputs=x, out="out"
+    ),
+    "load": lambda x: rlens_tvm.load(x),
+    "load's threads": lambda x: rlens_tvm.load(ROOT / "tests/formats/model-1", threads=[x]),
+    "load_trials": lambda x: rlens_tvm.load_trials(x),
+    "make_env": lambda x: rlens_tvm.make_env(x),
+    "make_env's reward": lambda x: rlens_tvm.make_env(SPEC, x),
+    "measure": lambda x: rlens_tvm.measure(x),
+    "measure's hints": lambda x: rlens_tvm.measure(SPEC, hints=x),
+    "predict_pressure": lambda x: rlens_tvm.predict_pressure(x, "gemm"),
+    "predict_pressure's schedules": lambda x: rlens_tvm.predict_pressure(SPEC, x),
+    "predict_pressure's target": lambda x: rlens_tvm.predict_pressure(SPEC, "gemm", target=x),
+    "train_policy": lambda x: rlens_tvm.train_policy(x),
+    "TorchOps": lambda x: rlens_tvm.TorchOps(budget=[x]),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_an_argument_of_the_wrong_kind_is_bad_input(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for value in (42, 0, 1.5, b"m.onnx", object(), "a\0.onnx"):
+        with pytest.raises(rlens_tvm.InputError):
+            CALLS[name](value)
+    assert not list(tmp_path.iterdir())

@@ -11,7 +11,7 @@ from rlens_tvm.support.interrupts import interruptible
 from rlens_tvm.tuning import finals
 from rlens_tvm.tuning.options import DEVICE, Options, takes
 from rlens_tvm.tuning.runner import Candidate
-from rlens_tvm.tuning.suite import Source, read_entries
+from rlens_tvm.tuning.suite import Source, as_source, read_entries
 from rlens_tvm.tuning.tasks import open_kernels, require_kernels
 from rlens_tvm.views.notebook import Replay
 
@@ -24,12 +24,12 @@ def measure(
 
     `schedule` and `hints` are as a `Result` gives them; left out, they are the default and none.
     """
-    entries = read_entries([workload])
+    entries = read_entries([as_source(workload)])
     require_kernels(entries)
     if len(entries) > 1:
         raise InputError(f"measure takes one workload, but {quote(workload)} has {len(entries)}")
     try:
-        advice = Hints.from_json(hints or {})
+        advice = Hints.from_json({} if hints is None else hints)
         hash(advice)
     except (TypeError, ValueError, AttributeError) as error:
         raise InputError(f"hints must have the form of a result's: {error}") from None

@@ -1,7 +1,8 @@
 """`predict_pressure`: asks the pressure model about schedules."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
+from typing import Any
 
 import pandas as pd
 
@@ -20,8 +21,13 @@ def predict_pressure(
 ) -> pd.DataFrame:
     """What the model expects of each schedule's hot loop on a CPU. Nothing is compiled or run."""
     refusal = "predict_pressure is for CPUs; on a GPU, tune reports ptxas's own counts"
+    is_one = isinstance(schedules, str) or not isinstance(schedules, Iterable)
+    texts: list[Any] = [schedules] if is_one else list(schedules)
+    for text in (workload, target, *texts):
+        if not isinstance(text, str):
+            kind = type(text).__name__
+            raise InputError(f"the workload, schedules and target must be text, not {kind}")
     spec, request = parse_workload(workload), parse_cpu_target(target, refusal)
-    texts = [schedules] if isinstance(schedules, str) else schedules
     if not (parsed := [catalog.parse_schedule(text) for text in texts]):
         raise InputError("give at least one schedule")
     if any(schedule.family == Sampled.family for schedule in parsed):

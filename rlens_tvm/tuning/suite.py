@@ -8,6 +8,7 @@ from rlens_tvm.ops.operators import OPERATORS, parse_workload
 from rlens_tvm.ops.user_schedule import UserSchedule
 from rlens_tvm.ops.work_folder import best_records
 from rlens_tvm.support.errors import InputError, quote
+from rlens_tvm.support.files import as_path
 from rlens_tvm.tuning.config import Entry, parse_config
 
 MAX_SUITE_BYTES = 1 << 20
@@ -46,8 +47,20 @@ def names_one(source: Source) -> bool:
     return not is_model(source) and (_is_spec(source) or _is_schedule(source))
 
 
-def as_sources(given: Source | Iterable[Source] | None) -> list[Source]:
-    return [given] if isinstance(given, str | os.PathLike) else list(given or ())
+def as_sources(given: object) -> list[Source]:
+    """A public function's workload or workloads, whatever it was given."""
+    if given is None:
+        return []
+    try:
+        sources = [given] if isinstance(given, str | bytes) else list(given)  # type: ignore[call-overload]
+    except TypeError:
+        sources = [given]
+    return list(map(as_source, sources))
+
+
+def as_source(given: object) -> Source:
+    path = as_path(given, "a workload that is not a spec")
+    return given if isinstance(given, str) else path
 
 
 def read_entries(sources: Iterable[Source]) -> list[Entry]:
