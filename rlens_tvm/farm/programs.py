@@ -17,7 +17,7 @@ def harness_library(arch: str) -> bytes:
 
 def usable_cores() -> int:
     """How many threads this process can keep busy, by its cores and its cgroups' quotas."""
-    usable_cpus = ctypes.CDLL(_harness(platform.machine())).rlens_usable_cpus
+    usable_cpus = ctypes.CDLL(str(_harness(platform.machine()))).rlens_usable_cpus
     usable_cpus.restype = ctypes.c_double
     return max(1, int(usable_cpus()))
 
