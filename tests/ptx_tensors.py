@@ -75,7 +75,8 @@ class TensorInstructions:
         (place, registers), pitch = operands[:2][:: 1 if storing else -1], operands[2]
         start, pitch = self.address(place, "shared"), self.get(pitch, WORD) * size
         assert not (start[self.on] % min(32, 16 * size)).any()
-        assert not (pitch[self.on] % 16).any()
+        held = 8 if size == 1 else 32  # bytes of a fragment in each lane
+        assert not (pitch[self.on] % max(16, held)).any(), "a misaligned stride"
         line, half = np.divmod(self.thread % 32, 2)
         at, counted = start + line * pitch + half * 8 * size, self.conflicts[self.place]
         if storing:

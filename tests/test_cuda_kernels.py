@@ -159,6 +159,15 @@ def test_planted_faults_are_caught(interpreted, spec, schedule, arch, old, new, 
         assert_computes(spec, broken)
 
 
+@pytest.mark.parametrize("kind", ["float16", "float16,ta=1,tb=1", "int8"])
+def test_wmma_has_lines_that_start_at_a_multiple_of_a_fragment(interpreted, kind):
+    """The interpreter checks the strides, which a vector of padding would make 144 and 80 bytes."""
+    spec = f"matmul:M=32,N=64,K=32,dtype={kind}"
+    kernel = interpreted(spec, "tensor:wm=2,wn=2,wy=1,wx=2,wk=2", "sm_72")
+    assert_computes(spec, kernel)
+    assert int(re.search(r"\.shared \.align (\d+)", kernel._ptx)[1]) % 32 == 0
+
+
 def test_bank_conflicts_and_scattered_loads_are_counted(interpreted):
     def run(spec, schedule):
         (kernel := interpreted(spec, schedule))(*random_inputs(spec))

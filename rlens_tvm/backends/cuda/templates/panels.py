@@ -27,6 +27,7 @@ _BANK_VECTORS = _BANK_BYTES // VECTOR_BYTES
 class Layout(Enum):
     DENSE = auto()
     PADDED = auto()  # an odd number of vectors from one line to the next
+    PADDED_IN_PAIRS = auto()  # an odd number of pairs of them
     SWIZZLED = auto()  # dense, with each line's vectors in an order of its own
 
 
@@ -49,7 +50,9 @@ class Panel(NamedTuple):
 
     @property
     def pitch(self) -> int:
-        return (ceil_div(self.length, self.vector) | (self.layout == Layout.PADDED)) * self.vector
+        unit = self.vector * (2 if self.layout == Layout.PADDED_IN_PAIRS else 1)
+        is_padded = self.layout in (Layout.PADDED, Layout.PADDED_IN_PAIRS)
+        return (ceil_div(self.length, unit) | is_padded) * unit
 
     @property
     def size(self) -> int:

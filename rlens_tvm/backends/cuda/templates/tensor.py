@@ -1,6 +1,7 @@
 """Products on tensor cores: each warp sums wm x wn fragments of 16 x 16, in float32 or int32.
 
-From sm_75 they are read with `ldmatrix` from swizzled panels, for `mma`. Volta has only WMMA.
+From sm_75 they are read with `ldmatrix` from swizzled panels, for `mma`. Volta has only WMMA,
+for which every line must start at a multiple of what a lane holds: 32 bytes, or 8 of int8.
 """
 
 from __future__ import annotations
@@ -30,7 +31,6 @@ if TYPE_CHECKING:
 _SIDE = 16
 _WORDS = 8  # of a fragment of sums, in each lane
 _STEP_BYTES = 32  # of the sum, in one fragment of an operand
-_PITCH = 20  # where a warp lays out one fragment of sums
 _FIRST_GENERATION = {FLOAT16: 70, INT8: 72, UINT8: 75, BFLOAT16: 80}  # by the data's type
 
 
@@ -81,6 +81,11 @@ class TensorCores(Blocked):
         return generation(self.target.mcpu) < 75
 
     @property
+    def sums_pitch(self) -> int:
+        """Where a warp lays out one fragment of sums."""
+        return 24 if self.is_volta else 20
+
+    @property
     def step(self) -> int:
         return _STEP_BYTES // self.workload.dtype.nbytes
 
@@ -97,7 +102,8 @@ class TensorCores(Blocked):
     def panels(self) -> tuple[Panel, Panel]:
         def panel(fragments: int, matrix: Matrix) -> Panel:
             dtype, by_rows = self.workload.tensors[matrix.tensor].dtype, matrix.by_rows
-            layout = Layout.PADDED if self.is_volta else Layout.SWIZZLED
+            padded = Layout.PADDED_IN_PAIRS if dtype.is_float else Layout.PADDED
+            layout = padded if self.is_volta else Layout.SWIZZLED
             shape = _SIDE * fragments, self.step * self.wk
             return Panel(*shape, dtype, by_rows or self.needs_rows, layout)
 
@@ -109,7 +115,7 @@ class TensorCores(Blocked):
 
     @cached_property
     def launch(self) -> Launch:
-        finishing = 4 * _SIDE * _PITCH * self.wy * self.wx
+        finishing = 4 * _SIDE * self.sums_pitch * self.wy * self.wx
         return Launch(self.blocks, self.threads, max(self.stages * self.stage_bytes, finishing))
 
     @property
@@ -192,17 +198,18 @@ class TensorCores(Blocked):
         grid.barrier()
         warp, lane = grid.divide(grid.thread, WARP)
         (row, half), (line, pair) = grid.divide(lane, 2), grid.divide(lane, 4)
-        own = grid.shared(self.sum_type) + warp * (_SIDE * _PITCH)
+        pitch = self.sums_pitch
+        own = grid.shared(self.sum_type) + warp * (_SIDE * pitch)
         values = grid.registers(_WORDS, self.sum_type)
         with grid.loop(self.wm, unroll=True) as i, grid.loop(self.wn, unroll=True) as j:
             fragment = sums + (i * self.wn + j) * _WORDS
             if self.is_volta:
-                grid.call("store_fragment", own, fragment, _PITCH)
+                grid.call("store_fragment", own, fragment, pitch)
             for n in () if self.is_volta else range(4):
-                at = (line + n % 2 * 8) * _PITCH + n // 2 * 8 + 2 * pair
+                at = (line + n % 2 * 8) * pitch + n // 2 * 8 + 2 * pair
                 grid.move(own + at, fragment + 2 * n, 2)
             grid.call("sync_warp")
-            grid.copy(values, own + (row * _PITCH + half * _WORDS), _WORDS)
+            grid.copy(values, own + (row * pitch + half * _WORDS), _WORDS)
             grid.call("sync_warp")
             at = corner[0] + i * _SIDE + row, corner[1] + j * _SIDE + half * _WORDS
             self.store(grid, place, *at, values, _WORDS)
