@@ -29,9 +29,10 @@ def gpu_target(arch):
 
 
 class MockGpu:
-    def __init__(self, folder):
+    def __init__(self, folder, version=12090):
         self.folder, self.driver = folder, folder / "libcuda.so.1"
         flags = ["-shared", "-fPIC", f'-DFOLDER="{folder}"', "-Wl,-soname,libcuda.so.1"]
+        flags.append(f"-DNEWEST_CALLS={version}")
         subprocess.run(["cc", *flags, HERE / "driver.c", "-o", self.driver], check=True)
         (folder / "libnvidia-ml.so.1").symlink_to(self.driver)
 

@@ -17,6 +17,7 @@ Json = Any
 DEVICE = "cuda"
 ROUNDS, MOST_ROUNDS = 8, 200
 SAMPLE_SECONDS, MOST_CALLS = 1e-3, 200
+WAITING_HERTZ = 4e9  # three times such a GPU's clock, so that its wait outlasts the queueing
 
 
 def require_cuda() -> None:
@@ -53,7 +54,8 @@ def _by_columns(matrix: Any) -> Any:
 def library_calls(w: Any, tensors: Json) -> Json:
     if w.kind == "softmax" and w.backward:
         y, dy = tensors
-        return {"": lambda: torch._softmax_backward_data(dy, y, -1, y.dtype)}
+        like = y if str(torch.__version__).startswith("1.10.") else y.dtype  # a Nano's or TX2's
+        return {"": lambda: torch._softmax_backward_data(dy, y, -1, like)}
     if w.kind == "softmax":
         return {"": lambda: torch.softmax(tensors[0], -1)}
 
@@ -89,26 +91,43 @@ def _ours(kernel: Json, w: Any, inputs: Json, out: Any) -> Any:
 
 
 def _timer(call: Any) -> Any:
-    """Calls are replayed as a graph, so that no time of Python's or of launching is in them."""
+    """Calls are queued ahead of the GPU, so that no time of Python's or of launching is in them."""
+    has_graphs = hasattr(torch.cuda, "graph") and not (torch.version.cuda or "").startswith("10.")
 
-    def replayed(count: int) -> Any:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
+    def sampler(count: int) -> Any:
+        def calls() -> None:
             for _ in range(count):
                 call()
 
+        keep_busy, work = _in_a_graph(calls) if has_graphs else _after_a_wait(calls)
+
         def sample() -> float:
             start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            graph.replay()  # the GPU is busy while the timed one is queued
+            keep_busy()
             start.record()
-            graph.replay()
+            work()
             stop.record()
             stop.synchronize()
             return float(start.elapsed_time(stop)) / 1e3 / count
 
         return sample
 
-    return replayed(min(MOST_CALLS, int(SAMPLE_SECONDS / replayed(1)()) + 1))
+    return sampler(min(MOST_CALLS, int(SAMPLE_SECONDS / sampler(1)()) + 1))
+
+
+def _in_a_graph(calls: Any) -> Any:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        calls()
+    return graph.replay, graph.replay
+
+
+def _after_a_wait(calls: Any) -> Any:
+    """For a Jetson Nano or TX2: torch has no graphs before CUDA 11."""
+    began = time.monotonic()
+    calls()
+    cycles = int((time.monotonic() - began) * WAITING_HERTZ)
+    return partial(torch.cuda._sleep, cycles), calls
 
 
 def _random(shape: Json, dtype: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 
 from rlens_tvm.ir.binary import WITH_SCRATCH, Layout
 from rlens_tvm.ir.tensor import Tensor
-from rlens_tvm.runtime.arrays import is_torch, require_form
+from rlens_tvm.runtime.arrays import is_torch, mark_changed, require_form
 from rlens_tvm.runtime.kernel import Kernel
 
 ON_GPU = "is_cuda"  # a tensor's attribute
@@ -91,6 +91,7 @@ class CudaKernel(Kernel):
             for address, size in zip(addresses[:-1], self._sizes, strict=False):
                 if address < end and start < address + size:
                     return self._run_on_copies(packed, inputs, out)
+            mark_changed(out)
         packed = self._pack(inputs[1], device) if self._packs and packed is None else packed
         scratch = _memory(out, self._layout.scratch_bytes)
         self._launch(self._run_entry, addresses, packed, scratch, device)

@@ -1,7 +1,7 @@
 /* A mock libcuda. Its memory is the host's, and for a kernel it runs what gpus.py built from the
  * same source with threads.h, found by a hash of the code that it was given. Its clock moves only
  * when a kernel runs. MOCK_GPU is "name generation driver registers_per_block compute_mode
- * cuInit's_error". It stands in for NVML too. */
+ * cuInit's_error". It stands in for NVML too. NEWEST_CALLS leaves out what an old driver lacks. */
 #include <dlfcn.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -12,7 +12,7 @@
 
 typedef struct {
   void (*launch)(unsigned, unsigned, unsigned, void **);
-  unsigned dynamic_bytes, parameters, last_run;
+  unsigned dynamic_bytes, parameters, last_run, resets;
   float milliseconds, first_milliseconds; /* of a launch, and what the first one adds */
 } function;
 
@@ -84,7 +84,25 @@ int cuDevicePrimaryCtxRetain(void **made, int device) {
 int cuCtxGetDevice(int *device) { return *device = 0, 0; }
 int cuCtxGetCurrent(void **current) { return *current = context, 0; }
 int cuCtxSetCurrent(void *current) { return context = current, 0; }
-int cuPointerGetAttribute(int *device, int which, void *memory) { return *device = 0, which != 9; }
+
+/* A reset ends every allocation and function, and the next context has the same address. */
+static unsigned resets;
+int cuDevicePrimaryCtxReset(int device) { return resets++, 0; }
+
+typedef struct buffer {
+  void *memory;
+  uint64_t id, resets;
+  struct buffer *next;
+} buffer;
+static buffer *buffers;
+int allocations;
+
+int cuPointerGetAttribute(void *value, int which, void *memory) {
+  for (buffer *b = buffers; b && which == 7; b = b->next)
+    if (b->memory == memory && b->resets == resets)
+      return *(uint64_t *)value = b->id, 0;
+  return which == 9 ? *(int *)value = 0 : 1;
+}
 
 /* As gpus.py has it: the bytes of PTX, or those of a cubin up to its table of sections. */
 static uintptr_t hash_of(const char *image) {
@@ -135,7 +153,7 @@ int cuModuleGetFunction(function **found, void *module, const char *name) {
   *found = calloc(1, sizeof **found);
   unsigned *parameters = library ? dlsym(library, strcat(strcpy(count, symbol), "_takes")) : NULL;
   (*found)->parameters = parameters ? *parameters : 0;
-  (*found)->milliseconds = 1;
+  (*found)->milliseconds = 1, (*found)->resets = resets;
   FILE *times = fopen(strcat(path, ".times"), "r");
   if (times && fscanf(times, "%f %f", &(*found)->milliseconds, &(*found)->first_milliseconds))
     fclose(times);
@@ -151,8 +169,12 @@ typedef struct node {
   unsigned blocks, threads, shared;
   void *values[9];
   struct node *next;
+  void (*destroy)(void *); /* in a graph's first node, with values[0]: its one user object */
 } node;
 static node *captured, **capturing;
+static uint64_t captures;
+static __thread int capture_mode;
+void *last_arguments[9];
 static unsigned checks; /* of the harness, which fills the output with NaN before each */
 
 /* A launch that is not in a graph takes the host 5 µs. */
@@ -169,16 +191,44 @@ static void run(function *f, unsigned blocks, unsigned threads, unsigned shared,
 
 int cuStreamCreate(void **stream, unsigned flags) { return *stream = &captured, 0; }
 int cuStreamBeginCapture_v2(void *stream, int mode) {
-  return captured = NULL, capturing = &captured, 0;
+  return captures++, captured = calloc(1, sizeof *captured), capturing = &captured->next, 0;
 }
+int cuStreamIsCapturing(void *stream, int *status) { return *status = !!capturing, 0; }
+#if NEWEST_CALLS >= 10010
+int cuThreadExchangeStreamCaptureMode(int *mode) {
+  int old = capture_mode;
+  return capture_mode = *mode, *mode = old, 0;
+}
+int cuStreamGetCaptureInfo(void *stream, int *status, uint64_t *id) {
+  return *status = !!capturing, *id = captures, 0;
+}
+#endif
+#if NEWEST_CALLS >= 11030
+int cuStreamGetCaptureInfo_v2(void *stream, int *status, uint64_t *id, node **graph) {
+  return *graph = captured, cuStreamGetCaptureInfo(stream, status, id);
+}
+int cuUserObjectCreate(node **made, void *data, void (*destroy)(void *), int count, int flags) {
+  *made = malloc(sizeof **made);
+  return **made = (node){.values = {data}, .destroy = destroy}, count != 1 || flags != 1;
+}
+int cuGraphRetainUserObject(node *graph, node *object, int count, int flags) {
+  if (graph->destroy || count != 1 || flags != 1)
+    return 1;
+  return graph->destroy = object->destroy, graph->values[0] = object->values[0], 0;
+}
+#endif
 int cuStreamEndCapture(void *stream, node **graph) {
   return *graph = captured, capturing = NULL, 0;
 }
 int cuGraphInstantiate(node **made, node *graph) { return *made = graph, 0; }
 int cuGraphDestroy(node *graph) { return 0; }
-int cuGraphExecDestroy(node *graph) { return 0; }
+int cuGraphExecDestroy(node *graph) {
+  if (graph->destroy)
+    graph->destroy(graph->values[0]);
+  return 0;
+}
 int cuGraphLaunch(node *n, void *stream) {
-  for (void *parameters[9]; n; n = n->next) {
+  for (void *parameters[9]; (n = n->next);) {
     for (int i = 0; i < 9; i++)
       parameters[i] = &n->values[i];
     run(n->f, n->blocks, n->threads, n->shared, parameters, 1);
@@ -193,18 +243,27 @@ int cuLaunchKernel(function *f, unsigned blocks, unsigned y, unsigned z, unsigne
     return planted_error();
   if (!context || shared > f->dynamic_bytes || threads > 1024 || y * z * ty * tz != 1)
     return 1;
+  if (f != &digest_function && f->resets != resets)
+    return 400;
   last_stream = stream;
+  for (unsigned i = 0; i < f->parameters; i++)
+    last_arguments[i] = *(void **)parameters[i];
   if (!capturing)
     return run(f, blocks, threads, shared, parameters, 0), 0;
   node *n = *capturing = calloc(1, sizeof *n);
   *n = (node){f, blocks, threads, shared};
-  for (unsigned i = 0; i < f->parameters; i++)
-    n->values[i] = *(void **)parameters[i];
+  memcpy(n->values, last_arguments, sizeof n->values);
   return capturing = &n->next, 0;
 }
 
 int cuMemAlloc_v2(void **memory, size_t bytes) {
-  return capturing ? 900 : posix_memalign(memory, 256, bytes) ? 2 : 0;
+  if (capturing && capture_mode != 2)
+    return 900;
+  if (posix_memalign(memory, 256, bytes))
+    return 2;
+  buffer *b = malloc(sizeof *b);
+  *b = (buffer){*memory, ++allocations, resets, buffers};
+  return buffers = b, 0;
 }
 int cuMemFree_v2(void *memory) { return free(memory), 0; }
 int cuMemsetD8_v2(void *to, unsigned char byte, size_t n) {

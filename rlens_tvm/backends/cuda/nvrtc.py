@@ -17,6 +17,7 @@ from rlens_tvm.support.errors import InputError
 from rlens_tvm.support.process import Message, serve
 
 _PACKAGE = "nvidia-cuda-nvrtc-cu12"  # CUDA 13 has dropped all Jetsons before Orin
+_FIRST_WITH_CACHE, _FIRST_FOR_BLACKWELL = (12, 9), (12, 8)
 # A driver refuses PTX of a version newer than itself, whatever is in it. Ours uses nothing newer
 # than its architecture, so it declares the oldest version that knows its tensor instructions.
 _PTX_VERSIONS = {120: "8.7", 100: "8.6", 89: "7.8", 87: "7.4", 86: "7.1", 80: "7.0", 75: "6.5"}
@@ -51,13 +52,26 @@ def nvrtc_version() -> str:
         raise InputError("--target cuda needs NVRTC: pip install 'rlens_tvm[cuda]'") from None
 
 
+def _release() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", nvrtc_version())[:2]))
+
+
+def require_support(arch: str) -> None:
+    if generation(arch) >= 100 and _release() < _FIRST_FOR_BLACKWELL:
+        raise InputError(
+            f"{arch} needs NVRTC 12.8 or later, not {nvrtc_version()}; upgrade it, or give "
+            "--arch sm_90, which the GPU's driver then compiles"
+        )
+
+
 # NVRTC may make different code of one source, so a run keeps to what it made first.
 @lru_cache(maxsize=128)
 def compile_cuda(tools: Tools, source: str, target: Target) -> Compiled:
     """Raises WorkerError for source that does not compile, or not in time."""
-    # A compile that NVRTC answers from its cache has no report from ptxas.
-    options = [f"--gpu-architecture={target.mcpu}", "--ptxas-options=-v", "--no-cache"]
+    options = [f"--gpu-architecture={target.mcpu}", "--ptxas-options=-v"]
     options += ["--use_fast_math"] * (FAST_MATH in target.mattr)
+    # A compile that NVRTC answers from its cache has no report from ptxas.
+    options += ["--no-cache"] * (_release() >= _FIRST_WITH_CACHE)
     reply = tools.ask({"source": source, "options": options}, ("NVRTC", __name__))
     versions = (v for arch, v in _PTX_VERSIONS.items() if arch <= generation(target.mcpu))
     oldest = next(versions, "6.3")

@@ -4,6 +4,7 @@ import platform
 import re
 
 from rlens_tvm.backends.base import TargetRequest, UnfitDevice
+from rlens_tvm.backends.cuda.nvrtc import require_support
 from rlens_tvm.ir.gpu import DEFAULT_ARCH, GPU_ARCHITECTURES, JETSONS, generation, typical_gpu
 from rlens_tvm.ir.target import Device, Target
 from rlens_tvm.support.errors import InputError, quote
@@ -26,6 +27,7 @@ def target_for(request: TargetRequest, device: Device) -> Target:
     if (arch := request.mcpu or (runs or GPU_ARCHITECTURES[:1])[-1]) not in runs:
         have = f"{quote(device.key)} has {device.gpu.name}, which is {device.gpu.arch}"
         raise UnfitDevice(f"the target is {arch}, but {have}")
+    require_support(arch)
     return Target(device.arch, arch, request.mattr, gpu=device.gpu)
 
 
@@ -33,4 +35,5 @@ def absent_gpu(request: TargetRequest) -> Target:
     """For a GPU that cannot be asked. A Jetson's host is AArch64, and any other is like ours."""
     arch = request.mcpu or DEFAULT_ARCH
     host = request.arch or ("aarch64" if arch in JETSONS else platform.machine())
+    require_support(arch)
     return Target(host, arch, request.mattr, gpu=typical_gpu(arch))
