@@ -94,7 +94,7 @@ def _part(path: Path, inputs: Mapping[str, Node], outputs: Sequence[str]) -> byt
         graph.input.append(helper.make_tensor_value_info(name, kind, None))
     graph.output.extend(map(helper.make_empty_tensor_value_info, outputs))
     model.ir_version = _IR_VERSION
-    return model.SerializeToString()
+    return bytes(model.SerializeToString())
 
 
 def _constant(name: str, array: Any) -> Node:

@@ -15,11 +15,10 @@ import tempfile
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
-import sympy
+import sympy  # type: ignore[import-untyped]
 import torch
 from torch._export.serde import schema, serialize
 from torch.export import ExportedProgram
@@ -104,7 +103,7 @@ def _check_payloads(content: bytes) -> None:
 
 
 def _check_graph(content: bytes) -> None:
-    program = serialize._dict_to_dataclass(schema.ExportedProgram, json.loads(content))  # type: ignore[no-untyped-call]
+    program = serialize._dict_to_dataclass(schema.ExportedProgram, json.loads(content))
     for field, text in _texts(program, "", False):
         _require(_FIELDS.get(field, _is_quotable)(text), text)
 
@@ -143,10 +142,11 @@ def _is_operator(text: str) -> bool:
         return True
     if re.fullmatch(_OUTREACHING, text) or not re.fullmatch(r"torch\.ops(\.\w+){3}", text):
         return False
-    found = reduce(lambda owner, name: getattr(owner, name, None), text.split(".")[2:], torch.ops)
-    return found is None or isinstance(
-        found, torch._ops.OpOverload
-    )  # torch names one that it lacks
+    found: Any = torch.ops
+    for name in text.split(".")[2:]:
+        found = getattr(found, name, None)
+    # torch's own error names an operator that it lacks.
+    return found is None or isinstance(found, torch._ops.OpOverload)
 
 
 def _is_arithmetic(text: str, allows: Callable[[ast.AST], object]) -> bool:
