@@ -7,6 +7,7 @@ from typing import Any
 from rlens_tvm.backends.cpu.templates.sampled import is_plain
 from rlens_tvm.backends.targets import parse_cpu_target
 from rlens_tvm.bench.summary import group_of
+from rlens_tvm.ir.noise import TOO_NOISY
 from rlens_tvm.ir.result import SCHEMA
 from rlens_tvm.ops.operators import parse_workload
 from rlens_tvm.ops.workload import Workload
@@ -28,7 +29,7 @@ def bench_each(
         _require_peers(entry.workload, metaschedule)
     if metaschedule:
         parse_cpu_target(options.target, "--metaschedule is for CPUs")
-    tuning = tune_each(entries, options, for_bench=True)
+    tuning, noisy = tune_each(entries, options, for_bench=True), []
     with closing(LibraryComparison()) as comparison, closing(tuning):
         for result in tuning:
             if result.status == "interrupted":
@@ -39,6 +40,9 @@ def bench_each(
                 race = comparison.race(result, RACE_SECONDS, metaschedule=metaschedule)
             except WorkerError as error:
                 raise FarmError(f"cannot compare {result.workload}: {error}") from None
+            if not race:
+                noisy.append(result.workload)
+                continue
             workload = parse_workload(result.workload)
             gflops = workload.flops / race["seconds"] / 1e9
             yield {
@@ -52,6 +56,8 @@ def bench_each(
                 "share_of_peak": race["peak_gflops"] and gflops / race["peak_gflops"],
                 **race,
             }
+    if noisy:
+        raise FarmError(f"no figures for {' '.join(noisy)}: {TOO_NOISY}")
 
 
 def _require_peers(w: Workload, metaschedule: bool) -> None:

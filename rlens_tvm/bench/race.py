@@ -21,8 +21,10 @@ from rlens_tvm.bench.standings import (
     Peer,
     interleave,
     standings,
+    steady_samples,
 )
 from rlens_tvm.ir.dtypes import FLOAT32
+from rlens_tvm.ir.noise import TOO_NOISY
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ops.conv2d import Conv2d
 from rlens_tvm.ops.matmul import Matmul
@@ -32,6 +34,7 @@ from rlens_tvm.ops.workload import Operator
 from rlens_tvm.runtime.artifact import open_artifact
 from rlens_tvm.runtime.kernel import Kernel
 from rlens_tvm.runtime.loading import load
+from rlens_tvm.support.errors import FarmError
 from rlens_tvm.support.process import Message
 from rlens_tvm.tuning.gpu_race import NARROW_SLACK, SLACK, race_task
 
@@ -63,9 +66,7 @@ def race(request: Message) -> Message:
         workload, target = parse_workload(manifest.workload), manifest.target
         if target.gpu:
             task = race_task(workload, {"ours": (str(library), manifest.layout)})
-            found = cuda.race(task, request["seconds"])
-            peer = {found["library"]: Peer(found["library"], found["form"], dict)}
-            return standings(found["samples"], peer) | {"peak_gflops": None, "blas": None}
+            return _race_on_gpu(task, request["seconds"])
     threadpoolctl.threadpool_limits(threads, user_api="blas")
     tuner = (target, threads, artifact / "metaschedule") if request["metaschedule"] else None
     entrants, inexact = _fastest_forms(workload, load(artifact), threads, tuner)
@@ -76,7 +77,8 @@ def race(request: Message) -> Message:
         name: partial(_sample, peer.call, int(SAMPLE_SECONDS / seconds) + 1, seconds, threads)
         for name, (seconds, peer) in entrants.items()
     }
-    samples = interleave(timers, request["seconds"])
+    if not (samples := steady_samples(partial(interleave, timers, request["seconds"]))):
+        return {}
     peak = samples.pop("peak")
     blas = [info for info in threadpoolctl.threadpool_info() if "numpy" in info["filepath"]]
     return standings(samples, {name: peer for name, (_, peer) in entrants.items()}) | {
@@ -85,6 +87,18 @@ def race(request: Message) -> Message:
         "left_out": inexact,
         "blas": " ".join(f"{info['internal_api']} {info.get('architecture', '')}" for info in blas),
     }
+
+
+def _race_on_gpu(task: Message, seconds: float) -> Message:
+    peer = {}
+
+    def take() -> Any:
+        found = cuda.race(task, seconds)
+        peer[found["library"]] = Peer(found["library"], found["form"], dict)
+        return found["samples"]
+
+    samples = steady_samples(take)
+    return standings(samples, peer) | {"peak_gflops": None, "blas": None} if samples else {}
 
 
 def race_calls(peers: Sequence[Peer], seconds: float, threads: int) -> Message:
@@ -96,7 +110,9 @@ def race_calls(peers: Sequence[Peer], seconds: float, threads: int) -> Message:
         timers[peer.library] = partial(
             _sample, peer.call, int(MODEL_SECONDS / rough) + 1, 0, threads
         )
-    return standings(interleave(timers, seconds), {peer.library: peer for peer in peers})
+    if not (samples := steady_samples(partial(interleave, timers, seconds))):
+        raise FarmError(TOO_NOISY)
+    return standings(samples, {peer.library: peer for peer in peers})
 
 
 def _fastest_forms(

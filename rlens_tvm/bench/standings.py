@@ -5,11 +5,13 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from rlens_tvm.farm.statistics import MIN_ROUNDS
+from rlens_tvm.farm.statistics import MIN_ROUNDS, is_noisy
+from rlens_tvm.ir.noise import TAKES
 from rlens_tvm.support.process import Message
 from rlens_tvm.tuning.gpu_race import standing
 
 SAMPLE_SECONDS = 2e-3
+Samples = dict[str, list[float]]
 
 
 class Peer(NamedTuple):
@@ -29,6 +31,22 @@ def interleave(timers: Mapping[str, Callable[[], float]], seconds: float) -> dic
             samples[name].append(timers[name]())
         order.reverse()
     return samples
+
+
+def steady_samples(take: Callable[[], Samples]) -> Samples | None:
+    """The first take that is not noisy, or else all of them as one, or None if that is too."""
+
+    def is_steady(samples: Samples) -> bool:
+        ours = samples["ours"]
+        ratios = ([a / b for a, b in zip(each, ours, strict=True)] for each in samples.values())
+        return not any(map(is_noisy, ratios))
+
+    pooled: Samples = {}
+    for _ in range(TAKES):
+        if is_steady(samples := take()):
+            return samples
+        pooled = {name: pooled.get(name, []) + each for name, each in samples.items()}
+    return pooled if is_steady(pooled) else None
 
 
 def standings(samples: Mapping[str, list[float]], peers: Mapping[str, Peer]) -> Message:

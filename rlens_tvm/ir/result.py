@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
+
+from rlens_tvm.ir.noise import TOO_NOISY, is_too_wide
 
 SCHEMA = 1
 
@@ -29,6 +31,7 @@ class Result:
             ("schedule", "schedule_interval", "hints", "hints_interval")
         )
     )
+    untried: list[str] = field(default_factory=list)
     registers: dict[str, float | None] = field(
         default_factory=lambda: dict.fromkeys(("spills", "reloads", "hot_spills"))
     )
@@ -63,6 +66,17 @@ def gains(result: Result) -> dict[str, tuple[float | None, Sequence[float] | Non
     if not is_tensor_code(result):
         own["schedule"] = None, None
     return {**own, "library": (library.get("ratio"), library.get("interval"))}
+
+
+def without_noise(result: Result) -> Result:
+    """Less the figures whose intervals show them to be noise, as an earlier release stored some."""
+    noisy = {name for name, (_, ends) in gains(result).items() if is_too_wide(*ends or ())}
+    if not noisy - {"library"}:
+        return replace(result, library=None) if noisy else result
+    figures: dict[str, Any] = dict.fromkeys(("clock", "seconds", "cycles", "gflops", "library"))
+    figures |= {"speedup": dict.fromkeys(result.speedup), "notes": [TOO_NOISY]}
+    figures["functions"] = result.functions and [r | {"decisions": []} for r in result.functions]
+    return replace(result, measured=False, **figures)
 
 
 @dataclass(frozen=True, kw_only=True)

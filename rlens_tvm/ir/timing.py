@@ -74,6 +74,7 @@ class Fault(StrEnum):
     WRONG = "wrong_result"
     CRASH = "crashed"
     TIMEOUT = "timed_out"
+    NOISE = "too_noisy"  # of a figure that was asked for; no trial ends so
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from rlens_tvm.farm.commands import Files
+from rlens_tvm.farm.statistics import is_noisy, steadiest, unless_noisy
 from rlens_tvm.ir.timing import Clock, Failure, Timing
 from rlens_tvm.programs.runner import ProgramRunner
 from rlens_tvm.programs.unit import Compiled
@@ -28,6 +29,8 @@ def error_of(timing: Timing) -> float:
 def verdict(timing: Timing) -> bool | None:
     """Whether it gains, or None while more pairs are worth their time."""
     pairs, middle = len(timing.rounds), math.log(timing.speedup)
+    if is_noisy(timing.ratios):
+        return None
     if middle < SMALLEST_GAIN:
         return False
     # As the pairs run out, a likely gain is better kept than lost. The finals check them all.
@@ -53,6 +56,11 @@ def pairs_for_each_placement(runner: ProgramRunner) -> int:
 
 
 def over_placements(runner: ProgramRunner, compiled: Mapping[str, Compiled]) -> Timing | Failure:
+    """Fresh samples against stock that are fit to publish."""
+    return unless_noisy(steadiest(lambda: at_each_placement(runner, compiled)))
+
+
+def at_each_placement(runner: ProgramRunner, compiled: Mapping[str, Compiled]) -> Timing | Failure:
     """Against stock, with one round for each placement of the two programs' code."""
     rounds = []
     for padding in PADDINGS:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from rlens_tvm.farm.commands import Files
+from rlens_tvm.farm.statistics import is_steady
 from rlens_tvm.ir.decisions import STOCK, Schedule
 from rlens_tvm.ir.timing import Failure, Fault, Outcome, Tie, Timing, Trial
 from rlens_tvm.policy.base import Policy
@@ -59,7 +60,9 @@ class ProgramSearch:
             yield self._try(WHOLE, "counts", counted)
         if not self.hints.function:
             # Counts that only draw level are kept: they show later changes where the work is.
-            level = self.trials and (self.trials[-1].speedup or 0) > 0.98
+            level = (
+                self.trials and is_steady(last := self.trials[-1]) and (last.speedup or 0) > 0.98
+            )
             self.hints = counted if level else self._drafts.bare
             if level:
                 self._decisions[WHOLE].append(Decision("counts", self.trials[-1].speedup))

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from rlens_tvm.ir.noise import TAKES, TOO_NOISY
 from rlens_tvm.ir.result import Result
 from rlens_tvm.support.errors import InputError
 from rlens_tvm.support.process import Message, Worker, WorkerError
@@ -15,9 +16,13 @@ class LibraryComparison:
         self._worker = Worker.for_module("the library comparison", "rlens_tvm.bench.race_worker")
 
     def race(self, result: Result, seconds: float, *, metaschedule: bool = False) -> Message:
-        """Our time and each library's, fastest first. Raises WorkerError if a result is wrong."""
+        """Our time and each library's, fastest first; empty if they stayed too noisy.
+
+        Raises WorkerError if a result is wrong.
+        """
         request = {"artifact": result.artifact, "threads": result.threads, "seconds": seconds}
-        limit = 120 + seconds + 500 * (result.seconds or 0) + METASCHEDULE_SECONDS * metaschedule
+        limit = TAKES * (120 + seconds + 500 * (result.seconds or 0))
+        limit += METASCHEDULE_SECONDS * metaschedule
         try:
             return self._worker.call(request | {"metaschedule": metaschedule}, limit)
         finally:
@@ -34,9 +39,12 @@ class LibraryComparison:
 
     def add_library(self, result: Result) -> Result:
         try:
-            return replace(result, library=self.race(result, GLANCE_SECONDS)["peers"][0])
+            if race := self.race(result, GLANCE_SECONDS):
+                return replace(result, library=race["peers"][0])
+            cause = TOO_NOISY
         except WorkerError as error:
-            return replace(result, notes=[*result.notes, f"not compared with libraries: {error}"])
+            cause = str(error)
+        return replace(result, notes=[*result.notes, f"not compared with libraries: {cause}"])
 
     def close(self) -> None:
         self._worker.close()

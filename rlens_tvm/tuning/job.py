@@ -12,6 +12,7 @@ from rlens_tvm.backends.builder import Builder
 from rlens_tvm.farm.harness import Harness
 from rlens_tvm.farm.pool import Pool
 from rlens_tvm.ir.decisions import Hints, Schedule
+from rlens_tvm.ir.noise import TOO_NOISY
 from rlens_tvm.ir.result import Result
 from rlens_tvm.ir.target import Device, Target
 from rlens_tvm.ir.timing import Failure, Timing, Trial
@@ -24,9 +25,11 @@ from rlens_tvm.tuning.neighbours import nearby_winners
 from rlens_tvm.tuning.options import Options
 from rlens_tvm.tuning.publishing import Publisher, run_key
 from rlens_tvm.tuning.ranking import Ranking
-from rlens_tvm.tuning.records import resume
+from rlens_tvm.tuning.records import resume, steady_result, steady_trials
 from rlens_tvm.tuning.runner import Candidate, Runner
 from rlens_tvm.tuning.store import Store
+
+NOTHING_ELSE = "nothing else was tried: the first trial used up --budget or --trials"
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,11 @@ class Job:
         openers += ranking.closest(nearby_winners(context.store, key, workload, options.key))
         self.search = Search(self._runner, ranking, policy, limits, trials, fixed, openers)
 
+    @property
+    def steady_trials(self) -> list[Trial]:
+        """A noisy one may guide this search, but is neither stored nor shown."""
+        return steady_trials(self.search.trials, self.search.default.schedule)
+
     def run(self, on_trial: Callable[[Search], None]) -> Result:
         """An interrupt or the loss of every device ends it early, with the best kernel so far."""
         try:
@@ -88,19 +96,21 @@ class Job:
             return result
 
         def record(trial: Trial) -> None:
-            context.store.add_trial(self._run, trial)
+            if self.steady_trials[-1:] == [trial]:
+                context.store.add_trial(self._run, trial)
             on_trial(search)
 
         on_trial(search)
         if search.progress < 1:
             context.policies.load()  # start-up, which no trial should be charged for
+        resumed = len(search.trials)
         search.run(record)
-        stored = context.store.last_result(self._run)
-        if stored and stored.schedule and stored.hints and stored.trials == len(search.trials):
+        stored = steady_result(context.store, self._run) if resumed == len(search.trials) else None
+        if stored and stored.schedule and stored.hints and stored.trials == resumed:
             winner = Candidate(
                 Schedule.from_canonical(stored.schedule), Hints.from_json(stored.hints)
             )
-            return self._compared(self._ship(winner, stored))
+            return self._compared(self._ship(winner, replace(stored, untried=self._untried())))
 
         finalists = search.finalists()
         if not finalists:
@@ -108,17 +118,17 @@ class Job:
         verdict = finals.decide(finalists, search.default, self._runner.time)
         if isinstance(verdict, Failure):
             return self._failed(verdict)
-        notes = self._notes(verdict.winner)
-        found = self._publisher.decided(verdict, trials=len(search.trials), notes=notes)
+        facts = {"trials": len(search.trials), "untried": self._untried()}
+        found = self._publisher.decided(verdict, **facts, notes=self._notes(verdict))
         result = self._ship(verdict.winner, found)
-        if result.status == "ok":
+        if result.status == "ok" and result.measured:
             context.store.add_result(self._run, result)
         return self._compared(result)
 
     def _compared(self, result: Result) -> Result:
         self._harness.release_gpu()
         comparable = result.status == "ok" and self._workload.is_standard and not result.library
-        if not (comparable and self._context.compare):
+        if not (comparable and result.measured and self._context.compare):
             return result
         try:
             result = self._context.compare(result)
@@ -133,9 +143,10 @@ class Job:
         best = next((candidate for candidate in self.search.leaders() if not candidate.hints), None)
         if best is None:
             return self._result(status, error=error)
-        own = (t for t in self.search.trials if t.schedule == best.schedule and t.hints is None)
-        timing = next(trial.outcome for trial in own if isinstance(trial.outcome, Timing))
+        own = (t for t in self.steady_trials if t.schedule == best.schedule and t.hints is None)
+        timing = next((trial.outcome for trial in own if isinstance(trial.outcome, Timing)), None)
         note = "stopped early: the time is the search's own and was not measured again"
+        note = note if timing else f"stopped early, and {TOO_NOISY}"
         return self._ship(
             best, self._result(status, timing, error=error, notes=[note]), check=False
         )
@@ -144,10 +155,21 @@ class Job:
         assert isinstance(outcome, Failure)
         return self._publisher.failed(outcome, len(self.search.trials))
 
-    def _notes(self, winner: Candidate) -> list[str]:
-        trials = self.search.trials
-        notes = []
-        if not winner.hints and any(trial.hints is not None for trial in trials):
+    def _untried(self) -> list[str]:
+        """The gains that are 1 only because there was nothing to compare."""
+        trials, default = self.search.trials, self.search.default.schedule
+        tried = {
+            "schedule": any(trial.schedule != default for trial in trials),
+            "hints": any(trial.hints is not None for trial in trials),
+        }
+        return [name for name in tried if not tried[name]]
+
+    def _notes(self, verdict: finals.Verdict) -> list[str]:
+        trials, winner = self.search.trials, verdict.winner
+        notes = [NOTHING_ELSE] * (len(trials) == 1 and self.search.progress >= 1)
+        if not verdict.timing:
+            notes.append(TOO_NOISY)
+        elif not winner.hints and "hints" not in self._untried():
             notes.append("hints gained nothing, so stock allocation is kept")
         if catalog.FAMILIES[family := winner.schedule.family].rounds_more:
             name = family.capitalize()

@@ -13,6 +13,7 @@ from functools import partial
 
 from rlens_tvm.farm.dispatch import dispatch
 from rlens_tvm.farm.request import Effort
+from rlens_tvm.farm.statistics import steadiest
 from rlens_tvm.farm.threads import in_background
 from rlens_tvm.ir.decisions import STOCK, Hints, Schedule
 from rlens_tvm.ir.timing import (
@@ -133,7 +134,8 @@ class Search:
             self._flying.append(trial)
             if not is_twin:
                 baseline = self.default if trial.hints is None else candidate.stock
-                return trial, self._runner.prepare(candidate, baseline, SEARCH)
+                take = self._runner.prepare(candidate, baseline, SEARCH)
+                return trial, partial(steadiest, take, same=candidate == baseline)
         return None
 
     def _next(self) -> Trial | None:

@@ -13,6 +13,7 @@ import numpy as np
 
 from rlens_tvm.backends.builder import Builder
 from rlens_tvm.backends.cpu.backend import BuiltForCpu
+from rlens_tvm.farm.statistics import is_steady
 from rlens_tvm.ir.cpu import core_of
 from rlens_tvm.ir.decisions import STOCK, Advice, Schedule, Switches
 from rlens_tvm.ir.target import Target
@@ -38,7 +39,7 @@ def recall(
     for run in store.runs():
         place = run.key.workload, json.loads(run.key.options).get("function", ""), run.key.target
         for trial in run.trials:
-            if trial.hints and isinstance(trial.outcome, Timing):
+            if trial.hints and isinstance(trial.outcome, Timing) and is_steady(trial):
                 trials[(*place, run.key.cpu, trial.schedule)].append(trial)
     kernels = counted([*trials.items()], "kernels", quiet=quiet)
     for (name, fingerprint, fields, cpu, schedule), own in kernels:

@@ -14,11 +14,12 @@ from typing import NamedTuple
 from rlens_tvm.backends import catalog
 from rlens_tvm.backends.builder import Builder
 from rlens_tvm.backends.built import Built
+from rlens_tvm.farm.statistics import is_noisy
 from rlens_tvm.ir.decisions import STOCK, Hints, Schedule
 from rlens_tvm.ir.records import RunKey
-from rlens_tvm.ir.result import Result
+from rlens_tvm.ir.result import Result, without_noise
 from rlens_tvm.ir.target import Target
-from rlens_tvm.ir.timing import Trial, stock_speeds
+from rlens_tvm.ir.timing import Timing, Trial, stock_speeds
 from rlens_tvm.ops.workload import Workload
 from rlens_tvm.support.errors import InputError
 from rlens_tvm.tuning.options import Options
@@ -58,7 +59,29 @@ def resume(
     # If the first kernel failed, perhaps only for a short --timeout, it is tried again.
     trials = list(dropwhile(lambda trial: trial.speedup is None, store.trials(run)))
     winners = (_schedule(store.last_result(run), builder) for run in earlier)
-    return Resumed(run, trials, next(filter(None, winners), None))
+    return Resumed(run, steady_trials(trials, default), next(filter(None, winners), None))
+
+
+def steady_trials(trials: Sequence[Trial], default: Schedule) -> list[Trial]:
+    """Less those that were too noisy, and the ties and hints that rest on one of them."""
+    kept, noisy_code, noisy_stock = [], set[str](), set[Schedule]()
+    for trial in trials:
+        is_stock = trial.hints is None
+        if isinstance(trial.outcome, Timing):
+            noisy = is_noisy(trial.outcome.ratios, same=is_stock and trial.schedule == default)
+            (noisy_code.add if noisy else noisy_code.discard)(trial.code_hash)
+        noisy = trial.code_hash in noisy_code
+        if is_stock:
+            (noisy_stock.add if noisy else noisy_stock.discard)(trial.schedule)
+        if not noisy and trial.schedule not in noisy_stock:
+            kept.append(trial)
+    return kept
+
+
+def steady_result(store: Store, run: int) -> Result | None:
+    """The run's last, if it has figures and they are more than noise."""
+    result = (stored := store.last_result(run)) and without_noise(stored)
+    return result if result and result.measured else None
 
 
 def best_known(
@@ -88,7 +111,7 @@ def _records(
         (builder.version(target), catalog.revision(target.kind)),
         store.keys(str(workload), threads),
     )
-    found = [(run, last) for run in keys if (last := store.last_result(run)) and last.measured]
+    found = [(run, last) for run in keys if (last := steady_result(store, run))]
     borrowed = []
     for run, result in sorted(
         found, key=lambda pair: (_compilers(keys[pair[0]]) != today, -_gain(pair[1]))

@@ -190,7 +190,7 @@ def _tune_one(context: TuningContext, task: Task, view: RunView) -> Result:
     with view.bar(title) as update:
         job = Job(context, task.workload, task.target, task.fixed)
         result = job.run(lambda search: update(len(search.trials), search.progress))
-    return Result._of(result, job.search.trials)
+    return Result._of(result, job.steady_trials)
 
 
 def _not_tuned(entry: Entry, key: str, options: Options, error: str | None) -> Result:

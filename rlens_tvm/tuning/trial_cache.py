@@ -1,8 +1,9 @@
-"""Hint trials for training: stored as they finish, and never timed twice."""
+"""Hint trials for training: stored as they finish, and timed twice only if they were noisy."""
 
 import time
 
 from rlens_tvm.farm.request import Effort
+from rlens_tvm.farm.statistics import is_steady, steadiest
 from rlens_tvm.ir.decisions import Hints
 from rlens_tvm.ir.timing import Failure, Tie, Timing, Trial
 from rlens_tvm.tuning.fixed_kernel import FixedKernel
@@ -26,12 +27,15 @@ class TrialCache:
         if isinstance(built := kernel.build(hints), Failure):
             return built
         run, outcomes = self._known.get(kernel) or self._open(kernel)
-        if built.code_hash not in outcomes:
-            outcome = outcomes[built.code_hash] = kernel.time(hints, EFFORT)
-            facts = built.registers, built.code_hash, self.policy, time.monotonic() - began
+        if built.code_hash in outcomes:
+            return outcomes[built.code_hash]
+        outcome = steadiest(lambda: kernel.time(hints, EFFORT))
+        facts = built.registers, built.code_hash, self.policy, time.monotonic() - began
+        if is_steady(trial := Trial(kernel.schedule, hints, outcome, *facts)):
+            outcomes[built.code_hash] = outcome
             if self._store:
-                self._store.add_trial(run, Trial(kernel.schedule, hints, outcome, *facts))
-        return outcomes[built.code_hash]
+                self._store.add_trial(run, trial)
+        return outcome
 
     def _open(self, kernel: FixedKernel[Runner]) -> tuple[int, dict[str, Timing | Failure]]:
         run, trials = 0, []
@@ -40,6 +44,6 @@ class TrialCache:
             key = run_key(
                 kernel.runner, kernel.runner.pool.device, self._options, "training", fixed
             )
-            trials = self._store.trials(run := self._store.run(key))
+            trials = list(filter(is_steady, self._store.trials(run := self._store.run(key))))
         outcomes = {t.code_hash: t.outcome for t in trials if not isinstance(t.outcome, Tie)}
         return self._known.setdefault(kernel, (run, outcomes))

@@ -49,6 +49,11 @@ def decisions(result: Result) -> list[list[str]]:
     ]
 
 
+def _gain_of(result: Result, name: str) -> str:
+    value, interval = gains(result)[name]
+    return "not tried" if value and name in result.untried else gain(value, interval)
+
+
 def _figures(result: Result) -> list[str]:
     timing = ["-"] * 3
     if result.seconds is not None:
@@ -60,7 +65,7 @@ def _figures(result: Result) -> list[str]:
     return [
         *timing,
         "-" if spills is None else f"{spills} ({result.registers['hot_spills']})",
-        gain(*gains(result)["schedule"]),
-        gain(*gains(result)["hints"]),
+        _gain_of(result, "schedule"),
+        _gain_of(result, "hints"),
         f"{ratio(library['ratio'])} {library['name']}" if library else "-",
     ]

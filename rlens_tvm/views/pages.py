@@ -11,7 +11,7 @@ from markupsafe import Markup
 from rlens_tvm.ir.loop_code import LoopCode
 from rlens_tvm.ir.measurement import Measurement
 from rlens_tvm.ir.records import StoredRun
-from rlens_tvm.ir.result import Result, chip, is_tensor_code
+from rlens_tvm.ir.result import Result, chip, is_tensor_code, without_noise
 from rlens_tvm.ir.timing import Trial, over_default
 from rlens_tvm.views import cells, plots
 
@@ -44,7 +44,7 @@ def measurement_page(measurement: Measurement, loops: Mapping[str, Any]) -> str:
 
 def report_page(name: str, runs: Sequence[StoredRun]) -> str:
     """The newest runs come first."""
-    finished = [run for run in runs[::-1] if run.result]
+    finished = [run._replace(result=without_noise(run.result)) for run in runs[::-1] if run.result]
     others = [run for run in runs[::-1] if run.trials and not run.result]
     results, count = [run.result for run in finished], sum(len(run.trials) for run in runs)
     lists = {"finished": finished, "others": others, "results": results}

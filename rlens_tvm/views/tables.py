@@ -200,12 +200,12 @@ def print_bench(rows: Sequence[dict[str, Any]], groups: Sequence[dict[str, Any]]
 
 
 def print_program_bench(rows: Sequence[dict[str, Any]]) -> None:
+    def figure(build: dict[str, Any]) -> str:
+        return f"{build['ratio']:.3f}×" if build["ratio"] else "too noisy"
+
     console = console_for_results()
     for field, title in (("builds", "`run`"), ("other_builds", "`other_run`")):
         if own := [row for row in rows if field in row]:
-            lines = (
-                [row["workload"], *(f"{each['ratio']:.3f}×" for each in row[field].values())]
-                for row in own
-            )
+            lines = ([row["workload"], *map(figure, row[field].values())] for row in own)
             console.print(f"Speed of {title} over rlens-cc's stock build")
             console.print(plain_table(["program", *own[0][field]], lines), "")
