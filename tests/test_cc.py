@@ -279,3 +279,48 @@ def test_a_damaged_hints_file_is_named(demo, damage, cause):
     assert (done.returncode, (demo / "words.o").exists()) == (1, False)
     assert done.stderr.startswith(f"rlens-cc: error: the hints file '{path}'")
     assert cause in done.stderr
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "-O2 -c a.c -o a.c",
+        "-O2 a.c -o a.c",
+        "-c a.c -o./sub/../a.c",
+        "-O2 -S symbolic.c --output=a.c",
+        "-E a.c -o hard.c",
+        "-O2 -c a.c -MD -MF a.c",
+        "-O2 @flags",
+    ],
+)
+def test_an_output_that_is_an_input_is_refused(tmp_path, words):
+    (tmp_path / "sub").mkdir()
+    for name, text in {"a.c": "int main(void) {}", "flags": "a.c -o a.c"}.items():
+        (tmp_path / name).write_text(text)
+    (tmp_path / "symbolic.c").symlink_to("a.c")
+    (tmp_path / "hard.c").hardlink_to(tmp_path / "a.c")
+    done = call(tmp_path, CC, *words.split())
+    assert (done.returncode, "is the same as the output file" in done.stderr) == (1, True)
+    assert (tmp_path / "a.c").read_text() == "int main(void) {}"
+
+
+def test_an_output_may_be_named_twice_and_be_there_already(demo):
+    (demo / "libw.so").write_text("old")
+    succeed(demo, CC, *"-shared words.c -Xlinker -soname -Xlinker libw.so -o libw.so".split())  # noqa: SIM905
+    succeed(demo, CC, "-O2", "-x", "c", "-c", "/dev/null", "-o", "/dev/null")
+
+
+@pytest.mark.parametrize(
+    "flags", ["-O2 -flto -c", "-O2 -ffast-math", "-Os -c", "-c", "-O2 -c -save-temps"]
+)
+def test_hints_that_cannot_be_taken_get_one_warning(demo, flags):
+    hints = write_hints(demo, align_loops=64)
+    done = succeed(demo, CC, *flags.split(), "main.c", "words.c", RLENS_HINTS=hints)
+    (warning,) = done.stderr.splitlines()
+    assert warning.startswith("words.c: warning: the advice of RLENS_HINTS")
+
+
+def test_there_is_no_warning_where_no_advice_is_missed(demo):
+    hints = write_hints(demo, align_loops=64)
+    for words in ("-Os -c main.c", "-Os -E words.c", "-fsyntax-only words.c"):
+        assert not succeed(demo, CC, *words.split(), RLENS_HINTS=hints).stderr

@@ -10,6 +10,12 @@ from functools import partial
 import pytest
 from support import ROOT, json_lines, refusal, run_command
 
+from rlens_tvm import InputError
+from rlens_tvm.backends.cpu.clang import read_source
+from rlens_tvm.programs.command_line import read_command_line
+from rlens_tvm.programs.compiling import compile_each
+
+THREAD_LOCAL = "extern __thread int t; int seen; int *f(void) { return t++, &seen; }"
 PRODUCT = "product.c", "-Iinclude", "-D", "ROWS=16"
 
 
@@ -86,3 +92,58 @@ def test_clangs_errors_are_shown_and_no_object_is_left(project, compiled):
 )
 def test_bad_input_is_one_line_and_status_2(compiled, arguments, cause):
     assert cause in refusal(compiled(*arguments))
+
+
+@pytest.fixture
+def in_process(tmp_path, monkeypatch):
+    def in_process(words):
+        return list(compile_each(read_command_line([*words.split(), "--policy=stock"])))
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "f.c").write_text(THREAD_LOCAL)
+    in_process("f.c -S -emit-llvm --target=x86-avx2")
+    return in_process
+
+
+@pytest.mark.parametrize(
+    ("words", "present", "absent"),
+    [
+        ("f.c", "@TLSGD", "@tlsdesc"),
+        ("f.c -mtls-dialect=gnu2", "@tlsdesc", "@TLSGD"),
+        ("f.ll -mtls-dialect=gnu2", "@tlsdesc", "@TLSGD"),
+        ("f.c -fno-pic", "$seen", "@TLSGD"),
+        ("f.ll -relocation-model static", "@GOTTPOFF", "@TLSGD"),
+        ("f.c -ffunction-sections", ".text.f", ".bss.seen"),
+        ("f.c -fdata-sections -ffunction-sections -fno-function-sections", ".bss.seen", ".text.f"),
+    ],
+)
+def test_code_generation_flags_are_honoured(in_process, tmp_path, words, present, absent):
+    in_process(f"{words} -S --target=x86-avx2")
+    text = (tmp_path / "f.s").read_text().lower()
+    assert (present.lower() in text, absent.lower() in text) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("f.c -o hard.c", "overwrite"),
+        ("f.c --output=./f.c", "overwrite"),
+        ("f.c -MD -MF f.c", "overwrite"),
+        ("f.ll -S -emit-llvm", "overwrite"),
+        ("f.ll -fstack-protector", "is IR already"),
+        ("f.ll -march=znver3", "is IR already"),
+        ("f.ll -frame-pointer=all", "clang failed"),
+        ("f.ll -relocation-model=ropi", "pic or static"),
+    ],
+)
+def test_what_would_be_lost_or_dropped_is_refused(in_process, tmp_path, words, cause):
+    (tmp_path / "hard.c").hardlink_to(tmp_path / "f.c")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(InputError, match=cause):
+        in_process(f"{words} --target=x86-avx2")
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_function_to_tune_refuses_the_flags_of_clangs_back_end(shop):
+    with pytest.raises(InputError, match="'-mtls-dialect=gnu2' cannot be honoured"):
+        read_source(ROOT / "tests/demo/words.c", ["-mtls-dialect=gnu2"], shop.target, 30)

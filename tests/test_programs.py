@@ -1,7 +1,9 @@
 """Whole programs: their builds, their counts, the search, and the hints file."""
 
 import math
+import re
 import shutil
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,6 +21,8 @@ from rlens_tvm.ir.timing import Clock, Fault, Round, Timing
 from rlens_tvm.policy.checkpoint import read_checkpoint
 from rlens_tvm.policy.measurements import read_measurements
 from rlens_tvm.programs import judging
+from rlens_tvm.programs.building import build_copy, needed_files
+from rlens_tvm.programs.copies import build_folder
 from rlens_tvm.programs.counting import take_profile
 from rlens_tvm.programs.drafts import Drafts
 from rlens_tvm.programs.hints_file import read_hints
@@ -28,6 +32,7 @@ from rlens_tvm.tuning.options import Options
 from rlens_tvm.tuning.suite import read_entries
 
 (DEMO,) = (entry.workload for entry in read_entries([ROOT / "tests/demo/demo.toml"]))
+LEVEL = Timing((Round(1, None, 1, None),), Clock.ELAPSED)
 
 
 @pytest.fixture(autouse=True)
@@ -110,6 +115,11 @@ def test_planted_gains_add_up_and_a_clean_build_elsewhere_has_them(demo, tmp_pat
     page = again._repr_html_()
     assert "skip unroll 1.200×" in page
     assert not any(word in page for word in ("Schedule", "schedule gain", "GFLOP", "library"))
+
+    Path(result.hints_file).write_text("my notes")
+    with pytest.raises(InputError, match="is in the way"):
+        rlens_tvm.autotune(demo / "demo.toml", **options)
+    assert Path(result.hints_file).read_text() == "my notes"
 
 
 @pytest.mark.long
@@ -247,3 +257,97 @@ def test_the_corpus_is_split_by_package_and_each_program_has_a_driver():
     assert len({p.debian for p in programs}) == len(programs) >= 24
     assert len(parts[0]) >= 8
     assert {program.name for program in programs} == drivers
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in files}
+
+
+@pytest.mark.parametrize(
+    ("generator", "build", "through_a_link"),
+    [
+        ("Unix Makefiles", "cmake --build build", True),
+        pytest.param(
+            "Ninja", "cmake -B build && cmake --build build", False, marks=pytest.mark.long
+        ),
+    ],
+)
+def test_a_configured_build_tree_is_tuned_and_left_as_it_is(
+    demo, opened, tmp_path, generator, build, through_a_link
+):
+    (demo / "CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.20)\nproject(demo C)\n"
+        "add_executable(bench main.c words.c)\n"
+    )
+    (seen := tmp_path / "link").symlink_to(demo)
+    seen = seen if through_a_link else demo
+    flags = f"-G{generator}", f"-S{seen}", f"-B{seen}/build", "-DCMAKE_BUILD_TYPE=Release"
+    succeed(tmp_path, "cmake", *flags, CC="gcc")
+    before = contents(demo)
+    runner = opened(folder=str(demo), build=build, run="build/bench sample.txt")
+    assert contents(demo) == before
+    assert {unit.file for unit in runner.project.units.values()} == {"main.c", "words.c"}
+
+
+def test_no_link_or_path_leads_a_build_out_of_its_copy(demo, tmp_path):
+    for folder in (demo / "inc", demo / "configs", outside := tmp_path / "outside"):
+        folder.mkdir()
+    (demo / "configs/release.h").write_text("release\n")
+    (outside / "shared.h").write_text("shared\n")
+    links = {
+        demo / "inc/config.h": "../configs/release.h",
+        demo / "inc/later.h": demo / "configs/generated.h",
+        demo / "inc/top": "..",
+        demo / "vendor": outside,
+        outside / "back": demo,
+    }
+    for link, target in links.items():
+        link.symlink_to(target)
+    (demo / "paths.sh").write_text(f"echo new > '{demo}/a'; echo 'lib{demo} {demo}2' > kept")
+    before = contents(tmp_path)
+    build = "cat inc/config.h vendor/shared.h > read; sh paths.sh; echo new | tee inc/later.h"
+    build += f" inc/config.h vendor/shared.h vendor/back/b inc/top/c '{demo}/d'"
+    (work := tmp_path / "work").mkdir()
+    program = replace(DEMO, folder=str(demo), build=build, files=("inc",))
+    build_copy(program, copy := work / "copy", {})
+    assert (copy / "read").read_text() == "release\nshared\n"
+    assert (copy / "kept").read_text() == f"lib{demo} {demo}2\n"
+    written = (*"abcd", "configs/release.h", "configs/generated.h")
+    assert {(copy / name).read_text() for name in written} == {"new\n"}
+    assert needed_files(program, copy)["inc/config.h"] == b"new\n"
+    shutil.rmtree(work)
+    assert contents(tmp_path) == before
+
+
+def test_a_tmpdir_with_a_space_will_do(demo, tmp_path, monkeypatch):
+    (spaced := tmp_path / "my tmp").mkdir()
+    monkeypatch.setenv("TMPDIR", str(spaced))
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    with build_folder() as folder:
+        assert " " not in folder
+    monkeypatch.setattr(ProgramRunner, "time", lambda *_: LEVEL)
+    (result,) = rlens_tvm.autotune(demo / "demo.toml", policy="stock", out=tmp_path, quiet=True)
+    assert (result.status, result.untried) == ("ok", ["hints"])
+
+
+@pytest.mark.parametrize(
+    ("library", "said"),
+    [
+        ("$CC -O2 -ffast-math", r"100% of the work is in files that took no advice: words.c \(100"),
+        pytest.param("$CC -O2 -flto", r"took no advice: words.c \(100", marks=pytest.mark.long),
+        pytest.param("gcc -O2", "could not be counted.*: words.o", marks=pytest.mark.long),
+    ],
+)
+def test_files_that_take_no_advice_are_named_and_shares_are_of_the_whole(
+    demo, tmp_path, monkeypatch, library, said
+):
+    build = f"{library} -c words.c && $CC -O2 -c main.c && $CC -flto main.o words.o -o bench"
+    config = demo / "demo.toml"
+    config.write_text(config.read_text().replace("make bench", build))
+    monkeypatch.setattr(judging, "PADDINGS", (0,))
+    monkeypatch.setattr(ProgramRunner, "time", lambda *_: LEVEL)
+    (result,) = rlens_tvm.autotune(config, trials=1, out=tmp_path, quiet=True)
+    assert re.search(said, " ".join(result.notes))
+    (share,) = (row["share"] for row in result.functions if row["name"] == "main")
+    assert share == 1 if "gcc" in library else 0 < share < 0.005

@@ -54,7 +54,8 @@ public:
       auto Found = find_if(R.Sources, [&](const SourceAdvice &A) {
         return Named(A) && A.Hash == Hash && (A.Counts.empty() || A.Counts.size() == Counters);
       });
-      if (Found != R.Sources.end() && Exact)
+      // A quick compile optimises nothing, so any source may take counts there, for its heat.
+      if (Found != R.Sources.end() && (Exact || R.Quick))
         Advised[F.getName()] = &*Found;
       else if (any_of(R.Sources, Named))
         Stale.push_back(F.getName().str());

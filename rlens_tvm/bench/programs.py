@@ -2,7 +2,6 @@
 
 import shutil
 import statistics
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -10,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from rlens_tvm.farm.commands import Files
-from rlens_tvm.farm.statistics import sign_interval
+from rlens_tvm.farm.statistics import is_noisy, sign_interval, steadiest
 from rlens_tvm.ir.result import SCHEMA
 from rlens_tvm.ir.timing import Failure, Timing
 from rlens_tvm.ops.program import Program
 from rlens_tvm.policy.policies import Policies
 from rlens_tvm.programs.building import build_copy, needed_files, our_compilers, write_compilers
+from rlens_tvm.programs.copies import build_folder
 from rlens_tvm.programs.counting import take_profile
 from rlens_tvm.programs.hints_file import read_hints
 from rlens_tvm.programs.runner import ProgramRunner
@@ -75,7 +75,7 @@ def _race(context: TuningContext, task: Task, runner: ProgramRunner) -> Row:
     parts = {"allocator": read_hints(tune(shorter, allocator_only=True)[0])}
     parts["counts"] = take_profile(runner).hints
     builds = {name: runner.link(runner.compile(runner.requests(h))) for name, h in parts.items()}
-    with tempfile.TemporaryDirectory(prefix="rlens-") as folder:
+    with build_folder() as folder:
 
         def built(name: str, variables: Mapping[str, str]) -> Files:
             build_copy(program, copy := Path(folder, name), variables)
@@ -102,7 +102,8 @@ def _race(context: TuningContext, task: Task, runner: ProgramRunner) -> Row:
         for field, command in (("builds", program.run), ("other_builds", program.other_run)):
             for name in (name for name in BUILDS if name in builds and command):
                 timing = _time(runner, builds[name], _PAIRS, command, is_peer=name in BUILDS[3:])
-                figure = {"ratio": timing.speedup, "interval": sign_interval(timing.ratios)}
+                figure: Row = {"ratio": timing.speedup, "interval": sign_interval(timing.ratios)}
+                figure = dict.fromkeys(figure) if is_noisy(timing.ratios) else figure
                 figures.setdefault(field, {})[name] = figure
     return {**row, **figures, "best_flags": best}
 
@@ -111,17 +112,18 @@ def _time(
     runner: ProgramRunner, files: Files, pairs: int, command: str = "", *, is_peer: bool = True
 ) -> Timing:
     """Against rlens-cc's stock build. Another compiler may round otherwise, and print otherwise."""
-    timing = runner.time(files, runner.stock, pairs, command, any_output=is_peer)
+    timing = steadiest(lambda: runner.time(files, runner.stock, pairs, command, any_output=is_peer))
     if isinstance(timing, Failure):
         raise FarmError(f"a build of {quote(runner.program.name)} failed: {timing.reason}")
     return timing
 
 
 def means(rows: Sequence[Row]) -> Row:
-    """Geometric, over the programs."""
+    """Geometric, over the programs. There is none where one of them was too noisy."""
     found: Row = {"schema": SCHEMA, "workload": "mean"}
     for field in ("builds", "other_builds"):
         for name in BUILDS:
             if ratios := [row[field][name]["ratio"] for row in rows if name in row.get(field, ())]:
-                found.setdefault(field, {})[name] = {"ratio": statistics.geometric_mean(ratios)}
+                mean = statistics.geometric_mean(ratios) if all(ratios) else None
+                found.setdefault(field, {})[name] = {"ratio": mean}
     return found

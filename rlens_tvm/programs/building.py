@@ -5,16 +5,15 @@ import glob
 import os
 import re
 import shlex
-import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from rlens_tvm.ops.program import Program
+from rlens_tvm.programs.copies import FolderCopy, is_plain
 from rlens_tvm.programs.debian import source_package
-from rlens_tvm.programs.recording import ARCHIVE, ELF
 from rlens_tvm.support.errors import InputError, quote
 from rlens_tvm.support.process import python_path
 
@@ -30,7 +29,8 @@ def write_compilers(folder: Path, c: list[str], cxx: list[str], last: str = "") 
         (folder / name).write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@" {last}\n')
         (folder / name).chmod(0o755)
     path = f"{folder}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
-    return {"CC": str(folder / "rlens-cc"), "CXX": str(folder / "rlens-c++"), "PATH": path}
+    start = f"{folder}/" * is_plain(folder)  # builds split $CC into words
+    return {"CC": f"{start}rlens-cc", "CXX": f"{start}rlens-c++", "PATH": path}
 
 
 def our_compilers(folder: Path) -> dict[str, str]:
@@ -45,19 +45,17 @@ def our_compilers(folder: Path) -> dict[str, str]:
 
 
 def build_copy(program: Program, copy: Path, variables: Mapping[str, str]) -> None:
+    own = FolderCopy(program.folder, copy)
     try:
-        for folder in (program.debian and source_package(program.debian), program.folder):
-            if folder:
-                options = {"ignore_dangling_symlinks": True, "dirs_exist_ok": True}
-                shutil.copytree(folder, copy, copy_function=_copy, **options)  # type: ignore[arg-type]
-    except (shutil.Error, RecursionError) as error:
+        if program.debian:
+            FolderCopy(source_package(program.debian), copy).make()
+        own.make()
+    except (OSError, RecursionError) as error:
         raise InputError(f"cannot copy {quote(program.folder)}: {quote(error)}") from None
-    for folder, _, _ in os.walk(copy):
-        os.chmod(folder, 0o700)
     environment = {name: value for name, value in os.environ.items() if name not in _OURS}
     with (
         subprocess.Popen(
-            ["/bin/sh", "-c", program.build],
+            ["/bin/sh", "-c", own.relocated(program.build)],
             cwd=copy,
             env={**environment, **variables},
             stdin=subprocess.DEVNULL,
@@ -82,17 +80,6 @@ def build_copy(program: Program, copy: Path, variables: Mapping[str, str]) -> No
         )
 
 
-def _copy(source: str, destination: str) -> None:
-    """What an earlier build left is made to look old, so that this one makes it again."""
-    if not os.path.isfile(source):
-        return
-    shutil.copy2(source, destination)
-    os.chmod(destination, os.stat(destination).st_mode | 0o600)
-    with open(destination, "rb") as file:
-        if file.read(len(ARCHIVE)).startswith((ELF, ARCHIVE)):
-            os.utime(destination, (1, 1))
-
-
 def needed_files(program: Program, copy: Path) -> dict[str, bytes]:
     """By relative path. A folder's ends in a slash."""
     paths = []
@@ -104,7 +91,7 @@ def needed_files(program: Program, copy: Path) -> dict[str, bytes]:
             raise InputError(
                 f"the build of {quote(program.name)} leaves no {quote(name)} in its folder"
             )
-    paths += [inner for path in paths if path.is_dir() for inner in sorted(path.rglob("*"))]
+    paths += [inner for path in paths if path.is_dir() for inner in _all_under(path)]
     if sum(path.stat().st_size for path in set(paths) if path.is_file()) > MAX_FILES_BYTES:
         limit = MAX_FILES_BYTES >> 20
         raise InputError(f"the files of {quote(program.name)} are over the limit of {limit} MiB")
@@ -115,6 +102,15 @@ def needed_files(program: Program, copy: Path) -> dict[str, bytes]:
         for path in paths
         if path.is_file() or path.is_dir()
     }
+
+
+def _all_under(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Through links too, but not round a loop of them."""
+    if (real := folder.resolve()) not in above:
+        for path in sorted(folder.iterdir()):
+            yield path
+            if path.is_dir():
+                yield from _all_under(path, (*above, real))
 
 
 def _named_in(command: str) -> list[str]:

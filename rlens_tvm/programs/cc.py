@@ -6,6 +6,7 @@ import sys
 from itertools import pairwise
 from typing import NoReturn
 
+from rlens_tvm.programs.overwrites import may_overwrite, overwritten_input
 from rlens_tvm.support.toolchain import HOST, clang, foreign_headers
 
 # clang acts on these outside its jobs.
@@ -30,17 +31,24 @@ def _main(mode: list[str]) -> NoReturn:
     arch = _bare_architecture(words)
     colour = ["-fcolor-diagnostics"] * (os.isatty(2) and os.environ.get("TERM", "dumb") != "dumb")
     command = [*clang(HOST), *mode, *colour, *words, *(foreign_headers(arch) if arch else ())]
+    name, hints = os.path.basename(sys.argv[0]), os.environ.get("RLENS_HINTS")
+    if may_overwrite(words) and (source := overwritten_input(command)):
+        sys.exit(f"{name}: error: input file {source!r} is the same as the output file")
     may_be_ours = record or arch or any(w.startswith(("-O", "--opt", "@", "-flto")) for w in words)
-    if may_be_ours and not any(w.startswith(_DRIVER_ONLY) or w in _DRIVER_WORDS for w in words):
+    is_clangs = any(w.startswith(_DRIVER_ONLY) or w in _DRIVER_WORDS for w in words)
+    if hints or (may_be_ours and not is_clangs):
         from rlens_tvm.programs.driving import Driver
         from rlens_tvm.support.errors import InputError
 
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
         try:
-            if (status := Driver(words, arch, record).run(command)) is not None:
+            driver = Driver(words, arch, record)
+            if is_clangs:
+                driver.leave_to_clang(command)
+            elif (status := driver.run(command)) is not None:
                 os._exit(status)  # nothing is buffered, and Python's own shutdown is slow
         except (InputError, OSError) as error:
-            sys.exit(f"{os.path.basename(sys.argv[0])}: error: {error}")
+            sys.exit(f"{name}: error: {error}")
         except KeyboardInterrupt:
             sys.exit(128 + signal.SIGINT)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and clang would inherit

@@ -9,7 +9,9 @@ from rlens_tvm.ops.function import IR_SUFFIXES
 from rlens_tvm.support.errors import InputError, quote
 
 _C_SUFFIXES = (".c", ".i", ".cc", ".cp", ".cpp", ".cxx", ".c++", ".ii")
-_OURS = {"-o": "output", "--target": "target", "-target": "target", "--policy": "policy"}
+_OURS = {"-o": "output", "--output": "output", "--policy": "policy"}
+_OURS |= {"--target": "target", "-target": "target"}
+_RELOCATION = {"pic": "-fPIC", "static": "-fno-pic"}
 _LLC = {f"{dashes}{name}" for dashes in ("-", "--") for name in ("mtriple", "mcpu", "mattr")}
 # clang's flags whose value is the next word, which must not be taken for a source.
 _WITH_VALUE = re.compile(
@@ -19,6 +21,13 @@ _WITH_VALUE = re.compile(
 # With these clang makes no machine code, so there is nothing to hint.
 _NO_CODE = re.compile(r"-(E|MM?|fsyntax-only|emit-llvm|flto(=.*)?|-version|dump\w+|-?print-.*|###)")
 _UNSUPPORTED = re.compile(r"-(m32|m16|mx32|gsplit-dwarf(=.*)?|mcmodel=(?!small).*|mllvm|shared)")
+
+# Code-generation flags that reach the back end only as marks in the IR.
+_FOR_THE_FRONT_END = re.compile(
+    r"-m(?!tls-dialect|asm=|cmodel|branches-within|align-branch).*|-pg|--coverage"
+    r"|-f(stack-(protector|clash)|cf-protection|(no-)?omit-frame|visibility|tls-model|sanitize="
+    r"|no-plt|fast-math|fp-|common|profile-|instrument-|patchable-|zero-call|split-stack).*"
+)
 
 
 @dataclass
@@ -71,17 +80,24 @@ def read_command_line(arguments: Sequence[str]) -> CommandLine:
             line.output = word[2:]
         elif name in _LLC:
             machine.append(f"{name}={value if equals else value_of(name)}")
+        elif name.lstrip("-") == "relocation-model":
+            if (model := value if equals else value_of(name)) not in _RELOCATION:
+                raise InputError(f"{name} is pic or static, not {quote(model)}")
+            line.flags.append(_RELOCATION[model])
         elif word == "--json":
             line.json = True
         elif word == "-S" or name.lstrip("-") == "filetype":
-            line.assembly = value != "obj"
+            kind = "asm" if word == "-S" else value if equals else value_of(name)
+            if kind not in ("asm", "obj"):
+                raise InputError(f"{name} is asm or obj, not {quote(kind)}")
+            line.assembly = kind == "asm"
         elif _UNSUPPORTED.fullmatch(word):
             raise InputError(f"{quote(word)} is not supported; use clang for that file")
         elif _WITH_VALUE.fullmatch(word):
             line.flags += [word, value_of(word)]
         elif word == "-" or not word.startswith(("-", "@")):
             line.sources.append(Path(word))
-        elif word != "-c" and name.lstrip("-") != "relocation-model":
+        elif word != "-c":
             line.flags.append(word)
 
     if re.fullmatch(r"\w+(-\w+)*-linux(-\w+)?", line.target):  # clang's meaning of --target
@@ -104,5 +120,9 @@ def _require_sources(line: CommandLine) -> None:
             raise InputError(f"{quote(source)} is not C, C++ or LLVM IR; compile does not link")
         if str(source) != "-" and not source.exists():
             raise InputError(f"there is no source file {quote(source)}")
-        if (output := line.output_for(source)).exists() and output.resolve() == source.resolve():
-            raise InputError(f"the output would overwrite the source {quote(source)}")
+        if source.suffix.lower() in IR_SUFFIXES and not line.needs_only_clang(source):
+            for flag in filter(_FOR_THE_FRONT_END.fullmatch, line.flags):
+                raise InputError(
+                    f"{quote(flag)} acts when IR is made, and {quote(source)} is IR already; "
+                    "-mcpu and -mattr choose its CPU"
+                )

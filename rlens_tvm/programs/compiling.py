@@ -20,7 +20,8 @@ from rlens_tvm.ops.function import IR_SUFFIXES
 from rlens_tvm.policy import one_pass
 from rlens_tvm.policy.checkpoint import Checkpoint, find_checkpoint
 from rlens_tvm.programs.command_line import CommandLine
-from rlens_tvm.programs.jobs import known_flags, list_jobs
+from rlens_tvm.programs.jobs import back_end_flags, known_flags, list_jobs
+from rlens_tvm.programs.overwrites import overwritten_input
 from rlens_tvm.support.errors import InputError, quote
 from rlens_tvm.support.process import WorkerError
 
@@ -42,10 +43,13 @@ def compile_each(line: CommandLine) -> Iterator[dict[str, Any]]:
             policy.require_fit(target)
         if not line.sources:
             _clang(line, target, None)  # --version and the like
+        action, named = "-S" if line.assembly else "-c", ["-o", line.output] if line.output else []
+        whole = _command(line, target, None, *map(str, line.sources), action, *named)
+        if lost := overwritten_input(whole):
+            raise InputError(f"the output would overwrite the source {quote(lost)}")
         for source in line.sources:
-            action = "-S" if line.assembly else "-c"
             if line.needs_only_clang(source):
-                _clang(line, target, source, action, *(["-o", line.output] if line.output else []))
+                _clang(line, target, source, action, *named)
                 continue
             output = line.output_for(source)
             if not (facts := _with_hints(llc, line, target, source, policy)):
@@ -60,18 +64,21 @@ def _with_hints(
 ) -> dict[str, Any] | None:
     """Writes the object, unless a flag or a warning needs clang's own back end."""
     output, said, is_ir = line.output_for(source), b"", source.suffix.lower() in IR_SUFFIXES
+    jobs, _ = list_jobs(_command(line, target, source, "-c")) or ([], "")
+    if len(jobs) != 1 or not (known := known_flags(jobs[0], _FOR_THE_OPTIMISER)):
+        return None
+    # GNU's assembler does not know the table that clang adds unasked.
+    given = back_end_flags(known) | {"addrsig": "-faddrsig" in known and line.has("-faddrsig")}
+    form = {"assembly": line.assembly, "flags": given}
     with tempfile.TemporaryDirectory(prefix="rlens-") as folder:
         module = source
         if not is_ir:
-            jobs, _ = list_jobs(_command(line, target, source, "-c")) or ([], "")
-            if jobs and (len(jobs) > 1 or known_flags(jobs[0], _FOR_THE_OPTIMISER) is None):
-                return None
             module = Path(folder, "out.bc")
             flags = *line.dependency_flags(output), "-c", "-emit-llvm", "-o", str(module)
             said = _clang(line, target, source, *flags, hold_warnings=True)
         try:
             ir, _ = llc.read(read_ir(module), target)
-            emitted, facts = _back_end(llc, ir, target, line, policy if line.optimizes else None)
+            emitted, facts = _back_end(llc, ir, target, form, policy if line.optimizes else None)
         except WorkerError as error:
             raise InputError(f"cannot compile {quote(source)}: {error}") from None
     if emitted.warned and source.is_file():
@@ -82,7 +89,7 @@ def _with_hints(
 
 
 def _command(line: CommandLine, target: Target, source: Path | None, *more: str) -> list[str]:
-    return [*clang_command(target), *line.flags, "-fPIC", *([str(source)] if source else []), *more]
+    return [*clang_command(target), "-fPIC", *line.flags, *([str(source)] if source else []), *more]
 
 
 def _clang(
@@ -98,7 +105,7 @@ def _clang(
 
 
 def _back_end(
-    llc: Llc, ir: str, target: Target, line: CommandLine, policy: Checkpoint | None
+    llc: Llc, ir: str, target: Target, form: dict[str, Any], policy: Checkpoint | None
 ) -> tuple[Emitted, dict[str, Any]]:
     spent: dict[str, float] = {}
 
@@ -109,10 +116,6 @@ def _back_end(
         spent[function] = time.monotonic() - start
         return advice
 
-    form: dict[str, Any] = {
-        "assembly": line.assembly,
-        "sections": line.has("-ffunction-sections", "-fdata-sections"),
-    }
     if policy:
         emitted, hints = llc.converse(ir, target, advisor, **form)
     else:

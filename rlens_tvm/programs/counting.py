@@ -1,15 +1,15 @@
 """Runs an instrumented build once, and says from its counts where the program's work is."""
 
 from collections import Counter
-from itertools import accumulate
-from typing import NamedTuple
+from itertools import accumulate, islice
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rlens_tvm.ir.timing import Failure
 from rlens_tvm.programs.hints_file import FunctionHints, ProgramHints
 from rlens_tvm.programs.runner import ProgramRunner
-from rlens_tvm.programs.unit import Refused, Source
+from rlens_tvm.programs.unit import Refused, Source, compile_unit
 from rlens_tvm.support.errors import InputError, quote
 
 Key = tuple[str, str, str]
@@ -55,6 +55,46 @@ def take_profile(runner: ProgramRunner) -> Profile:
     least = SMALLEST_SHARE * sum(heat.values())
     kept = sorted((f for f in functions if heat[f.key] >= least), key=lambda f: -heat[f.key])
     return Profile(hints._replace(function=kept), {f.key: sources[f.key] for f in kept}, ran)
+
+
+def unadvised_heat(runner: ProgramRunner) -> dict[str, float | None]:
+    """The work of each file that takes no advice, or None where that cannot be counted."""
+    parts = runner.project.unadvised
+    requests = {
+        part: each.request | {"optimize": True, "quick": True}
+        for part, each in parts.items()
+        if each.request
+    }
+    try:
+        heat = _heat_of(runner, requests) if requests else {}
+    except Refused:
+        heat = {}
+    files = dict[str, float | None]()
+    for part, (file, _) in parts.items():
+        known = files.get(file, 0.0)
+        files[file] = None if known is None or part not in heat else known + heat[part]
+    return files
+
+
+def _heat_of(runner: ProgramRunner, requests: dict[str, dict[str, Any]]) -> dict[str, float]:
+    compiled, total = {}, 0
+    for part, request in requests.items():
+        compiled[part] = compile_unit(request | {"count_from": total})
+        total += sum(source.counters for source in compiled[part].sources)
+    # Unoptimised, code for -ffast-math may print other digits.
+    if isinstance(
+        done := runner.run([runner.link(compiled)], 1, "", total, any_output=True), Failure
+    ):
+        raise Refused(done.reason)
+    numbers, heat = iter(done.counts), {}
+    for part, request in requests.items():
+        counts = [
+            {"name": s.name, "hash": s.hash, "counts": list(islice(numbers, s.counters))}
+            for s in compiled[part].sources
+        ]
+        survey = {"sources": counts, "hot_count": 1, "only": [], "ask": ["sources"]}
+        heat[part] = sum(source.heat for source in compile_unit(request | survey).sources)
+    return heat
 
 
 def _count(runner: ProgramRunner) -> list[int]:

@@ -6,11 +6,24 @@ import sys
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from rlens_tvm.programs.jobs import Compile, as_ours, list_jobs
+from rlens_tvm.programs.jobs import (
+    Compile,
+    as_counted,
+    as_ours,
+    list_jobs,
+    makes_code,
+    output_of,
+    source_name,
+)
 from rlens_tvm.programs.one_compile import compile_with_policy
 from rlens_tvm.programs.unit import Compiled, Refused, compile_unit, encode
 from rlens_tvm.support.errors import InputError, quote
 from rlens_tvm.support.toolchain import OLDEST_GLIBC, ZIG
+
+NO_ADVICE = (
+    "advice needs -O1, -O2 or -O3, and none of -flto, -ffast-math and the other flags and pragmas "
+    "that docs/programs.md lists"
+)
 
 
 class Driver:
@@ -19,6 +32,7 @@ class Driver:
     def __init__(self, words: list[str], bare: str | None, record: str | None) -> None:
         self._words, self._bare, self._record = words, bare, record
         self._hints_file = os.environ.get("RLENS_HINTS", "")
+        self._unadvised: list[list[str]] = []  # the jobs that could take no advice
         # A hints file holds what was measured, which a policy would change.
         default = "stock" if self._hints_file else "learned"
         self._policy = os.environ.get("RLENS_POLICY", "").strip() or default
@@ -39,13 +53,16 @@ class Driver:
             ours = list(map(as_ours, jobs))
             links = bool(jobs) and not jobs[-1][1].startswith("-cc1") and "-m" in jobs[-1]
             link = self._linker(jobs) if links else None
-            if not any(ours) and not (link and (self._record or link != jobs[-1])):
+            is_watched = self._record and (link or any(map(makes_code, jobs)))
+            if not (any(ours) or is_watched or (link and link != jobs[-1])):
+                self._warn(jobs)
                 return None
             _say(os.fsencode(warnings))
             statuses = [
-                self._compile(own, job) if own else _call(job)
+                self._compile(own, job) if own else self._by_clang(job)
                 for own, job in zip(ours[: len(jobs) - links], jobs, strict=False)
             ]
+            self._warn(self._unadvised)
             if any(statuses) or not link:
                 return int(any(statuses))
             if _call(link):
@@ -56,12 +73,46 @@ class Driver:
                 record_link(self._record, link)
             return 0
 
+    def leave_to_clang(self, command: list[str]) -> None:
+        jobs, _ = list_jobs(command) or ([], "")
+        self._warn(jobs)
+
+    def _warn(self, jobs: list[list[str]]) -> None:
+        """Once for the command, if the hints file has advice for the source of any of those."""
+        sources = dict.fromkeys(source_name(job) for job in jobs if makes_code(job))
+        if not (self._hints_file and sources):
+            return
+        from rlens_tvm.programs.hints_file import read_hints
+
+        named = {function.file for function in read_hints(self._hints_file).function}
+        if missed := [source for source in sources if source in named]:
+            _say(
+                os.fsencode(
+                    f"{', '.join(missed)}: warning: the advice of RLENS_HINTS "
+                    f"({quote(self._hints_file)}) was not taken: {NO_ADVICE}\n"
+                )
+            )
+
+    def _by_clang(self, job: list[str]) -> int:
+        if not (status := _call(job)):
+            self._note_unadvised(job)
+        return status
+
+    def _note_unadvised(self, job: list[str]) -> None:
+        if not makes_code(job):
+            return
+        self._unadvised.append(job)
+        if self._record:
+            from rlens_tvm.programs.recording import record_unadvised
+
+            record_unadvised(self._record, job, as_counted(job))
+
     def _linker(self, jobs: list[list[str]]) -> list[str]:
         *compiles, link = jobs
         if not self._bare:  # for -flto; Zig has no plugin for other linkers
             is_lto = any(word.endswith("/LLVMgold.so") for word in link)
             return [ZIG, "ld.lld", *link[1:]] if is_lto else link
-        made = {job[-1]: job[len(job) - job[::-1].index("-o")] for job in compiles}
+        made = {job[-1]: output_of(job) for job in compiles}
         command, words = (
             [ZIG, "cc", "-target", f"{self._bare}-linux-gnu.{OLDEST_GLIBC}"],
             iter(self._words),
@@ -82,11 +133,11 @@ class Driver:
         try:
             compiled = self._advised(own, request)
         except Refused:
-            return _call(job)
+            return self._by_clang(job)
         if compiled.warned:
-            return _call(job)
+            return self._by_clang(job)
         _say(front.stderr)
-        if compiled.stale:
+        if compiled.stale and compiled.exact:
             names = ", ".join(dict.fromkeys(compiled.stale))
             _say(
                 os.fsencode(
@@ -101,7 +152,9 @@ class Driver:
             if os.path.isfile(own.output):  # make would take half an object for a whole one
                 os.unlink(own.output)
             raise InputError(f"cannot write {quote(own.output)}: {error.strerror}") from None
-        if self._record and compiled.exact:
+        if not compiled.exact:
+            self._note_unadvised(job)
+        elif self._record:
             from rlens_tvm.programs.recording import record_compile
 
             record_compile(self._record, own, front.stdout, compiled)

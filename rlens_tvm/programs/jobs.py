@@ -7,6 +7,7 @@ alone or to have a counterpart in rlens-llc, so a flag that we have never heard 
 import os
 import re
 import subprocess
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 _WORD = r'"((?:[^"\\]|\\.)*)"'
@@ -81,7 +82,40 @@ def known_flags(job: list[str], more_starts: tuple[str, ...] = ()) -> dict[str, 
             found[word] = []
         else:
             return None
-    return found if "-cc1" in found else None
+    arch, _, system = found.get("-triple", [""])[-1].partition("-")
+    is_linux = arch in ("x86_64", "aarch64") and system.endswith("linux-gnu")
+    # Both are AArch64's defaults, and are options of the back end elsewhere.
+    is_usual = found.get("-target-abi", ["aapcs"]) == ["aapcs"] and (
+        "-enable-tlsdesc" not in found or arch == "aarch64"
+    )
+    is_placed = found.get("-mrelocation-model") in (["pic"], ["static"])
+    return found if "-cc1" in found and is_linux and is_usual and is_placed else None
+
+
+def back_end_flags(flags: dict[str, list[str]]) -> dict[str, bool]:
+    """What those known flags say to code generation that the IR does not."""
+    return {
+        "pic": flags["-mrelocation-model"] == ["pic"],
+        "function_sections": "-ffunction-sections" in flags,
+        "data_sections": "-fdata-sections" in flags,
+        "addrsig": "-faddrsig" in flags,
+        "call_sites": any(flag.startswith("-debug-info-kind=") for flag in flags),
+    }
+
+
+def output_of(job: list[str]) -> str:
+    return job[len(job) - job[::-1].index("-o")]
+
+
+def source_name(job: list[str]) -> str:
+    """Without its folder. The job's own input may be an earlier job's temporary file."""
+    return next((b for a, b in pairwise(job) if a == "-main-file-name"), os.path.basename(job[-1]))
+
+
+def makes_code(job: list[str]) -> bool:
+    """Whether it compiles or assembles one source. An object for -flto counts as code."""
+    is_code = {"-emit-obj", "-S", "-cc1as", "-flto=full", "-flto=thin"}.intersection(job)
+    return job[1].startswith("-cc1") and bool(is_code) and not {"-E", "-fsyntax-only"} & {*job}
 
 
 def as_ours(job: list[str]) -> Compile | None:
@@ -90,22 +124,13 @@ def as_ours(job: list[str]) -> Compile | None:
     if not flags or not os.path.isfile(source) or flags.get("-x", [""])[-1] not in _LANGUAGES:
         return None
     levels = [int(flag[2]) for flag in flags if flag in ("-O1", "-O2", "-O3")]
-    arch, _, system = flags["-triple"][-1].partition("-")
-    is_linux = arch in ("x86_64", "aarch64") and system.endswith("linux-gnu")
-    (action, *others), model = flags.keys() & {"-emit-obj", "-S"} or [""], "-mrelocation-model"
-    if len(levels) != 1 or not is_linux or not action or others or flags["-o"] == ["-"]:
+    action, *others = flags.keys() & {"-emit-obj", "-S"} or [""]
+    if len(levels) != 1 or not action or others:
         return None
-    if flags[model] not in (["pic"], ["static"]) or flags.get("-dependency-file") == ["-"]:
-        return None
-    # Both are AArch64's defaults, and are options of the back end elsewhere.
-    if flags.get("-target-abi", ["aapcs"]) != ["aapcs"] or (
-        "-enable-tlsdesc" in flags and arch != "aarch64"
-    ):
+    if ["-"] in (flags["-o"], flags.get("-dependency-file")):
         return None
     request = {
-        "triple": flags["-triple"][-1],
-        "cpu": flags["-target-cpu"][-1],
-        "features": ",".join(flags.get("-target-feature", ())),
+        **_machine(job),
         "assembly": action == "-S",
         "flags": {
             "level": levels[0],
@@ -113,13 +138,26 @@ def as_ours(job: list[str]) -> Compile | None:
             or (levels[0] > 1 and "-fno-unroll-loops" not in flags),
             "vectorize": "-vectorize-loops" in flags,
             "slp": "-vectorize-slp" in flags,
-            "pic": flags[model] == ["pic"],
-            "function_sections": "-ffunction-sections" in flags,
-            "data_sections": "-fdata-sections" in flags,
-            "addrsig": "-faddrsig" in flags,
-            "call_sites": any(flag.startswith("-debug-info-kind=") for flag in flags),
+            **back_end_flags(flags),
         },
     }
-    front_end = [*job[:-1], "-emit-llvm-bc", "-disable-llvm-passes", "-o", "-", source]
-    front_end.remove(action)
-    return Compile(front_end, source, flags["-o"][-1], request)
+    return Compile(_front_end(job), source, flags["-o"][-1], request)
+
+
+def as_counted(job: list[str]) -> Compile | None:
+    """Any job on C or C++, near enough to count its work. That code is never timed or kept."""
+    is_c = any(flag == "-x" and value in _LANGUAGES for flag, value in pairwise(job))
+    if not (is_c and os.path.isfile(job[-1])):
+        return None
+    return Compile(_front_end(job), job[-1], output_of(job), _machine(job))
+
+
+def _machine(job: list[str]) -> dict[str, Any]:
+    names = {"triple": "-triple", "cpu": "-target-cpu", "features": "-target-feature"}
+    given = {key: [b for a, b in pairwise(job) if a == flag] for key, flag in names.items()}
+    return {key: ",".join(each if key == "features" else each[-1:]) for key, each in given.items()}
+
+
+def _front_end(job: list[str]) -> list[str]:
+    flags = (word for word in job[:-1] if word not in ("-emit-obj", "-S", "-emit-llvm-bc"))
+    return [*flags, "-emit-llvm-bc", "-disable-llvm-passes", "-o", "-", job[-1]]

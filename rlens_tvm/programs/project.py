@@ -14,6 +14,7 @@ from rlens_tvm.backends.linking import archive
 from rlens_tvm.farm.commands import Files
 from rlens_tvm.ops.program import Program
 from rlens_tvm.programs.building import build_copy, needed_files, our_compilers
+from rlens_tvm.programs.driving import NO_ADVICE
 from rlens_tvm.programs.recording import ARCHIVE, ELF, SETTINGS, digest
 from rlens_tvm.programs.unit import Refused, Source, compile_unit, encode
 from rlens_tvm.support.errors import InputError, quote
@@ -27,6 +28,13 @@ class Unit(NamedTuple):
     file: str
     request: dict[str, Any]
     sources: list[Source]
+
+
+class Unadvised(NamedTuple):
+    """An object that is part of the program and takes no advice."""
+
+    file: str
+    request: dict[str, Any] | None  # with its IR, if it is C or C++ that $CC or $CXX compiled
 
 
 class Link(NamedTuple):
@@ -80,6 +88,7 @@ class Project:
             raise InputError(
                 f"nothing in {quote(program.name)} can be tuned: {self._why_not(links)}"
             )
+        self.unadvised = dict(self._unadvised(parts))
         self.data = Files({name: c for name, c in files.items() if name not in self._products})
         self.as_built = {name: files[name] for name in self._products}
         # Not the objects, which may hold the name of this copy's folder.
@@ -141,15 +150,24 @@ class Project:
         request = facts["request"] | {"bitcode": encode(self._content(f"{part}.bc"))}
         return Unit(facts["file"], request, [Source(*source) for source in facts["sources"]])
 
+    def _unadvised(self, parts: set[str]) -> Iterator[tuple[str, Unadvised]]:
+        for link in (self._links[part] for part in sorted(parts & self._links.keys())):
+            for place, whole in link.inputs.items():
+                own = set() if whole in self._links else set(self._parts(whole))
+                for part in sorted((own - {whole} or own) - self.units.keys()):
+                    facts = {"file": os.path.basename(link.command[int(place)]), "request": None}
+                    if self._path(f"{part}.unadvised").exists():
+                        facts = json.loads(self._content(f"{part}.unadvised"))
+                    if (found := Unadvised(**facts)).request:  # type: ignore[arg-type]
+                        found.request["bitcode"] = encode(self._content(f"{part}.bc"))
+                    yield part, found
+
     def _why_not(self, links: list[Link]) -> str:
         if not links:
             return "its build linked nothing with $CC or $CXX; pass them on, as in make CC=$CC"
         if not self._products:
             return "`run` names nothing that the build linked; list the program in `files`"
-        return (
-            "clang compiled all of it. rlens-cc needs -O1, -O2 or -O3, and none of -flto, "
-            "-ffast-math and the other flags that docs/programs.md lists"
-        )
+        return f"clang compiled all of it, and {NO_ADVICE}"
 
     def _path(self, name: str) -> Path:
         return self._record / name

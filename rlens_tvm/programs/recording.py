@@ -11,13 +11,13 @@ import time
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
+from rlens_tvm.programs.jobs import Compile, output_of, source_name
 from rlens_tvm.support.toolchain import ZIG
 
 if TYPE_CHECKING:
-    from rlens_tvm.programs.jobs import Compile
     from rlens_tvm.programs.unit import Compiled
 
-ARCHIVE, ELF = b"!<arch>\n", b"\x7fELF"
+ARCHIVE, ELF, BITCODE = b"!<arch>\n", b"\x7fELF", b"BC\xc0\xde"
 SETTINGS = "settings"
 _SYSTEM = "/usr/lib", "/lib"
 _NATIVE = "-march=native", "-mcpu=native", "-mtune=native"
@@ -36,12 +36,25 @@ def for_device(words: list[str], record: str) -> list[str]:
     return [*settings["first"], *own]
 
 
-def record_compile(record: str, job: "Compile", bitcode: bytes, compiled: "Compiled") -> None:
+def record_compile(record: str, job: Compile, bitcode: bytes, compiled: "Compiled") -> None:
     facts: dict[str, Any] = {"file": os.path.basename(job.source), "request": job.request}
     facts["sources"] = [source[:3] for source in compiled.sources]
     name = digest(compiled.code)
     _keep(record, f"{name}.bc", bitcode)
     _keep(record, f"{name}.unit", json.dumps(facts).encode())
+
+
+def record_unadvised(record: str, job: list[str], counted: Compile | None) -> None:
+    """An object that takes no advice. With its IR, its share of the work can still be counted."""
+    if not os.path.isfile(output := output_of(job)):
+        return
+    facts: dict[str, Any] = {"file": source_name(job), "request": None}
+    _keep(record, name := digest(content := _read(output)), content)
+    if counted:
+        front = subprocess.run(counted.front_end, capture_output=True, check=False)
+        facts["request"] = None if front.returncode else counted.request
+        _keep(record, f"{name}.bc", front.stdout)
+    _keep(record, f"{name}.unadvised", json.dumps(facts).encode())
 
 
 def record_link(record: str, command: list[str]) -> None:

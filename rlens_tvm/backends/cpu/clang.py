@@ -1,5 +1,6 @@
 """C and C++ to LLVM IR, with the clang in Zig's package."""
 
+import re
 import signal
 import subprocess
 import tempfile
@@ -12,6 +13,11 @@ from rlens_tvm.support.errors import InputError, quote
 from rlens_tvm.support.toolchain import HOST, clang, foreign_headers
 
 MAX_IR_BYTES = 40 << 20  # in base64 it has to fit one request to rlens-llc
+# These would act on clang's own back end, which a function to tune never meets.
+_FOR_THE_BACK_END = re.compile(
+    r"-m(tls-dialect=(?!gnu$)|cmodel=(?!small)|branches-within|align-branch|pad-max|outline$).*"
+    r"|-f(emulated-tls|no-(pic|PIC)|align-loops|split-machine|basic-block-|enable-ipra).*|-Wa,.*"
+)
 
 
 def cpu_flags(target: Target) -> list[str]:
@@ -28,6 +34,8 @@ def clang_command(target: Target) -> list[str]:
 
 def read_source(path: Path, cflags: Sequence[str], target: Target, timeout: float) -> bytes:
     """LLVM IR as text or bitcode. Paths in `cflags` start from the source's folder."""
+    for flag in filter(_FOR_THE_BACK_END.fullmatch, cflags):
+        raise InputError(f"{quote(flag)} cannot be honoured in cflags; tune a [[program]] instead")
     if path.suffix.lower() in IR_SUFFIXES:
         return read_ir(path)
     with tempfile.TemporaryDirectory(prefix="rlens-") as folder:
