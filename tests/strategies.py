@@ -1,7 +1,5 @@
 """Hypothesis strategies for workloads and schedules."""
 
-import re
-
 from hypothesis import strategies as st
 
 from rlens_tvm.backends.catalog import FAMILIES
@@ -90,7 +88,9 @@ def attentions(draw):
     t, s = (draw(st.sampled_from([1, 2, 5, 16, 17, 40, 67])) for _ in range(2))
     d, groups = draw(st.sampled_from([1, 3, 8, 20, 32, 35])), draw(st.integers(1, 2))
     heads = f"B={draw(st.integers(1, 2))},H={groups * draw(st.integers(1, 3))},G={groups}"
-    flags = f"causal={draw(st.integers(0, 1))},mask={draw(st.integers(0, 1))}"
+    flags = ",".join(
+        f"{flag}={draw(st.integers(0, 1))}" for flag in ("causal", "mask", "fill", "strict")
+    )
     return f"attention:{heads},T={t},S={s},D={d},{flags}"
 
 
@@ -114,7 +114,6 @@ FAMILY_CASES = {
     "winograd": scheduled(convs("winograd"), "winograd"),
     "dot": scheduled(matmuls(), "dot"),
     "softmax": scheduled(softmaxes(), "rows"),
-    "strassen": scheduled(matmuls().map(lambda spec: re.sub(",t[ab]=1", "", spec)), "strassen"),
     "flash": scheduled(attentions(), "flash"),
     "decode": scheduled(attentions(), "decode"),
     "int8 depthwise": scheduled(convs("depthwise", INT8), "depthwise"),

@@ -151,7 +151,7 @@ def torch_answer(spec, inputs):
     if isinstance(w, Softmax):
         return torch.softmax(x, -1).numpy()
     if isinstance(w, Attention):
-        return torch_attention(w, x, *others).numpy()
+        return torch_attention(w, **named).numpy()
     x, weights, zero_b = x - named.get("zero_a", 0), others[0], named.get("zero_b", torch.zeros(1))
     weights = weights.clip(-64, 64) if w.clip_b else weights
     if isinstance(w, Matmul):
@@ -175,9 +175,19 @@ def torch_answer(spec, inputs):
     return (out.movedim(-1, 1) if getattr(w, "layout", "") == "nchw" else out).numpy()
 
 
-def torch_attention(w, q, k, v, mask=0):
-    hidden = torch.full((w.T, w.S), -np.inf if w.causal else 0, dtype=q.dtype).triu(w.S - w.T + 1)
-    return torch.nn.functional.scaled_dot_product_attention(q, k, v, hidden + mask, enable_gqa=True)
+def attention_weights(w, q, k, mask=0, fill=None):
+    scores = q @ k.repeat_interleave(w.sharing, 1).mT / w.D**0.5
+    scores = (scores if fill is None else fill.where(fill < 0, scores)) + mask
+    is_hidden = torch.full((w.T, w.S), w.causal).triu(w.S - w.T + 1)
+    scores = scores.masked_fill(is_hidden, -np.inf)
+    is_blind = (scores == -np.inf).all(-1, keepdim=True) & (not w.strict)
+    return scores.softmax(-1).masked_fill(is_blind, 0), is_hidden
+
+
+def torch_attention(w, q, k, v, mask=0, fill=None):
+    weights, is_hidden = attention_weights(w, q, k, mask, fill)
+    v = v.repeat_interleave(w.sharing, 1)
+    return (weights[..., None] * v[:, :, None].masked_fill(is_hidden[..., None], 0)).sum(-2)
 
 
 def assert_computes(spec, kernel, atol=5e-5):

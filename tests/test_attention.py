@@ -46,12 +46,20 @@ def test_a_nan_spoils_the_queries_that_see_it_and_no_others(shop, schedule):
     np.testing.assert_array_equal(np.isnan(shop.kernel(spec, schedule)(q, k, v)), wanted)
 
 
-def test_causal_attention_does_not_read_the_blocks_that_are_masked(shop):
-    q, k, v = random_inputs(spec := "attention:B=1,H=1,T=256,D=8,causal=1")
+@SCHEDULES
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_value_does_not_reach_the_queries_before_it(shop, schedule, bad):
+    q, k, v = random_inputs(spec := f"{SHAPE},causal=1")
     wanted = torch_answer(spec, [q, k, v])
-    v[:, :, 128:] = np.nan  # even a weight of 0 would spread these
-    got = shop.kernel(spec, "flash:mr=4,nv=2")(q, k, v)
-    np.testing.assert_allclose(got[:, :, :128], wanted[:, :, :128], atol=1e-6)
+    v[1, 0, 40, 3], wanted[1, :, 14:, 3] = bad, bad
+    np.testing.assert_allclose(shop.kernel(spec, schedule)(q, k, v), wanted, atol=1e-6)
+
+
+@SCHEDULES
+def test_early_keys_do_not_drift_over_many_blocks(shop, schedule):
+    q, k, v = random_inputs(spec := "attention:B=1,H=1,T=1,S=200000,D=1")
+    q[:], v[:], v[:, :, :100000] = 0, 0, 1
+    assert shop.kernel(spec, schedule)(q, k, v) == pytest.approx(0.5, rel=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,6 @@ from support import CPUS, assert_right_and_in_bounds, random_inputs, torch_answe
 from rlens_tvm.backends import catalog
 from rlens_tvm.ops.operators import parse_workload
 from rlens_tvm.ops.reference import expect, make_inputs
-from rlens_tvm.tuning.ranking import Ranking
 
 DEPTHWISE_13 = "conv2d:N=1,C=13,H=9,W=11,K=13,R=3,S=3,pad=1,groups=13,layout=nhwc"
 VECTOR_MULTIPLY = {
@@ -141,17 +140,6 @@ def test_winograd_keeps_to_its_stated_error(shop, m, error):
     assert np.abs(got - wanted).max() < error * np.abs(wanted).max()
 
 
-def test_strassen_keeps_to_its_stated_error_and_is_never_the_default(shop):
-    spec = "matmul:M=769,N=771,K=1025"
-    inputs = random_inputs(spec)
-    wanted, got = torch_answer(spec, inputs), shop.kernel(spec, "strassen")(*inputs)
-    assert np.abs(got - wanted).max() < 2e-6 * np.abs(wanted).max()
-    large = parse_workload("matmul:M=4096,N=4096,K=4096")
-    space, plain = (catalog.templates(large, shop.target, 1, winograd=on) for on in (True, False))
-    assert {t.family for t in space} - {t.family for t in plain} == {"strassen"}
-    assert Ranking(space, 1, 0).default.family == "gemm"
-
-
 @pytest.mark.parametrize(
     "spec",
     [
@@ -170,16 +158,3 @@ def test_scratch_is_a_few_cache_blocks_however_large_the_arrays(shop, spec):
     for number in np.random.default_rng(0).choice(len(space), 8):
         layout = shop.builder.lower(workload, target, space[number].schedule).layout
         assert layout.scratch_bytes < 4 << 20
-
-
-@pytest.mark.parametrize("m", [2, 4])
-@pytest.mark.parametrize("pixel", [(0, 0), (3, 4), (5, 6), (8, 7)])
-def test_winograd_spreads_a_nan_only_over_the_patches_that_read_it(shop, m, pixel):
-    spec = "conv2d:N=1,C=16,H=16,W=16,K=16,R=3,S=3,pad=1,const=1"
-    inputs = random_inputs(spec)
-    inputs[0][(0, 0, *pixel)] = np.nan
-    got = np.isnan(shop.kernel(spec, f"winograd:m={m}")(*inputs))
-    direct = np.isnan(torch_answer(spec, inputs))
-    patches = direct.reshape(1, 16, 16 // m, m, 16 // m, m).any((3, 5)).repeat(m, 2).repeat(m, 3)
-    assert (direct <= got).all()
-    assert (got <= patches).all()

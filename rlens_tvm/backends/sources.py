@@ -100,7 +100,9 @@ class ScheduleSource(TemplateSource):
             raise InputError(f"{quote(workload)} gives NaN or infinity for inputs in (-1, 1)")
         # Two compilers may fuse other multiply-adds, and the function may sum in a narrow type.
         rounding = 3e-2 if workload.is_narrow else 1e-4
-        return Expected(workload, seed, positions, values, rounding * np.abs(values).max())
+        return Expected(
+            workload, seed, positions, values, np.full_like(values, rounding * np.abs(values).max())
+        )
 
 
 class FunctionSource(TemplateSource):

@@ -2,6 +2,7 @@
 
 import signal
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -81,10 +82,14 @@ class Harness:
 
     def check(self, binary: Binary, expected: Expected | None, slack: float = 1.0) -> str | Failure:
         """A digest of the whole output, if the kernel keeps to its arrays and is as expected."""
-        seed, positions = (expected.seed, expected.positions) if expected else (0, ())
-        request = self._request(
-            Mode.CHECK, self._workload, [binary], seed=seed, effort=Effort(0, 0), samples=positions
-        )
+        inputs: dict[str, Any] = {"seed": 0}
+        if expected:
+            inputs = {
+                "seed": expected.seed,
+                "samples": expected.positions,
+                "stress": expected.stress,
+            }
+        request = self._request(Mode.CHECK, self._workload, [binary], effort=Effort(0, 0), **inputs)
         if isinstance(answer := run_request(self.pool, request, self._timeout), Failure):
             return answer
         reply = answer.reply
@@ -94,7 +99,7 @@ class Harness:
             return Failure(Fault.WRONG, "it changed its inputs")
         if expected is None:
             return str(reply["digest"])
-        if reply["not_finite"]:
+        if reply["not_finite"] and not expected.stress and np.isfinite(expected.values).all():
             return Failure(
                 Fault.WRONG, f"{reply['not_finite']} outputs are unwritten or not finite"
             )

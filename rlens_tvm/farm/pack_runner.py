@@ -99,7 +99,7 @@ class Job:
         if checked["status"]:
             return checked
         reply, baseline = checked["reply"], candidate["baseline"]
-        if not self._is_right(reply, candidate["tolerance"]):
+        if not self._is_right(reply, candidate["slack"]):
             return {"status": 0, "wrong": "its output is wrong, or it wrote outside it"}
         if number and baseline not in self._digests:
             return {"status": 0, "wrong": "the kernel to compare it with failed"}
@@ -108,11 +108,11 @@ class Job:
         self._digests[number] = reply["digest"]
         return self._ask("search", number, baseline)
 
-    def _is_right(self, reply: Json, tolerance: float) -> bool:
+    def _is_right(self, reply: Json, slack: float) -> bool:
         got = (decode(word, *self._plan["type"]) for word in reply["sample_bits"])
         close = all(
-            abs(next(got) - want) <= tolerance + rounding
-            for want, rounding in self._plan["expected"]
+            abs(next(got) - want) <= tolerance * slack + rounding
+            for want, tolerance, rounding in self._plan["expected"]
         )
         return (
             close and reply["guards_intact"] and reply["inputs_intact"] and not reply["not_finite"]

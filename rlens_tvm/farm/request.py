@@ -13,9 +13,9 @@ from numpy.typing import ArrayLike
 
 from rlens_tvm.ir.binary import WITH_SCRATCH, Binary
 from rlens_tvm.ir.tensor import MAX_TENSORS
-from rlens_tvm.ops.workload import Workload
+from rlens_tvm.ops.workload import Stress, Workload
 
-_HEADER, _TENSOR, _KERNEL = map(struct.Struct, ("<12q", "<7q", "<80s64s64s2q"))
+_HEADER, _TENSOR, _KERNEL = map(struct.Struct, ("<12q", "<9q", "<80s64s64s2q"))
 KERNELS_AT = _HEADER.size + MAX_TENSORS * _TENSOR.size
 _PROBE_SECONDS = 20.0  # a GPU's driver can be slow to start
 
@@ -94,6 +94,7 @@ def kernel_request(
     samples: ArrayLike = (),
     on_gpu: bool = False,
     inputs: Sequence[bytes] = (),
+    stress: Stress = Stress.NONE,
 ) -> Request:
     """Without `inputs`, the device makes its own from the seed."""
     limit = timeout + effort.seconds
@@ -107,7 +108,9 @@ def kernel_request(
     given = {n: array.tobytes() for n, array in workload.given.items()} | dict(enumerate(inputs))
     starts = dict(zip(given, accumulate(map(len, given.values()), initial=end), strict=False))
     for number, spec in enumerate(specs):
-        content += _TENSOR.pack(*spec, starts.get(number, 0))
+        is_stressed = stress and number in workload.stressed(stress)
+        stressing = (stress, workload.stress_period(number)) if is_stressed else (0, 0)
+        content += _TENSOR.pack(*spec, starts.get(number, 0), *stressing)
     content = content.ljust(KERNELS_AT, b"\0")
     content += kernel_spec(binaries[0], on_gpu) + kernel_spec(binaries[-1], on_gpu)
     libraries = {f"{binary.name}.so": binary.library for binary in binaries}

@@ -59,14 +59,15 @@ class DType(StrEnum):
         return DType.FLOAT32 if self.is_float else DType.INT32
 
     def decode(self, bits: Array) -> Array:
-        """Finite values, in float64, from their bits."""
+        """Values in float64, from their bits."""
         if not self.is_float:
             return bits.astype(self.storage).astype(np.float64)
         wide = bits.astype(np.uint64)
         one = 2**self.mantissa
         exponent = ((wide & 2 ** (self.bits - 1) - 1) // one).astype(np.int32)
         digits = (wide % one + (exponent > 0) * np.uint64(one)).astype(np.float64)
-        size = np.ldexp(digits, np.maximum(exponent, 1) - self.bias - self.mantissa)
+        size = np.ldexp(digits, exponent.clip(1, 2 * self.bias) - self.bias - self.mantissa)
+        size = np.where(exponent > 2 * self.bias, np.where(wide % one, np.nan, np.inf), size)
         return np.asarray(np.where(wide >> self.bits - 1, -size, size))
 
 

@@ -10,7 +10,7 @@ from rlens_tvm.ir.dtypes import FLOAT32, Array
 from rlens_tvm.ir.spec import flag
 from rlens_tvm.ir.tensor import Tensor
 from rlens_tvm.ops.reference import total
-from rlens_tvm.ops.workload import Operator, Reader, key
+from rlens_tvm.ops.workload import PLAIN_ERROR, Operator, Reader, Stress, key
 from rlens_tvm.support.errors import InputError
 
 WIDEST_HEAD = 1024  # a kernel keeps whole rows of queries and of results in its scratch
@@ -28,6 +28,8 @@ class Attention(Operator):
     G: int = 0  # and this is H
     causal: bool = key(flag, False)
     mask: bool = key(flag, False)
+    fill: bool = key(flag, False)  # an input that takes a score's place wherever it is negative
+    strict: bool = key(flag, False)  # a query that sees no key gives NaN, and not 0
 
     def __post_init__(self) -> None:
         fill = partial(object.__setattr__, self)
@@ -41,9 +43,14 @@ class Attention(Operator):
     @property
     def tensors(self) -> tuple[Tensor, ...]:
         queries, keys = (self.B, self.H, self.T, self.D), (self.B, self.G, self.S, self.D)
-        mask = {"mask": (self.B, 1, self.T, self.S)} if self.mask else {}
-        shapes = {"q": queries, "k": keys, "v": keys, **mask, "out": queries}
+        masks = dict.fromkeys(self.masks, (self.B, 1, self.T, self.S))
+        shapes = {"q": queries, "k": keys, "v": keys, **masks, "out": queries}
         return tuple(Tensor(name, shape, FLOAT32) for name, shape in shapes.items())
+
+    @property
+    def masks(self) -> tuple[str, ...]:
+        """The inputs that have a number for each query and key."""
+        return ("mask",) * self.mask + ("fill",) * self.fill
 
     @property
     def sharing(self) -> int:
@@ -63,23 +70,38 @@ class Attention(Operator):
 
     @property
     def is_standard(self) -> bool:
-        return True
+        return not (self.fill or self.strict)
 
-    def reference(self, read: Reader, at: list[Array]) -> tuple[Array, float]:
+    def stressed(self, stress: Stress) -> tuple[int, ...]:
+        return 0, 1, 2
+
+    def reference(self, read: Reader, at: list[Array]) -> tuple[Array, Array]:
         item, head, query, column = at
         group, along = head // self.sharing, np.arange(self.D)[:, None, None]
-        q = read(0, item, head, query, along) / math.sqrt(self.D)
+        q, rows = read(0, item, head, query, along) / math.sqrt(self.D), len(item) * self.D
+
+        def is_seen(keys: Array) -> Array:
+            return np.asarray(keys <= (query + self.S - self.T if self.causal else self.S))
+
+        def scores(keys: Array) -> tuple[Array, Array]:
+            """And the magnitudes of their products, whose roundings move the weights."""
+            products = q * read(1, item, group, keys, along)
+            masks = {n: read(3 + i, item, 0 * item, query, keys) for i, n in enumerate(self.masks)}
+            own, counts = products.sum(0), is_seen(keys) & (masks.get("fill", 0) >= 0)
+            own = np.where(counts, own, masks.get("fill", 0)) + masks.get("mask", 0)
+            return np.where(is_seen(keys), own, -np.inf), np.where(counts, abs(products).sum(0), 0)
+
+        top = total(lambda keys: scores(keys)[0], self.S, rows, np.maximum)
 
         def terms(keys: Array) -> Array:
-            scores = (q * read(1, item, group, keys, along)).sum(0)
-            if self.mask:
-                scores += read(3, item, 0 * item, query, keys)
-            weights = np.exp(scores) * (keys <= query + self.S - self.T if self.causal else 1)
-            return np.concatenate([weights * read(2, item, group, keys, column), weights])
+            own, doubt = scores(keys)
+            weights = np.where(is_seen(keys), np.exp(own - top), 0)
+            values = weights * np.where(is_seen(keys), read(2, item, group, keys, column), 0)
+            return np.stack([weights, values, abs(values), weights * doubt, abs(values) * doubt])
 
-        weighted, sums = np.split(total(terms, self.S, len(item) * self.D), 2)
-        # A query that sees no key gives 0.
-        return weighted / np.where(sums, sums, 1), FLOAT32.epsilon * (16 + math.sqrt(self.D))
+        sums, *means = total(terms, self.S, rows)
+        values, size, doubt, joint = means / np.where(sums == 0, np.nan if self.strict else 1, sums)
+        return values, PLAIN_ERROR * (size + (size * doubt + joint) / 64)
 
     def _is_implied(self, name: str) -> bool:
         same = {"S": self.S == self.T, "G": self.G == self.H}

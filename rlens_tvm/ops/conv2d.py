@@ -112,4 +112,4 @@ class Conv2d(WeightedSum):
         x = ow * self.stride[1] + s * self.dilation[1] - self.pad[1]
         inside = (y >= 0) & (y < self.H) & (x >= 0) & (x < self.W)
         data = read(0, *((n, channel, y, x) if self.layout == "nchw" else (n, y, x, channel)))
-        return data * inside, read(1, k, c, r, s)
+        return np.where(inside, data, 0), read(1, k, c, r, s)

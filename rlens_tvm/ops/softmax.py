@@ -1,6 +1,9 @@
 """Softmax along rows, or its gradient."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -8,7 +11,7 @@ from rlens_tvm.ir.dtypes import FLOAT32, Array
 from rlens_tvm.ir.spec import flag
 from rlens_tvm.ir.tensor import Tensor
 from rlens_tvm.ops.reference import total
-from rlens_tvm.ops.workload import Operator, Reader, key
+from rlens_tvm.ops.workload import PLAIN_ERROR, Operator, Reader, Stress, key
 
 
 @dataclass(frozen=True)
@@ -37,16 +40,23 @@ class Softmax(Operator):
     def is_standard(self) -> bool:
         return True
 
-    def reference(self, read: Reader, at: list[Array]) -> tuple[Array, float]:
-        def terms(columns: Array) -> Array:
-            first = read(0, rows[:, None], columns)
-            return np.asarray(
-                first * read(1, rows[:, None], columns) if self.backward else np.exp(first)
-            )
+    def stressed(self, stress: Stress) -> tuple[int, ...]:
+        return (int(self.backward),)
+
+    def reference(self, read: Reader, at: list[Array]) -> tuple[Array, Array]:
+        def over_rows(terms: Callable[..., Array], join: np.ufunc = np.add) -> Array:
+            return total(lambda columns: terms(rows[:, None], columns), self.N, len(rows), join)
+
+        def weighted(*index: Array) -> Array:
+            return np.asarray(read(0, *index) * read(1, *index))
 
         rows, spread = np.unique(at[0].ravel(), return_inverse=True)  # one sum for each row
-        sums = total(terms, self.N, len(rows))[spread]
+        error, own = PLAIN_ERROR * (1 + math.sqrt(self.N) / 256), read(0, *at)
         if self.backward:
-            return read(0, *at) * (read(1, *at) - sums), 2 * FLOAT32.epsilon * (self.N + 8)
-        values = np.exp(read(0, *at)) / sums
-        return values, FLOAT32.epsilon * (16 + self.N / 16) * values.max()
+            sums, sizes = over_rows(weighted), over_rows(lambda *index: np.abs(weighted(*index)))
+            size = np.abs(own) * (np.abs(read(1, *at)) + sizes[spread])
+            return own * (read(1, *at) - sums[spread]), error * size
+        top = over_rows(partial(read, 0), np.maximum)
+        sums = over_rows(lambda *index: np.exp(read(0, *index) - top))
+        values = np.exp(own - top[spread]) / sums[spread]
+        return values, error * values

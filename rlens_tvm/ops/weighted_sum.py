@@ -13,7 +13,7 @@ from rlens_tvm.ir.dtypes import FLOAT32, FLOAT_DTYPES, INT8, INT32, SPELLINGS, U
 from rlens_tvm.ir.spec import choice, flag
 from rlens_tvm.ir.tensor import Tensor
 from rlens_tvm.ops.reference import total
-from rlens_tvm.ops.workload import Operator, Reader, key
+from rlens_tvm.ops.workload import PLAIN_ERROR, Operator, Reader, Stress, key
 from rlens_tvm.support.errors import InputError
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -126,7 +126,11 @@ class WeightedSum(Operator):
             given[names["zero_out"]] = np.full(1, np.iinfo(self.out).min + 117, self.out)
         return given
 
-    def reference(self, read: Reader, at: list[Array]) -> tuple[Array, float]:
+    def stressed(self, stress: Stress) -> tuple[int, ...]:
+        """Whether the padding's zeros meet a weight that is a NaN is not defined."""
+        return () if self.is_quantized else (0,) if stress <= Stress.NANS else (0, 1)
+
+    def reference(self, read: Reader, at: list[Array]) -> tuple[Array, Array | float]:
         def optional(name: str, *index: Array, absent: float = 0) -> Array:
             names = [tensor.name for tensor in self.tensors]
             return read(names.index(name), *index) if name in names else np.full(1, absent)
@@ -136,16 +140,17 @@ class WeightedSum(Operator):
             reach = CLIPPED if number and self.clip_b else np.inf
             return np.asarray(read(number, *index).clip(-reach, reach) - zero)
 
+        def terms(numbers: Array) -> Array:
+            products = np.multiply(*self.factors(centred, at, numbers))
+            return np.stack([products, np.abs(products)])
+
         channel, first = at[self.channel_axis], np.zeros(1, int)
-        sums = total(
-            lambda t: np.multiply(*self.factors(centred, at, t)), self.reduction, len(at[0])
-        )
+        sums, sizes = total(terms, self.reduction, len(at[0]))
         scale, bias = optional("scale", channel, absent=1), optional("bias", channel)
         linear = (sums + bias) * scale if self.requantizes else sums * scale + bias
-        values = _ACTIVATIONS[self.act](linear + optional("residual", *at))
+        values = _ACTIVATIONS[self.act](linear + (residual := optional("residual", *at)))
         if not self.is_quantized:
-            # A float32 sum of n terms below 1 errs by about n * eps / 10; a lost term is near 1/8.
-            return values, 2 * FLOAT32.epsilon * (self.reduction + 8)
+            return values, PLAIN_ERROR * (sizes + np.abs(bias) + np.abs(residual))
         if self.requantizes:
             limits = np.iinfo(self.out)
             return (values + optional("zero_out", first)).clip(limits.min, limits.max), 0.5001

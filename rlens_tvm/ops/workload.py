@@ -3,15 +3,29 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import MISSING, dataclass, field, fields
+from enum import IntEnum
 from typing import Any, ClassVar, Self
 
-from rlens_tvm.ir.dtypes import Array
+from rlens_tvm.ir.dtypes import FLOAT32, Array
 from rlens_tvm.ir.spec import whole_number
 from rlens_tvm.ir.tensor import Role, Tensor
 from rlens_tvm.support.errors import InputError
 
 # Gives elements of the input with that number, in float64, from one array of indices for each axis.
 Reader = Callable[..., Array]
+# The rule for every algorithm: an output errs by at most this share of its own products' sizes.
+ACCURACY = 1e-4
+PLAIN_ERROR = 32 * FLOAT32.epsilon  # what a plain float32 sum keeps to on the usual test inputs
+
+
+class Stress(IntEnum):
+    """What is done to generated inputs, as in native/harness/harness.h."""
+
+    NONE = 0
+    OUTLIERS = 1
+    NANS = 2
+    LARGE_MEAN = 3
+    MIXED_SCALES = 4
 
 
 class Workload(ABC):
@@ -54,6 +68,14 @@ class Workload(ABC):
         """Inputs, by number, for which generated values would make no sense."""
         return {}
 
+    def stressed(self, stress: Stress) -> tuple[int, ...]:
+        """The inputs that may take such values, and not only those between -1 and 1."""
+        return ()
+
+    def stress_period(self, tensor: int) -> int:
+        """An outlier or a NaN comes once in so many elements, so that most outputs read none."""
+        return min(4 * self.reduction + 1, self.tensors[tensor].size)
+
     @property
     def is_standard(self) -> bool:
         """Whether the libraries that we compare with offer it in one call."""
@@ -86,8 +108,8 @@ class Operator(Workload):
         return cls(**{name: readers[name](name, text) for name, text in given.items()})
 
     @abstractmethod
-    def reference(self, read: Reader, at: list[Array]) -> tuple[Array, float]:
-        """Some outputs in float64, and the error to allow in them before their own rounding.
+    def reference(self, read: Reader, at: list[Array]) -> tuple[Array, Array | float]:
+        """Some outputs in float64, and the error to allow in each before their own rounding.
 
         `at` has a column of indices for each of the output's axes.
         """

@@ -47,11 +47,6 @@ def _narrow(draw: random.Random, spec: str) -> str:
     return f"{spec.partition(',dtype=')[0]},dtype={types}"
 
 
-def _strassen(draw: random.Random) -> str:
-    m, n, k = draw.choices([800, 900, 1100], k=3)
-    return f"matmul:M={m},N={n},K={k},dtype={draw.choice(['float32', 'float16'])}"
-
-
 def _attention(draw: random.Random, queries: list[int]) -> str:
     t, s, d = draw.choice(queries), draw.choice([100, 300, 700]), draw.choice([32, 48, 80, 128])
     heads = draw.choice(["H=4", "H=8,G=2"])
@@ -69,7 +64,6 @@ _MAKERS: dict[str, Callable[[random.Random], str]] = {
     "narrow_direct": lambda draw: _narrow(draw, _direct(draw)),
     "flash": lambda draw: _attention(draw, [64, 100, 300]),
     "decode": lambda draw: _attention(draw, [1, 2, 4]),
-    "strassen": _strassen,
 }
 TRAINED_FAMILIES = tuple(_MAKERS)
 

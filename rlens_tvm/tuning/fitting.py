@@ -38,10 +38,7 @@ POOL = 30  # schedules timed for each workload
 GOOD_ENOUGH = 0.03
 FOLDS = 6
 # They share their inner loop, though the narrow ones have other instructions in it.
-_ONE_TILE = (
-    *("gemm", "direct", "winograd", "strassen", "flash", "decode"),
-    *("narrow_gemm", "narrow_direct"),
-)
+_ONE_TILE = "gemm", "direct", "winograd", "flash", "decode", "narrow_gemm", "narrow_direct"
 
 
 class Compiled(NamedTuple):

@@ -18,7 +18,7 @@ _LIBRARIES = {"matmul": "cuBLAS", "conv2d": "cuDNN"}
 
 def race_task(w: Operator, kernels: Mapping[str, tuple[str, Layout]]) -> Message:
     """`kernels` has the path of each one's shared library."""
-    tolerance = expect(w, seed=1).tolerance
+    tolerance = float(expect(w, seed=1).tolerance.max())
     return {
         "workload": {"kind": w.kind, **asdict(w)},
         "tensors": [(tensor.shape, tensor.dtype) for tensor in w.tensors],

@@ -90,7 +90,9 @@ class Job:
         search, context = self.search, self._context
         if context.device.emulated:
             untimed = self._result("ok", notes=["the device is emulated: checked, but not timed"])
-            result = self._ship(Candidate(self._fixed or search.default.schedule), untimed)
+            only = Candidate(self._fixed or search.default.schedule)
+            failure = self._runner.stress(only)
+            result = self._failed(failure) if failure else self._ship(only, untimed)
             if result.status == "ok" and result != context.store.last_result(self._run):
                 context.store.add_result(self._run, result)
             return result
@@ -115,15 +117,29 @@ class Job:
         finalists = search.finalists()
         if not finalists:
             return self._failed(search.trials[0].outcome)
-        verdict = finals.decide(finalists, search.default, self._runner.time)
+        verdict, rejected = self._decide(finalists)
         if isinstance(verdict, Failure):
             return self._failed(verdict)
         facts = {"trials": len(search.trials), "untried": self._untried()}
-        found = self._publisher.decided(verdict, **facts, notes=self._notes(verdict))
+        found = self._publisher.decided(verdict, **facts, notes=self._notes(verdict) + rejected)
         result = self._ship(verdict.winner, found)
         if result.status == "ok" and result.measured:
             context.store.add_result(self._run, result)
         return self._compared(result)
+
+    def _decide(self, finalists: list[Candidate]) -> tuple[finals.Verdict | Failure, list[str]]:
+        """A winner that breaks the rule on accuracy gives way, with a note, to another schedule."""
+        default, notes, wrong = self.search.default, list[str](), set[Schedule]()
+        while True:
+            verdict = finals.decide(finalists, default, self._runner.time)
+            if isinstance(verdict, Failure) or not (failure := self._runner.stress(verdict.winner)):
+                return verdict, notes
+            if self._fixed or (schedule := verdict.winner.schedule) in wrong:
+                return failure, notes
+            wrong.add(schedule)
+            notes.append(f"{schedule} won, and then failed its last check: {failure.reason}")
+            finalists = [c for c in finalists if c.schedule != schedule]
+            finalists += [default] * all(c.hints for c in finalists)
 
     def _compared(self, result: Result) -> Result:
         self._harness.release_gpu()

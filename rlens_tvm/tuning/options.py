@@ -90,7 +90,7 @@ class Options(BaseModel):
     )
     timeout: _Seconds = option(60.0, "The limit on one compile or one measurement.", "SECONDS")
     wait: _Seconds = option(60.0, "How long to wait while there is no device.", "SECONDS")
-    winograd: bool = option(True, "Allow Winograd's and Strassen's algorithms, which round more.")
+    winograd: bool = option(True, "Allow Winograd's algorithm, which rounds more.")
     arch: str | None = option(None, "The GPU architecture; the GPU's own, or else sm_87.", "SM")
     require_gpu: bool = option(
         False, "With no GPU, exit 3 instead of only compiling.", flags="--require-gpu"

@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 from zipfile import ZIP_DEFLATED, BadZipFile, ZipFile
 
+import numpy as np
+
 from rlens_tvm.backends.builder import Builder
 from rlens_tvm.backends.built import Built
 from rlens_tvm.farm import programs
@@ -123,13 +125,15 @@ def _job(bench: CandidateBuilder, kept: dict[Candidate, Built], options: Options
         "record": {"workload": str(workload), "candidates": records},
         "requests": requests,
         "type": [out.bits, out.mantissa, out.bias if out.is_float else out.startswith("int")],
-        "expected": list(zip(expected.values.tolist(), expected.allowed(0).tolist(), strict=True)),
+        "expected": np.stack(
+            [expected.values, expected.tolerance, expected.allowed(0)], 1
+        ).tolist(),
         "finalists": finals.FINALISTS,
         "sittings": finals.PROCESSES,
         "candidates": [
             {
                 "spec": kernel_spec(built.binary, True).hex(),
-                "tolerance": expected.tolerance * built.lowered.slack,
+                "slack": built.lowered.slack,
                 "hinted": bool(candidate.hints),
                 "baseline": list(kept).index(candidate.stock) if candidate.hints else 0,
             }

@@ -14,8 +14,8 @@ from rlens_tvm.ir.decisions import STOCK, Hints, Schedule
 from rlens_tvm.ir.dtypes import INT32
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ir.timing import Failure, Fault, Timing
-from rlens_tvm.ops.reference import Expected
-from rlens_tvm.ops.workload import Workload
+from rlens_tvm.ops.reference import Expected, expect
+from rlens_tvm.ops.workload import Operator, Stress, Workload
 from rlens_tvm.support.process import WorkerError, WorkerTimeout
 
 
@@ -85,6 +85,18 @@ class Runner(CandidateBuilder):
 
     def checked(self, candidate: Candidate) -> Built | Failure:
         return self._prepare_check(candidate)()
+
+    def stress(self, candidate: Candidate) -> Failure | None:
+        """Checks it on outliers, NaNs and the like, which would take too long for every trial."""
+        w, built = self.workload, self.checked(candidate)
+        if isinstance(built, Failure):
+            return built
+        for stress in list(Stress)[1:]:
+            if isinstance(w, Operator) and w.stressed(stress):
+                found = self._harness.check(built.binary, expect(w, self._seed, stress))
+                if isinstance(found, Failure):
+                    return found
+        return None
 
     def time(self, candidate: Candidate, baseline: Candidate, effort: Effort) -> Timing | Failure:
         """Fresh samples on every call."""

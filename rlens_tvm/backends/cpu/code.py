@@ -204,11 +204,23 @@ class Code(Statements):
     def as_integer(self, value: Vector) -> Vector:
         return self._convert(value, self.dtype_of(value), INT32)
 
+    def as_double(self, value: Vector) -> Vector:
+        return self._convert(value, self.dtype_of(value), DType.FLOAT64)
+
     def dtype_of(self, value: Vector) -> DType:
         return DType(str(value.ty).partition("x")[0])
 
     def absolute(self, value: Vector) -> Vector:
         return tirx.call_llvm_pure_intrin(value.ty, "llvm.fabs", value)
+
+    def sqrt(self, value: Vector) -> Vector:
+        return tirx.call_llvm_pure_intrin(value.ty, "llvm.sqrt", value)
+
+    def any_fails(self, holds: Any, count: int) -> Any:
+        """Whether a comparison of vectors is false in one of its first `count` lanes."""
+        no, yes = (self.constant(bits, INT32) for bits in (0, -1))
+        fails = self.first_lanes(self.select(holds, no, yes), count, no)
+        return tirx.call_llvm_pure_intrin("int32", "llvm.vector.reduce.or", fails) < 0
 
     def reinterpret(self, dtype: str, value: Vector) -> Vector:
         return tirx.reinterpret(f"{dtype}x{self.lanes}", value)

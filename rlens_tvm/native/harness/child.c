@@ -27,6 +27,19 @@ static uint32_t scramble(uint32_t h) {
   return h ^ h >> 16;
 }
 
+static uint64_t stressed(const tensor_spec *t, int64_t i, uint64_t bits) {
+  int width = 8 * t->element_bytes;
+  uint64_t twice = 1ull << t->mantissa_bits, bias = (1ull << (width - t->mantissa_bits - 2)) - 1;
+  uint64_t reach = bias - 5 < 20 ? bias - 5 : 20;
+  if (t->stress == LARGE_MEAN)
+    return (bias + 2) * twice + bits % (twice / 16);
+  if (t->stress == MIXED_SCALES)
+    return bits - i / (t->period / 8 + 1) * 13 % reach * twice;
+  if (i % t->period != t->period * 2 / 5)
+    return bits;
+  return t->stress == NANS ? (1ull << (width - 1)) - 1 : bits + reach * twice;
+}
+
 /* The counter-based generator of ops/reference.py: a random sign and a magnitude in [1/16, 1). */
 void rlens_fill_input(const request *r, int index, void *data) {
   const tensor_spec *t = &r->tensors[index];
@@ -44,6 +57,8 @@ void rlens_fill_input(const request *r, int index, void *data) {
       bits = bits >> 63 << (width - 1) | (sixteenth + (bits & ((4ull << mantissa) - 1)));
     else if (t->below)
       bits %= t->below;
+    if (t->stress)
+      bits = stressed(t, i, bits);
     if (width == 32) /* a copy of a size that is not known here is a slow call */
       memcpy((char *)data + 4 * i, &bits, 4);
     else if (width == 16)

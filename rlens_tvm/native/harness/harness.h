@@ -15,12 +15,14 @@
 #define GUARD 0xfe /* as any float, a NaN or a huge number: reading it shows too */
 
 enum { PROBE, CHECK, TIME, PROGRAM };
-enum { AT_NEW_ADDRESSES = 2 }; /* in `on_gpu`, in place of 1 */
+enum { OUTLIERS = 1, NANS, LARGE_MEAN, MIXED_SCALES }; /* a tensor's `stress` */
+enum { AT_NEW_ADDRESSES = 2 };                         /* in `on_gpu`, in place of 1 */
 
 typedef struct {
   int64_t elements, element_bytes, mantissa_bits, is_read, is_written; /* an integer has none */
-  int64_t below; /* a bound on an integer input's values, or 0 */
-  int64_t given; /* where in the request its values lie, or 0 to generate them */
+  int64_t below;          /* a bound on an integer input's values, or 0 */
+  int64_t given;          /* where in the request its values lie, or 0 to generate them */
+  int64_t stress, period; /* what is done to generated floats, and once in how many */
 } tensor_spec;
 
 static inline size_t size_of(const tensor_spec *t) { return t->elements * t->element_bytes; }

@@ -13,7 +13,6 @@ from rlens_tvm.backends.cpu.templates.own import Own
 from rlens_tvm.backends.cpu.templates.planar import Planar
 from rlens_tvm.backends.cpu.templates.sampled import Sampled
 from rlens_tvm.backends.cpu.templates.softmax import Rows
-from rlens_tvm.backends.cpu.templates.strassen import Strassen
 from rlens_tvm.backends.cpu.templates.winograd import Winograd
 from rlens_tvm.backends.template import CpuTemplate
 
@@ -32,5 +31,4 @@ FAMILIES: tuple[type[CpuTemplate[Any]], ...] = (
     NarrowDirect,
     Flash,
     Decode,
-    Strassen,
 )

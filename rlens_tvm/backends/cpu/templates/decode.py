@@ -128,23 +128,24 @@ class Decode(CpuTemplate[Attention]):
                     )
                     code.call(f"scores_{length}", partial(self._score, code, length), *sides)
             with code.loop(height) as i:
-                query, mask = code.divide(first + i, w.T)[1], arguments.named.get("mask")
-                mask = mask and mask + ((code.divide(group, w.G)[0] * w.T + query) * w.S + key)
+                query = code.divide(first + i, w.T)[1]
+                corner = (code.divide(group, w.G)[0] * w.T + query) * w.S + key
+                masks = (arguments.named[name] + corner for name in w.masks)
                 seen = code.minimum(query + w.S - w.T + 1 - key, count) if w.causal else count
-                code.call(
-                    f"weigh_{count}", partial(self._weigh, code, count), strip.row(i), mask, seen
-                )
+                body = partial(self._weigh, code, count)
+                code.call(f"weigh_{count}", body, strip.row(i), seen, *masks)
             for d, width in code.tiles(w.D, self.nv * code.lanes):
                 code.call(
                     f"tile_{height}x{width}_of_{count}",
                     partial(self._mix, code, height, width, count),
                     strip._replace(results=strip.results._replace(start=strip.results.at(0, d))),
                     Block(v + keys + d, w.D),
+                    *(first, key) * (w.causal and w.T > 1),
                     work=height * width * count,
                 )
         with code.loop(height) as i:
             scale = running.normaliser(
-                code, across(code, operator.add, code.load(strip.total.at(i)))
+                code, w, across(code, operator.add, code.load(strip.total.at(i)))
             )
             for d, width in code.tiles(w.D, code.lanes):
                 code.store(
@@ -168,15 +169,12 @@ class Decode(CpuTemplate[Attention]):
         (scores,) = totals(code, [cell.value for cell in sums])
         code.store(to, scores * code.constant(running.query_scale(w)))
 
-    def _weigh(
-        self, code: Code, count: int, row: _Strip, mask: Pointer | None, seen: Index
-    ) -> None:
+    def _weigh(self, code: Code, count: int, row: _Strip, seen: Index, *masks: Pointer) -> None:
         w, before = self.workload, code.load(row.largest.start)
         peaks, sums = code.cell(before), code.cell(code.constant(0))
         for j, length in code.tiles(count, code.lanes):
-            score = code.load(at := row.scores.at(0, j))
-            if mask:
-                score += code.load(mask + j, length)
+            own = {n: code.load(mask + j, length) for n, mask in zip(w.masks, masks, strict=True)}
+            score = running.masked(code, code.load(at := row.scores.at(0, j)), own)
             is_seen = code.lane_numbers(j - seen) < code.constant(0, INT32)
             code.store(at, score := code.let(code.select(is_seen, score, code.constant(-math.inf))))
             code.assign(peaks, code.maximum(score, peaks.value))
@@ -185,14 +183,35 @@ class Decode(CpuTemplate[Attention]):
             at = row.scores.at(0, vector * code.lanes)
             code.store(at, weight := running.weight(code, w, code.load(at), peak))
             code.assign(sums, sums.value + weight)
-        fade = running.weight(code, w, before, peak)
+        fade = running.fade(code, w, before, peak)
         code.store(row.total.start, code.fma(code.load(row.total.start), fade, sums.value))
         code.store(row.largest.start, peak)
         code.store(row.fade.start, fade)
 
     def _mix(
-        self, code: Code, height: int, width: int, count: int, strip: _Strip, values: Block
+        self,
+        code: Code,
+        height: int,
+        width: int,
+        count: int,
+        strip: _Strip,
+        values: Block,
+        first: Index = None,
+        key: Index = None,
     ) -> None:
-        sums = Tile(code, height, width)
-        sums.multiply(strip.scores, values, code.tiles(count, 1), padded=False)
+        """Given the strip's `first` row and the block's `key`, a row skips the keys hidden from it.
+
+        Even a weight of 0 would spread a NaN among their values.
+        """
+        w, sums = self.workload, Tile(code, height, width)
+
+        def seen(query: Index) -> Index:
+            return code.maximum(code.minimum(query + w.S - w.T + 1 - key, count), 0)
+
+        shared = count if key is None else seen(0)
+        sums.multiply(strip.scores, values, code.steps(shared, 1), padded=False)
+        for i in range(0 if key is None else height):
+            own = code.steps(seen(code.divide(first + i, w.T)[1]) - shared, 1)
+            steps = ((shared + start, size) for start, size in own)
+            sums.multiply(strip.scores, values, steps, padded=False, rows=range(i, i + 1))
         sums.add_faded(strip.results, strip.fade._replace(column=0))

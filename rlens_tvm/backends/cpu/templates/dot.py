@@ -15,6 +15,7 @@ from rlens_tvm.backends.blocking import ceil_div, combinations, even_block, imba
 from rlens_tvm.backends.cpu.templates.epilogue import store_tile
 from rlens_tvm.backends.cpu.templates.moves import Block, copy, totals
 from rlens_tvm.backends.cpu.templates.product import Product, as_product
+from rlens_tvm.backends.cpu.templates.sums import Sums
 from rlens_tvm.backends.cpu.templates.tile import LINE_BYTES
 from rlens_tvm.backends.template import CpuTemplate, HotLoop, knob
 from rlens_tvm.ir.target import Target
@@ -111,9 +112,10 @@ class Dot(CpuTemplate[WeightedSum]):
         self, code: Code, rows: int, large: Block, small: Block, out: Block, bias: Block | None
     ) -> None:
         p, few, lanes, act = self.product, self.sides[1], code.lanes, self.workload.act
-        sums = [[code.cell(code.constant(0)) for _ in range(few)] for _ in range(rows)]
+        every = Sums(code, rows * few)
+        sums = [every.cells[i * few :][:few] for i in range(rows)]
         line = LINE_BYTES // large.start.dtype.nbytes
-        for start, length in code.tiles(p.k, lanes * self.unroll):
+        for start, length in every.along(p.k, lanes * self.unroll):
             for k in range(0, length, lanes):
                 held = [code.load(small.at(j, start + k), length - k) for j in range(few)]
                 for i, row in enumerate(sums):

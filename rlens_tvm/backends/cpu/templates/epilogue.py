@@ -120,6 +120,7 @@ def activate(code: Code, value: Vector, act: str) -> Vector:
         return x * code.select(x < zero, small, code.constant(1)) / (code.constant(1) + small)
     # gelu(x) = max(x, 0) - |x| * tail(|x|), and beyond 6 the second term is below 1e-8.
     size = code.minimum(code.absolute(x), code.constant(6))
+    positive = code.select(x < zero, x * zero, x)  # as in torch, minus infinity gives a NaN
     return positive - size * exp2(code, code.let(_polynomial(code, _LOG2_TAIL, size)))
 
 

@@ -15,7 +15,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from rlens_tvm.backends.blocking import ceil_div, combinations, even_block, imbalance, round_up
 from rlens_tvm.backends.cpu.templates import running, tile
@@ -37,11 +37,20 @@ class _Panel(NamedTuple):
 
     queries: Block  # a row for each of D
     results: Block
-    scores: Block  # a row for each key of the block
+    scores: Block  # a row for each key of the block; it starts as the first of the masks
+    second_mask: Block | None
     peak: Pointer  # the largest score, with this block's
     largest: Pointer  # and without them
     total: Pointer
     fade: Pointer  # what this block scales the earlier results by
+
+    @property
+    def masks(self) -> list[Block]:
+        return [block for block in (self.scores, self.second_mask) if block]
+
+    def from_key(self, i: Index) -> _Panel:
+        scores, *second = (block._replace(start=block.at(i)) for block in self.masks)
+        return self._replace(scores=scores, second_mask=next(iter(second), None))
 
 
 @dataclass(frozen=True)
@@ -87,7 +96,7 @@ class Flash(CpuTemplate[Attention]):
         scoring, mixing = (tile.step_cycles(n, w.T, self.mr, self.nv, lanes) for n in (w.S, w.D))
         cycles = scoring * (w.D + 4) + mixing * (w.S + 5 * ceil_div(w.S, kc))
         cycles *= 1 + 0.01 / self.unroll
-        cycles += vectors * w.S * (running.EXPONENTIAL_CYCLES + 3 * w.mask)
+        cycles += vectors * w.S * (running.EXPONENTIAL_CYCLES + 3 * len(w.masks))
         if 4 * (kc * (self.nr + w.D) + w.D * self.nr) > self.target.l1_bytes:
             cycles *= 1.05
         is_far = self.target.l2_bytes / 2 < 8 * w.S * w.D
@@ -101,7 +110,8 @@ class Flash(CpuTemplate[Attention]):
         w, nr, rows = self.workload, self.nr, round_up(self.block, code.lanes)
         sides = (Varying if arguments.sizes else Fixed)(w, code, arguments, nr, self.block)
         queries, results, scores = (Block(code.scratch(n * nr), nr) for n in (w.D, w.D, rows))
-        panel = _Panel(queries, results, scores, *(code.scratch(nr) for _ in range(4)))
+        second = Block(code.scratch(rows * nr), nr) if w.masks[1:] else None
+        panel = _Panel(queries, results, scores, second, *(code.scratch(nr) for _ in range(4)))
         panels = code.cover(sides.T, nr)
         with code.share(sides.B * w.H * panels, arguments) as task:
             head, number = code.divide(task, panels)
@@ -134,14 +144,13 @@ class Flash(CpuTemplate[Attention]):
         with code.loop(code.cover(end, kc)) as block:
             key = block * kc
             keys, count = shared + key * w.D, code.minimum(kc, end - key)
-            if w.mask:
-                mask = sides.arguments.named["mask"] + (
-                    (code.divide(head, w.H)[0] * T + first) * S + key
-                )
-                sides.read_mask(panel.scores, mask, code.minimum(kc, S - key), width)
+            for name, to in zip(w.masks, panel.masks, strict=False):
+                corner = (code.divide(head, w.H)[0] * T + first) * S + key
+                mask = sides.arguments.named[name] + corner
+                sides.read_mask(to, mask, code.minimum(kc, S - key), width)
             for i, height in code.tiles(S, self.mr, count):
                 blind = code.let(key + i - (first + S - T))  # the queries before this key's own
-                strip = panel._replace(scores=panel.scores._replace(start=panel.scores.at(i)))
+                strip = panel.from_key(i)
                 operands = strip, Block(k + keys + i * w.D, w.D), v + keys + i * w.D
                 work = height * whole * (w.S // self.mr if height == self.mr else 1)
                 for masks in code.cases(code.all(w.causal, blind + height > 1)):
@@ -153,15 +162,28 @@ class Flash(CpuTemplate[Attention]):
                         work=0 if masks else work,
                     )
             code.call(f"weigh_{whole}", partial(self._weigh, code, whole), panel, count)
-            for d, height in code.tiles(w.D, self.mr):
-                strip = panel._replace(results=panel.results._replace(start=panel.results.at(d)))
-                body, values = partial(self._mix, code, height, whole), Block(v + keys + d, 1, w.D)
-                code.call(f"tile_{height}x{whole}_results", body, strip, values, count)
+            blind = code.let(key - (first + S - T))
+            for is_unsafe in code.cases(
+                w.causal and self._hides_nans(code, v + keys, count, blind)
+            ):
+                if is_unsafe:
+                    body = partial(self._mix_seen, code, whole)
+                    code.call(f"mix_seen_{whole}", body, panel, v + keys, count, blind)
+                    continue
+                for d, height in code.tiles(w.D, self.mr):
+                    strip = panel._replace(
+                        results=panel.results._replace(start=panel.results.at(d))
+                    )
+                    body, values = (
+                        partial(self._mix, code, height, whole),
+                        Block(v + keys + d, 1, w.D),
+                    )
+                    code.call(f"tile_{height}x{whole}_results", body, strip, values, count)
         self._scale(
             code,
             panel.results,
             whole,
-            lambda j: running.normaliser(code, code.load(panel.total + j)),
+            lambda j: running.normaliser(code, w, code.load(panel.total + j)),
         )
         sides.write_results(out + own, panel.results, width)
 
@@ -186,13 +208,13 @@ class Flash(CpuTemplate[Attention]):
             code.prefetch(values + offset)
             code.prefetch(keys.at(self.block, offset), level=2)
         sums.multiply(keys, panel.queries, code.tiles(w.D, self.unroll))
-        if w.mask:
-            sums.add(panel.scores)
         for j, column in zip(
             range(0, width, code.lanes), zip(*sums.values, strict=True), strict=True
         ):
             peak = code.load(panel.peak + j)
             for i, score in enumerate(column):
+                masks = zip(w.masks, panel.masks, strict=False)
+                score = running.masked(code, score, {n: code.load(b.at(i, j)) for n, b in masks})
                 if blind is not None:
                     is_blind = code.lane_numbers(j - blind) < code.constant(i, INT32)
                     score = code.let(code.select(is_blind, code.constant(-math.inf), score))
@@ -210,7 +232,7 @@ class Flash(CpuTemplate[Attention]):
                 code.store(at, weight)
                 code.assign(cell, cell.value + weight)
         for j, peak, cell in zip(columns, peaks, sums, strict=True):
-            fade = running.weight(code, w, code.load(panel.largest + j), peak)
+            fade = running.fade(code, w, code.load(panel.largest + j), peak)
             code.store(panel.total + j, code.fma(code.load(panel.total + j), fade, cell.value))
             code.store(panel.largest + j, peak)
             code.store(panel.fade + j, fade)
@@ -221,3 +243,26 @@ class Flash(CpuTemplate[Attention]):
         sums = Tile(code, height, width)
         sums.multiply(values, panel.scores, code.steps(count, self.unroll))
         sums.add_faded(panel.results, Block(panel.fade, 0))
+
+    def _hides_nans(self, code: Code, values: Pointer, count: Index, blind: Index) -> Any:
+        """Whether a key that some query cannot see has a value that a weight of 0 would spread."""
+        hidden, zeros = code.maximum(1 - blind, 0), code.cell(code.constant(0))
+        with code.loop(count - hidden) as key:
+            row, own = values + (hidden + key) * self.workload.D, code.cell(code.constant(0))
+            for d, width in code.tiles(self.workload.D, code.lanes):
+                code.assign(own, own.value + code.load(row + d, width))
+            code.assign(zeros, zeros.value + (own.value - own.value))
+        return code.any_fails(zeros.value <= code.constant(0), code.lanes)
+
+    def _mix_seen(
+        self, code: Code, width: int, panel: _Panel, values: Pointer, count: Index, blind: Index
+    ) -> None:
+        with code.loop(self.workload.D) as d, code.loop(width // code.lanes) as vector:
+            j = vector * code.lanes
+            sums = code.cell(code.load(at := panel.results.at(d, j)) * code.load(panel.fade + j))
+            with code.loop(count) as key:
+                value = code.broadcast(values + (key * self.workload.D + d))
+                more = code.fma(value, code.load(panel.scores.at(key, j)), sums.value)
+                is_blind = code.lane_numbers(j - blind - key) < code.constant(0, INT32)
+                code.assign(sums, code.select(is_blind, sums.value, more))
+            code.store(at, sums.value)

@@ -9,6 +9,7 @@ for each block of the output, mc rows by nc columns, shared among threads
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from rlens_tvm.backends.cpu.code import Arguments, Code, Index
 
 _STREAMS = 16  # the rows of B that a hardware prefetcher follows at once
+_MOST_SLICES = 1024
 _FAR = 16  # an operand this many times the size of L2 is taken to come from main memory
 
 
@@ -66,6 +68,8 @@ class Gemm(CpuTemplate[WeightedSum]):
         # A skinny product is bound by reading B, and thin slices read it row by row.
         skinny = PackB.NEVER in packing and p.m <= choices["skinny_rows"]
         depths = choices["kc"] + (choices["kc_skinny"] if skinny else [])
+        if not workload.is_quantized:  # each slice costs a rounding of the whole sum
+            depths = [max(most, min(p.k // _MOST_SLICES, math.isqrt(p.k))) for most in depths]
         for mr, nv in tile.shapes(choices, target, p.m, p.n):
             nr = nv * target.lanes
             for kc in dict.fromkeys(even_block(p.k, most, min(most, 16)) for most in depths):

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Self
 from rlens_tvm.backends.blocking import ceil_div, combinations, imbalance
 from rlens_tvm.backends.cpu.templates.epilogue import exp2
 from rlens_tvm.backends.cpu.templates.moves import Block, across
+from rlens_tvm.backends.cpu.templates.sums import Sums
 from rlens_tvm.backends.template import CpuTemplate, HotLoop, knob
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ops.softmax import Softmax
@@ -69,17 +70,20 @@ class Rows(CpuTemplate[Softmax]):
                 body = partial(self._backward if w.backward else self._forward, code, rows)
                 code.call(f"tile_{rows}", body, *blocks, work=rows)
 
-    def _vectors(self, code: Code, rows: int) -> Iterator[tuple[int, Index, int]]:
-        for start, length in code.tiles(self.workload.N, code.lanes * self.unroll):
+    def _vectors(
+        self, code: Code, rows: int, sums: Sums | None = None
+    ) -> Iterator[tuple[int, Index, int]]:
+        steps = sums.along if sums else code.tiles
+        for start, length in steps(self.workload.N, code.lanes * self.unroll):
             for column in range(0, length, code.lanes):
                 yield from ((row, start + column, length - column) for row in range(rows))
 
     def _backward(self, code: Code, rows: int, softmax: Block, gradient: Block, out: Block) -> None:
-        sums = [code.cell(code.constant(0)) for _ in range(rows)]
-        for row, column, count in self._vectors(code, rows):
+        sums = Sums(code, rows)
+        for row, column, count in self._vectors(code, rows, sums):
             y, dy = (code.load(side.at(row, column), count) for side in (softmax, gradient))
-            code.assign(sums[row], code.fma(y, dy, sums[row].value))
-        totals = [across(code, operator.add, cell.value) for cell in sums]
+            code.assign(sums.cells[row], code.fma(y, dy, sums.cells[row].value))
+        totals = [across(code, operator.add, value) for value in sums.values]
         for row, column, count in self._vectors(code, rows):
             y, dy = (code.load(side.at(row, column), count) for side in (softmax, gradient))
             code.store(out.at(row, column), y * (dy - totals[row]), count)
@@ -92,16 +96,16 @@ class Rows(CpuTemplate[Softmax]):
             code.assign(peaks[row], code.maximum(peaks[row].value, value))
         shifts = [across(code, code.maximum, peak.value) for peak in peaks]
 
-        sums = [code.cell(zero) for _ in range(rows)]
-        for row, column, count in self._vectors(code, rows):
+        sums = Sums(code, rows)
+        for row, column, count in self._vectors(code, rows, sums):
             shifted = code.load(source.at(row, column), count) - shifts[row]
             power = code.let(shifted * code.constant(math.log2(math.e)))
             value = code.select(power < code.constant(_UNDERFLOW), zero, exp2(code, power))
             value = code.let(code.first_lanes(value, count, zero))
             code.store(out.at(row, column), value, count)
-            code.assign(sums[row], sums[row].value + value)
+            code.assign(sums.cells[row], sums.cells[row].value + value)
 
-        scales = [code.let(code.constant(1) / across(code, operator.add, s.value)) for s in sums]
+        scales = [code.let(code.constant(1) / across(code, operator.add, s)) for s in sums.values]
         for row, column, count in self._vectors(code, rows):
             at = out.at(row, column)
             code.store(at, code.load(at, count) * scales[row], count)

@@ -7,6 +7,7 @@ An m x m patch of output takes (m + 2)**2 products for each pair of channels in 
       for each panel of nv vectors of output channels
         for each of the (m + 2)**2 positions: patches x channels times channels x panel
         transform each patch back
+        compute again, by plain sums, any patch that patch_guard.py cannot vouch for
 """
 
 from __future__ import annotations
@@ -16,15 +17,16 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 
 from rlens_tvm.backends.blocking import ceil_div, combinations, even_block, imbalance, round_up
-from rlens_tvm.backends.cpu.templates import image, tile
+from rlens_tvm.backends.cpu.templates import image, patch_guard, tile
 from rlens_tvm.backends.cpu.templates.epilogue import store_tile
 from rlens_tvm.backends.cpu.templates.image import Image
 from rlens_tvm.backends.cpu.templates.moves import Block, copy, pack_panel
+from rlens_tvm.backends.cpu.templates.patch_guard import Filters, Guard
 from rlens_tvm.backends.cpu.templates.tile import Ahead, Tile
 from rlens_tvm.backends.template import CpuTemplate, HotLoop, Packed, knob
 from rlens_tvm.ir.target import Target
@@ -106,6 +108,38 @@ def _each_vector(code: Code, channels: int) -> Iterator[Index]:
         yield code.minimum(vector * code.lanes, max(0, channels - code.lanes))
 
 
+class _Weights(NamedTuple):
+    """The parts of the packed weights, from one panel on."""
+
+    transformed: Pointer  # [panel][position][channel][nr]
+    plain: Block  # [panel][channel][tap][nr]; only a patch that is computed again reads them
+    filters: Filters
+    masks: Pointer
+
+
+def _from_filter(weights: _Weights, k: Index) -> tuple[Block, Filters]:
+    plain = weights.plain._replace(start=weights.plain.at(0, k))
+    return plain, Filters(*(numbers + k for numbers in weights.filters))
+
+
+class _Outputs(NamedTuple):
+    """Where results go, and what is added to them."""
+
+    out: Image
+    bias: Block | None
+    residual: Image | None
+
+    def moved(self, y: Index, x: Index, k: Index = 0) -> _Outputs:
+        bias = self.bias and self.bias._replace(start=self.bias.at(0, k))
+        return _Outputs(
+            self.out.moved(y, x, k), bias, self.residual and self.residual.moved(y, x, k)
+        )
+
+    def store(self, code: Code, value: Vector, count: int, act: str) -> None:
+        added = self.residual and self.residual.pixels
+        store_tile(code, [[value]], self.out.pixels, count, self.bias, act, added)
+
+
 @dataclass(frozen=True)
 class Winograd(CpuTemplate[Conv2d]):
     family, rounds_more = "winograd", True
@@ -163,7 +197,9 @@ class Winograd(CpuTemplate[Conv2d]):
 
     @property
     def packed(self) -> Packed:
-        return Packed(round_up(self.workload.K, self.nr) * self.positions * self.workload.C)
+        w, filters = self.workload, round_up(self.workload.K, self.nr)
+        each = self.positions * w.C + w.reduction + len(Filters._fields)
+        return Packed(filters * each + round_up(w.C, self.target.lanes))
 
     @property
     def slack(self) -> float:
@@ -179,7 +215,7 @@ class Winograd(CpuTemplate[Conv2d]):
         parts = ceil_div(w.K, image.part_width(w.K, self.split, self.nr))
         vectors = down * across * (parts * ceil_div(w.C, lanes) + ceil_div(w.K, lanes))
         cycles += vectors * self.positions * (4.5 if w.layout == "nchw" else 3)
-        weight_bytes = 4 * self.packed.elements
+        weight_bytes = 4 * round_up(w.K, self.nr) * self.positions * w.C
         working_bytes = 4 * self.positions * patches * (w.C + self.nr)
         if working_bytes > self.target.l2_bytes * 0.7:
             cycles *= 1.15
@@ -187,21 +223,40 @@ class Winograd(CpuTemplate[Conv2d]):
             cycles += bands * weight_bytes * (0.015 if self.prefetch else 0.03)
         cycles += weight_bytes * 0.1 * w.cold
         if not w.const:
-            cycles += weight_bytes * 0.08 / w.N
+            cycles += self.packed.elements * 0.32 / w.N
         return w.N * cycles * imbalance(parts * w.N * bands, threads)
 
+    def _weights(self, packed: Pointer, first: Index) -> _Weights:
+        w, filters = self.workload, round_up(self.workload.K, self.nr)
+        plain = packed + filters * self.positions * w.C
+        numbers = plain + filters * w.reduction
+        return _Weights(
+            packed + first * (self.positions * w.C),
+            Block(plain + first * w.reduction, self.nr),
+            Filters.at(numbers, filters, first),
+            numbers + filters * len(Filters._fields),
+        )
+
     def pack(self, code: Code, arguments: Arguments) -> None:
-        """Lays the transformed weights out as [panel][position][channel][nr]."""
         w, nr, transforms = self.workload, self.nr, _Transforms(code, self.patch)
-        turned = Block(code.scratch(w.reduction * nr), nr)
+        masks = code.scratch(round_up(w.C, code.lanes))
+        patch_guard.mark_channels(code, w, arguments.tensors[1], masks)
         with code.share(ceil_div(w.K, nr), arguments) as panel:
             source = Block(arguments.tensors[1] + panel * (nr * w.reduction), 1, w.reduction)
-            to = Block(arguments.packed + panel * (self.positions * w.C * nr), nr)
+            own = self._weights(arguments.packed, panel * nr)
+            with code.when(panel < 1):
+                copy(code, Block(own.masks, 0), Block(masks, 0), 1, round_up(w.C, code.lanes))
             for _, width in code.tiles(w.K, nr, code.minimum(nr, w.K - panel * nr)):
-                pack_panel(code, turned, source, w.reduction, width)
+                pack_panel(code, own.plain, source, w.reduction, width)
+            with code.loop(self.nv) as vector:
+                plain, filters = _from_filter(own, vector * code.lanes)
+                patch_guard.measure_filters(code, w, self.patch, plain, masks, filters)
+            to = Block(own.transformed, nr)
             with code.loop(w.C) as c, _each_vector(code, nr) as k:
                 for y, x, value in _both_ways(
-                    transforms.weights, 3, lambda r, s: code.load(turned.at(c * 9 + r * 3 + s, k))
+                    transforms.weights,
+                    3,
+                    lambda r, s: code.load(own.plain.at(c * 9 + r * 3 + s, k)),
                 ):
                     code.store(to.at((y * (self.patch + 2) + x) * w.C + c, k), value)
 
@@ -212,33 +267,54 @@ class Winograd(CpuTemplate[Conv2d]):
         inputs = self._claim_planes(code, patches, image.pixel_pitch(round_up(w.C, code.lanes)))
         products = self._claim_planes(code, patches, self.nr)
         turned = image.claim_turned(code, w, band * m, self.nr)
-        part = image.part_width(w.K, self.split, self.nr)
+        guard, part = Guard(code, w, m, across, band), image.part_width(w.K, self.split, self.nr)
         with image.share_parts(code, arguments, w.N * bands, w.K, part) as (task, first, extent):
             item, number = code.divide(task, bands)
             top, rows = number * (band * m), code.minimum(band, down - number * band)
             height = code.minimum(band * m, w.OH - top)
             source = image.input_image(w, arguments, item)
-            image.stage(code, w, staging, source, top, rows * m + 2, w.C)
-            with code.loop(rows) as y, code.loop(across) as x:
-                sides = staging.moved(y * m, x * m), inputs.moved(x=y * across + x)
-                code.call("transform_input", partial(self._transform_input, code), *sides)
+            with code.loop(rows * m + 2) as y:  # measured while the row is in L1
+                image.stage(code, w, staging.moved(y), source, top + y, 1, w.C)
+                guard.measure_pixels(staging, y, self._weights(arguments.packed, 0).masks)
+            with code.loop(rows) as y:
+                guard.measure_patches(y, height - y * m)
+                with code.loop(across) as x:
+                    sides = staging.moved(y * m, x * m), inputs.moved(x=y * across + x)
+                    code.call("transform_input", partial(self._transform_input, code), *sides)
             for within, width in code.tiles(w.K, self.nr, extent):
                 j = first + within
-                weights = arguments.packed + j * (self.positions * w.C)
+                weights = self._weights(arguments.packed, j)
                 for _, count in code.tiles(down, band, rows):
-                    self._multiply(code, inputs, weights, products, count * across, width)
+                    self._multiply(
+                        code, inputs, weights.transformed, products, count * across, width
+                    )
                 out = image.output_image(w, arguments, item).moved(top, 0, j)
+                bias, residual = (
+                    image.channel_bias(arguments, j),
+                    image.residual_image(arguments, out),
+                )
+                corner = _Outputs(turned or out, bias, residual)
                 with code.loop(rows) as y, code.loop(across) as x:
                     code.call(
                         f"transform_output_{width}",
                         partial(self._transform_output, code, width),
                         products.moved(x=y * across + x),
-                        (turned or out).moved(y * m, x * m),
-                        image.channel_bias(arguments, j),
-                        image.residual_image(arguments, out.moved(y * m, x * m)),
+                        corner.moved(y * m, x * m),
                         height - y * m,
                         w.OW - x * m,
                     )
+                for k, count in code.tiles(width, code.lanes):
+                    (plain, filters), own = _from_filter(weights, k), corner.moved(0, 0, k)
+                    with guard.where_unsafe(rows, filters, own.bias, count) as (y, x):
+                        code.call(
+                            f"plain_patch_{count}",
+                            partial(self._plain_patch, code, count),
+                            staging.moved(y * m, x * m),
+                            plain,
+                            own.moved(y * m, x * m),
+                            code.minimum(m, height - y * m),
+                            code.minimum(m, w.OW - x * m),
+                        )
                 if turned:
                     for _, count in code.tiles(w.OH, band * m, height):
                         copy(code, out.pixels, turned.pixels, count * w.OW, width)
@@ -287,9 +363,7 @@ class Winograd(CpuTemplate[Conv2d]):
         code: Code,
         width: int,
         products: Image,
-        out: Image,
-        bias: Block | None,
-        residual: Image | None,
+        to: _Outputs,
         rows_left: Index,
         columns_left: Index,
     ) -> None:
@@ -305,7 +379,29 @@ class Winograd(CpuTemplate[Conv2d]):
                     x < (w.OW % m or m) or columns_left > x,
                 )
                 with code.when(code.all(*inside)):
-                    own = bias and bias._replace(start=bias.at(0, k))
-                    to = out.moved(y, x, k).pixels
-                    added = residual and residual.moved(y, x, k).pixels
-                    store_tile(code, [[value]], to, min(width, code.lanes), own, w.act, added)
+                    to.moved(y, x, k).store(code, value, min(width, code.lanes), w.act)
+
+    def _plain_patch(
+        self,
+        code: Code,
+        count: int,
+        source: Image,
+        weights: Block,
+        to: _Outputs,
+        rows: Index,
+        columns: Index,
+    ) -> None:
+        """For one vector of filters. Two rows at a time give the sums enough chains."""
+        w, m = self.workload, self.patch
+        held = Image(code.stack(m * m * code.lanes), m * code.lanes, code.lanes)
+        with code.loop(code.cover(rows, 2)) as pair:
+            tiles = [Tile(code, m, count) for _ in range(2)]
+            with code.loop(w.C) as c, code.loop(3) as r:
+                taps = weights._replace(start=weights.at(c * 9 + r * 3))
+                for y, sums in enumerate(tiles):
+                    first = source.moved(pair * 2 + y + r, 0, c).start
+                    sums.multiply(Block(first, source.pixel, source.pixel), taps, code.tiles(3, 3))
+            for y, sums in enumerate(tiles):
+                store_tile(code, sums.values, held.moved(pair * 2 + y).pixels, code.lanes)
+        with code.loop(rows) as y, code.loop(columns) as x:
+            to.moved(y, x).store(code, code.load(held.moved(y, x).start), count, w.act)

@@ -1,0 +1,222 @@
+"""The rule on accuracy, in kernels: each output is judged against its own products."""
+
+import re
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from plain_share import watch
+from strategies import FAMILY_CASES, attentions, convs, matmuls, softmaxes, word_cases
+from support import attention_weights, random_inputs, torch_answer, torch_attention
+
+import rlens_tvm
+from rlens_tvm.backends.builder import Builder
+from rlens_tvm.ops.attention import Attention
+from rlens_tvm.ops.operators import parse_workload
+from rlens_tvm.ops.reference import expect, make_inputs
+from rlens_tvm.ops.softmax import Softmax
+from rlens_tvm.ops.workload import Stress
+
+RULE = 1e-4
+CASES = {name: cases for name, cases in FAMILY_CASES.items() if "int8" not in name}
+CASES["bfloat16 words"] = word_cases("bfloat16")
+WINOGRAD = pytest.mark.parametrize("schedule", ["winograd:m=2", "winograd:m=4"])
+SQUARE = "conv2d:N=2,C=16,H=16,W=16,K=16,R=3,S=3,pad=1"
+
+
+def plant(kind, x, random):
+    """In place."""
+    spots = tuple(random.integers(0, size, 1 + x.size // 400) for size in x.shape)
+    if kind == "zeros":
+        x *= random.random([random.choice([1, size]) for size in x.shape]) < 0.5
+    elif kind == "scales":
+        x *= 10 ** -random.uniform(0, 3, [random.choice([1, size]) for size in x.shape])
+    else:
+        x[spots] = min(kind, float(ml_dtypes.finfo(x.dtype).max)) if np.isfinite(kind) else kind
+
+
+def own_sizes(spec, inputs):
+    """The sum of the magnitudes of each output's terms."""
+    w, sizes = parse_workload(spec), [np.abs(x) for x in inputs]
+    if isinstance(w, Softmax) and w.backward:
+        return sizes[0] * (sizes[1] + (sizes[0] * sizes[1]).sum(1, keepdims=True))
+    if isinstance(w, Softmax):
+        return torch_answer(spec, inputs)
+    if not isinstance(w, Attention):
+        return torch_answer(re.sub(r"act=\w+", "act=none", spec), sizes)
+    q, k, v, *rest = (torch.from_numpy(x).double() for x in inputs)
+    masks = dict(zip(w.masks, rest, strict=True))
+    # A score's own rounding moves its weight, in any float32 softmax.
+    products = q.abs() @ k.abs().repeat_interleave(w.sharing, 1).mT / w.D**0.5
+    counts = attention_weights(w, q, k, **masks)[0] > 0
+    doubt = products.where(counts & (masks.get("fill", 0) >= 0), 0).amax(-1, keepdim=True)
+    return (torch_attention(w, q, k, v.abs(), **masks) * (1 + doubt / 100)).numpy()
+
+
+def assert_keeps_the_rule(spec, kernel, inputs):
+    out = parse_workload(spec).tensors[-1].dtype
+    stored = ml_dtypes.bfloat16 if out == "bfloat16" else np.dtype(out)
+    with np.errstate(all="ignore"):
+        got, want = kernel(*inputs).view(stored).astype(np.float64), torch_answer(spec, inputs)
+        least = max(1e-30, float(ml_dtypes.finfo(stored).smallest_subnormal))
+        allowed = RULE * own_sizes(spec, inputs) + out.epsilon * np.abs(want) + least
+        is_close = np.isfinite(want) & (np.abs(got - want) <= allowed)
+        is_same = (got == want.astype(stored)) | (np.isnan(got) & np.isnan(want))
+    wrong = ~(is_close | is_same)
+    assert not wrong.any(), (np.argwhere(wrong)[:3], got[wrong][:3], want[wrong][:3])
+
+
+@pytest.mark.parametrize("family", CASES)
+@settings(max_examples=12)
+@given(data=st.data(), seed=st.integers(0, 999))
+def test_every_family_keeps_the_rule(shop, family, data, seed):
+    spec, schedule = data.draw(CASES[family])
+    target = shop.target if "words" in family else data.draw(st.sampled_from(shop.runnable))
+    w, random = parse_workload(spec), np.random.default_rng(seed)
+    if "words" in family and not {"avx512bf16", "bf16"} & set(target.features):
+        pytest.skip("this CPU has no dot product for bfloat16")
+    kernel = shop.kernel(spec, schedule, target)
+    for kind in (1e3, 1e9, np.nan, np.inf, -np.inf, "zeros", "scales") * 2:
+        inputs = random_inputs(spec, random.integers(999))
+        # Whether the padding's zeros meet a weight is not defined, and shows if that is not finite.
+        is_data_only = any(getattr(w, "pad", ()) + getattr(w, "trail", ())) and not (
+            kind in ("zeros", "scales") or np.isfinite(kind)
+        )
+        for x in inputs[: 1 if is_data_only else 3]:
+            if random.random() < 0.6:
+                wide = x.astype(np.float64)
+                plant(
+                    min(kind, 6e4) if x.dtype == np.float16 and kind == 1e9 else kind, wide, random
+                )
+                x[:] = wide
+        assert_keeps_the_rule(spec, kernel, inputs)
+
+
+@WINOGRAD
+def test_an_output_does_not_feel_a_pixel_that_it_does_not_read(shop, schedule):
+    kernel, weights = shop.kernel(SQUARE, schedule), np.full((16, 16, 3, 3), 1 / 144, np.float32)
+    for value in (1e6, 1e9, 1e37, np.nan, np.inf, -np.inf):
+        x = np.ones((2, 16, 16, 16), np.float32)
+        x[0, :, 5, 5] = value
+        assert kernel(x, weights)[0, 0, 4, 7] == pytest.approx(1, rel=1e-5)
+        assert_keeps_the_rule(SQUARE, kernel, [x, weights])
+    x, weights = random_inputs(SQUARE)
+    x = np.float32(np.abs(x) * 255 * (np.arange(16) > 6))
+    assert not kernel(x, weights)[..., :6].any()
+
+
+@WINOGRAD
+@pytest.mark.parametrize("channels", [1, 3, 40, 300])
+def test_winograds_margins_hold_as_an_outlier_grows(shop, schedule, channels):
+    spec = f"conv2d:N=16,C={channels},H=8,W=8,K=8,R=3,S=3,pad=1"
+    kernel, random = shop.kernel(spec, schedule), np.random.default_rng(0)
+    for turn, factor in enumerate(2.0 ** np.linspace(0, 18, 35)):
+        x, w = random_inputs(spec, turn)
+        if turn % 5 == 0:
+            x[:], w[:] = x.flat[0], w.flat[0]
+        elif turn % 5 == 1:  # the outlier hides among channels in other units
+            x, w = np.abs(x), np.abs(w)
+            x[:, channels // 2 :] *= 50
+            w[:, channels // 2 :] /= 50
+        elif turn % 5 == 2:
+            w *= 10 ** random.uniform(-3, 0, (8, 1, 3, 3))
+        elif turn % 5 == 3:
+            w *= random.random(w.shape) < 2 / channels
+        for n in range(16):
+            x[n, : random.choice([1, 1 + channels // 2]), 2 + n // 4, 2 + n % 4] *= factor
+        assert_keeps_the_rule(spec, kernel, [x, w])
+
+
+@WINOGRAD
+@pytest.mark.parametrize("scale", [1e-30, 1e-21, 1e18, 1e35])
+def test_winograd_near_the_ends_of_float32(shop, schedule, scale):
+    x, w = random_inputs(SQUARE)
+    x[:, :, 5, 5] *= 100
+    x[:, :, 8:] = 0
+    kernel = shop.kernel(SQUARE, schedule)
+    for inputs in ([x * scale, w], [x, w * scale], [x * scale, w / scale]):
+        assert_keeps_the_rule(SQUARE, kernel, inputs)
+
+
+@WINOGRAD
+def test_ordinary_data_stays_on_winograds_path(shop, schedule):
+    plain = watch(shop, spec := "conv2d:N=1,C=40,H=15,W=21,K=20,R=3,S=3,pad=1", schedule)
+    x, w = random_inputs(spec)
+    unread = w * (np.arange(40) % 4 > 0)[:, None, None]
+    for inputs in (
+        [x, w],
+        [x.clip(0), w],
+        [abs(x), abs(w)],
+        [x * 0, w],
+        [x.clip(0.5) - 0.5, unread],
+    ):
+        assert not plain(*inputs).any()
+    x[0, :, 6, 6] = 1e6
+    assert 0 < plain(x, w).mean() < 0.1
+
+
+def test_a_row_of_outliers_stays_in_its_row(shop):
+    spec, random = "matmul:M=1024,N=1024,K=1024", np.random.default_rng(0)
+    a, b = random.random((2, 1024, 1024), np.float32)
+    a[0] *= 1e6
+    assert_keeps_the_rule(spec, shop.kernel(spec), [a, b])
+    with pytest.raises(rlens_tvm.InputError, match="strassen"):
+        rlens_tvm.autotune(spec, schedule="strassen", out=shop.folder)
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        "matmul:M=1,N=1,K=4000003",
+        "matmul:M=2,N=5,K=1000003",
+        "softmax:M=1,N=4000003",
+        "softmax:M=1,N=4000003,backward=1",
+    ],
+)
+def test_a_long_sum_of_like_terms_does_not_drift(shop, spec):
+    inputs = [np.full_like(x, 0.7) for x in random_inputs(spec)]
+    inputs[0].flat[0] = 1
+    assert_keeps_the_rule(spec, shop.kernel(spec), inputs)
+
+
+@settings(max_examples=40)
+@given(matmuls() | convs("any") | softmaxes() | attentions(), st.sampled_from(list(Stress)[1:]))
+def test_the_judge_agrees_with_torch_under_stress(spec, stress):
+    workload = parse_workload(spec)
+    expected, whole = (
+        expect(workload, 5, stress),
+        torch_answer(spec, make_inputs(workload, 5, stress)),
+    )
+    np.testing.assert_allclose(expected.values, whole.ravel()[expected.positions], 1e-7, 1e-12)
+
+
+def without_its_guard(lowered):
+    return replace(lowered, ir=re.sub(r"(?m)^ .*call .*@plain_patch.*\n", "", lowered.ir))
+
+
+def test_the_tuners_check_finds_a_winograd_with_no_guard(shop):
+    lowered, harness = shop.lower(SQUARE, "winograd"), shop.harness(SQUARE)
+    good, bad = (shop.builder.emit(each).binary for each in (lowered, without_its_guard(lowered)))
+    failed = set()
+    for stress in Stress:
+        expected = expect(parse_workload(SQUARE), 0, stress)
+        assert isinstance(harness.check(good, expected, 1 if stress else lowered.slack), str)
+        failed |= (
+            {stress}
+            if not isinstance(harness.check(bad, expected, 1 if stress else 6), str)
+            else set()
+        )
+    assert failed >= {Stress.OUTLIERS, Stress.NANS}
+    assert Stress.NONE not in failed
+
+
+def test_tune_writes_no_kernel_that_breaks_the_rule(tmp_path, monkeypatch):
+    real = Builder.lower
+    monkeypatch.setattr(Builder, "lower", lambda *given: without_its_guard(real(*given)))
+    result = rlens_tvm.autotune(SQUARE, schedule="winograd", trials=1, out=tmp_path, quiet=True)
+    assert (result.status, result.artifact) == ("failed", None)
+    assert "wrong with outliers" in result.error
