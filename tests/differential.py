@@ -48,6 +48,17 @@ class Rounding(TorchDispatchMode):
         return x.clone().mul_((1 + 3e-7 * torch.randn(x.shape)) * (x.abs() > 1e-37))
 
 
+def planted(shape):
+    """Normal values, with some of what a fast or rewritten operator may mishandle."""
+    x, (kind, *_) = torch.randn(shape), torch.randperm(6).tolist()
+    if kind == 0:
+        return x * 10 ** torch.randint(-4, 5, [*shape[:-1], 1]).float()
+    if kind == 1:
+        return x.masked_fill(torch.rand(shape) < 0.7, 0)
+    x.view(-1)[torch.randint(x.numel(), [2])] = (1e6, torch.nan, torch.inf, -torch.inf)[kind - 2]
+    return x
+
+
 def call(function, module, inputs, shared):
     """All that a caller can see afterwards: the results, the inputs and the weights."""
     given = [x.clone() for x in inputs]
@@ -131,7 +142,7 @@ class Comparison:
         torch.compiler.reset()
         eager = copy.deepcopy(module)
         fast = torch.compile(module, backend="rlens_tvm", options={"freeze": freeze})
-        for turn, make in enumerate((torch.zeros, torch.randn, torch.randn, torch.rand)):
+        for turn, make in enumerate((torch.zeros, torch.randn, torch.randn, torch.rand, planted)):
             inputs, shared = [make(shape), make(shape)], turn == 3
             try:
                 want, moved = leeway(eager, inputs, shared)
@@ -176,8 +187,8 @@ class Comparison:
             self.counts["refused by export"] += 1
             return
         self.counts["exported"] += 1
-        for scale in (0, 1, 30):
-            inputs = [scale * torch.randn(shape) + 0.0 for _ in "ab"]  # and no minus zeros
+        for scale, make in [*((s, torch.randn) for s in (0, 1, 30)), *[(1, planted)] * 4]:
+            inputs = [scale * make(shape) + 0.0 for _ in "ab"]  # and no minus zeros
             try:
                 want, moved = leeway(module, inputs, False)
             except (RuntimeError, IndexError):  # an integer was divided by zero, or was no index

@@ -21,7 +21,7 @@ view reshape flatten permute transpose t squeeze unsqueeze expand slice select n
 unbind index_select clone contiguous alias zeros_like full_like dropout pixel_shuffle add_ mul_ sub_
 relu_ clamp_ copy_ fill_ zero_ masked_fill_ hardtanh_ flip cumsum cumprod argmax argmin any all prod
 remainder fmod floor_divide sign round tril triu roll repeat gather
-conv_transpose1d max_pool2d_with_indices
+conv_transpose1d conv_transpose2d max_pool2d_with_indices
 """
 SHAPES = [(3, 8), (5, 4), (2, 3, 8), (2, 4, 4), (1, 4, 5, 6), (2, 4, 6, 6), (8,)]
 NUMBERS = [0, 1, 2, 3, -1, 0.5, -0.5, 2.5, 6, 200, 1e-3]

@@ -33,10 +33,8 @@ from rlens_tvm.backends.cpu.features import Unit, used_features
 from rlens_tvm.ir.decisions import STOCK
 from rlens_tvm.models import building
 from rlens_tvm.models.class_name import ClassName
-from rlens_tvm.models.loaded import LoadedModel
 from rlens_tvm.ops.operators import parse_workload
 from rlens_tvm.tuning import budgets
-from rlens_tvm.views.tables import print_export
 
 IMAGE = torch.randn(1, 3, 24, 24, generator=torch.Generator().manual_seed(5))
 HOSTILE = 'a"; */ #error \\\n??/ é{{ x }}\r//\\'
@@ -114,22 +112,6 @@ def test_a_forked_child_runs_on_threads_of_its_own(cnn):
     )
     app = build_app(cnn[0], f"#include <sys/wait.h>\n#include <unistd.h>\n{forking}", "Net")
     np.testing.assert_allclose(filter_through([app], IMAGE), cnn[1], atol=1e-4)
-
-
-@pytest.mark.long
-def test_the_check_uses_inputs_that_give_numbers_or_says_that_it_could_not(
-    tmp_path, monkeypatch, capsys
-):
-    roots = Lambda(lambda x: x.sqrt().sum(-1))
-    assert 0 <= export(roots, tmp_path).difference < 1e-4
-    hopeless = export(Lambda(lambda x: (x + 1, (-1 - x * x).log(), x * 0)), tmp_path)
-    assert (hopeless.difference, hopeless.unchecked) == (None, ["output1", "output2"])
-    print_export(hopeless)
-    assert "could not check 'output1', 'output2'" in capsys.readouterr().out
-    real = LoadedModel.__call__
-    monkeypatch.setattr(LoadedModel, "__call__", lambda *given: [2 * real(*given)[0]])
-    with pytest.raises(rlens_tvm.FarmError, match="differs from the model's"):
-        export(roots, tmp_path)
 
 
 def test_a_library_demands_only_the_features_that_it_uses(dense, tmp_path):

@@ -3,6 +3,7 @@
 import importlib.util
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -15,10 +16,12 @@ from rlens_tvm.ir.result import SCHEMA
 from rlens_tvm.ir.spec import whole_number
 from rlens_tvm.models import checking
 from rlens_tvm.models.compiling import compile_program, read_model
-from rlens_tvm.models.graph import Graph
+from rlens_tvm.models.graph import Graph, evaluate
+from rlens_tvm.models.leeway import distance
 from rlens_tvm.models.loaded import LoadedModel
 from rlens_tvm.models.planning import plan
-from rlens_tvm.models.probes import TOLERANCE, agrees, difference, tells
+from rlens_tvm.models.probes import TOLERANCE, Probe, agrees, probes, tells
+from rlens_tvm.models.sizes import Binding
 from rlens_tvm.runtime.loading import why_not_here
 from rlens_tvm.support.errors import FarmError, InputError, quote, suggest
 from rlens_tvm.tuning.options import Options
@@ -99,8 +102,7 @@ def _entrants(
     precision: str,
 ) -> tuple[list[Peer], float]:
     """With our largest difference from ONNX Runtime. Its int8 sums may saturate."""
-    telling = (trial for trial in checking.trials(graph, binding) if all(map(tells, trial[1])))
-    if not (trial := next(telling, None)):
+    if not (trial := next(_telling_trials(graph, binding), None)):
         raise InputError(f"{quote(path)} gives NaNs or only zeros for every input that was tried")
     inputs, allowed = list(trial[0].values()), checking.tolerance(graph, precision)
     feeds = {name: x.numpy() for name, x in zip(graph.inputs, inputs, strict=True)}
@@ -109,4 +111,12 @@ def _entrants(
     if not all(agrees(*pair, allowed) for pair in zip(got, wanted, strict=True)):
         raise FarmError(f"our results for {quote(path)} differ from the model's")
     peers = [Peer(name, "", partial(runner, feeds)) for name, runner in runners.items()]
-    return [Peer("ours", "", partial(model, inputs)), *peers], max(map(difference, got, theirs))
+    apart = max(float(distance(*pair).max()) for pair in zip(got, theirs, strict=True))
+    return [Peer("ours", "", partial(model, inputs)), *peers], apart
+
+
+def _telling_trials(graph: Graph, binding: Binding) -> Iterator[tuple[Probe, list[torch.Tensor]]]:
+    for probe in probes(list(graph.inputs.values()), binding, plain=True):
+        with suppress(IndexError):
+            if all(map(tells, wanted := evaluate(list(graph.outputs.values()), probe, binding))):
+                yield probe, wanted

@@ -234,7 +234,7 @@ def _batch_norm(
 ) -> Node:
     if training or not (running_mean and running_var):
         axes = [0, *range(2, x.rank)]
-        normal = (x - ops.reduce(x, "mean", axes)) * apply("rsqrt", ops.variance(x, axes) + eps)
+        normal = ops.centred(x, axes) * apply("rsqrt", ops.variance(x, axes) + eps)
         return ops.affine(normal, *(v and ops.by_channel(v, x) for v in (weight, bias)))
     return ops.batch_norm(x, weight, bias, running_mean, running_var, eps)
 

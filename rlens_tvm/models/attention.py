@@ -1,7 +1,7 @@
 """Finds attention in the forms that exporters write: softmax(scale q kᵀ + mask) v."""
 
 import math
-from functools import reduce
+from enum import Enum, auto
 from typing import NamedTuple
 
 import torch
@@ -12,13 +12,21 @@ from rlens_tvm.models.meanings import Shape, broadcast_shape
 from rlens_tvm.models.sizes import bounds, product, varies
 from rlens_tvm.ops.attention import WIDEST_HEAD
 
-_HIDES = -1e30  # a finite score that is added to less is lost in rounding
 _STEPS = 8  # between the first product and the softmax
 
 
 class _Mask(NamedTuple):
     values: Node
     shape: Shape  # of the scores where it met them
+    fills: bool = False  # where it is negative, it replaces them; if not, it is added
+
+
+class _Zeroed(Enum):
+    """The weights that the model sets to 0 after its softmax."""
+
+    NOTHING = auto()
+    BLIND_ROWS = auto()  # whose scores are all minus infinity, as in torch's own attention
+    NANS = auto()
 
 
 class _Scores(NamedTuple):
@@ -31,7 +39,7 @@ def fused_attention(node: Node) -> Node | None:
     weights, v = node.inputs
     if min(weights.rank, v.rank) < 2 or node.shape[:-1] != weights.shape[:-1]:
         return None
-    softmax, gives_zeros = _softmax_of(_matrices(weights))
+    softmax, zeroed = _softmax_of(_matrices(weights))
     if not softmax or not (scores := _scores(softmax.inputs[0], _STEPS)):
         return None
     q, keys = scores.product.inputs
@@ -44,17 +52,31 @@ def fused_attention(node: Node) -> Node | None:
     (plain, factor), whole = _without_factor(_matrices(keys)), scores.product.shape[:-2]
     k = ops.reshape(_transposed(_matrices(plain)), [*keys.shape[:-2], s, d])
     q, k = (_spread(x, whole, lead) for x in (q, k))
-    k, v = _shared(k, _spread(v, node.shape[:-2], lead))
+    k, shared_v = _shared(k, v := _spread(v, node.shape[:-2], lead))
     gain = scores.scale * factor * math.sqrt(bounds(d)[0])
     q = q if math.isclose(gain, 1, rel_tol=1e-7) else q * gain
-    if not scores.masks:
-        return ops.reshape(apply("attention", q, k, v), node.shape)
-    mask = reduce(Node.__add__, (_for_all_heads(mask, lead) for mask in scores.masks))
-    result = apply("attention", q, k, v, ops.broadcast(mask, [lead[0], 1, t, s]))
-    if not gives_zeros:  # as the kernel does, for a query that sees nothing
-        is_blind = apply("equal", ops.reduce(mask, "max", [-1]), -math.inf)
-        result = apply("where", is_blind, math.nan, result)
+    masks = {
+        n: ops.broadcast(x, [lead[0], 1, t, s]) for n, x in _joined(scores.masks, lead).items()
+    }
+    settings = {"masks": tuple(masks), "strict": zeroed is _Zeroed.NOTHING}
+    result = apply("attention", q, k, shared_v, *masks.values(), **settings)
+    if zeroed is _Zeroed.NANS:  # then only a value that is not finite leaves a NaN
+        result = apply("where", ops.is_nan(result), ops.reduce(v * 0.0, "sum", [-2]), result)
     return ops.reshape(result, node.shape)
+
+
+def _joined(masks: tuple[_Mask, ...], lead: Shape) -> dict[str, Node]:
+    """The kernel's inputs. It fills and then adds, so a fill wipes out what came before it."""
+    added = fill = None
+    for mask in masks:
+        own = _for_all_heads(mask, lead)
+        if not mask.fills:
+            added = own if added is None else added + own
+            continue
+        hides = apply("less", own, 0)
+        added = added and apply("where", hides, 0.0, added)
+        fill = own if fill is None else apply("where", hides, own, fill)
+    return {name: x for name, x in (("mask", added), ("fill", fill)) if x}
 
 
 def _matrices(x: Node) -> Node:
@@ -69,20 +91,19 @@ def _transposed(x: Node) -> Node:
     return x.inputs[0] if x.op == "permute" and x.attrs["axes"] == swap else ops.permute(x, swap)
 
 
-def _softmax_of(x: Node) -> tuple[Node | None, bool]:
-    """And whether a row that is all masked gives zeros, as in torch's own attention."""
+def _softmax_of(x: Node) -> tuple[Node | None, _Zeroed]:
     gives_zeros = x.op == "where" and _is_all(x.inputs[1], 0) and x.inputs[2].shape == x.shape
     softmax = x.inputs[2] if gives_zeros else x
     if softmax.op != "softmax" or softmax.attrs["axis"] != softmax.rank - 1 or softmax.rank < 2:
-        return None, False
-    if gives_zeros:
-        test, top = x.inputs[0], x.inputs[0].inputs[:1]
-        finds_nan = (test.op, test.inputs) == ("not_equal", (softmax, softmax))
-        is_top = test.op == "equal" and top[0].op == "reduce" and top[0].inputs == softmax.inputs
-        is_top = is_top and top[0].attrs == {"kind": "max", "axes": (softmax.rank - 1,)}
-        if not (finds_nan or (is_top and _is_all(test.inputs[1], -math.inf))):
-            return None, False
-    return softmax, gives_zeros
+        return None, _Zeroed.NOTHING
+    if not gives_zeros:
+        return softmax, _Zeroed.NOTHING
+    test, top = x.inputs[0], x.inputs[0].inputs[:1]
+    if (test.op, test.inputs) == ("not_equal", (softmax, softmax)):
+        return softmax, _Zeroed.NANS
+    is_top = test.op == "equal" and top[0].op == "reduce" and top[0].inputs == softmax.inputs
+    is_top = is_top and top[0].attrs == {"kind": "max", "axes": (softmax.rank - 1,)}
+    return softmax if is_top and _is_all(test.inputs[1], -math.inf) else None, _Zeroed.BLIND_ROWS
 
 
 def _only_value(x: Node) -> float | None:
@@ -119,14 +140,14 @@ def _scores(x: Node, steps: int) -> _Scores | None:
         if x.op == "add" and _is_all(other, 0):
             return found
         if x.op == "where":
-            if (fill := _only_value(other)) is None or not fill < _HIDES:
-                return None
-            if found.masks and fill != -math.inf:  # it would replace them, and not add to them
+            if (fill := _only_value(other)) is None or not fill < 0:
                 return None
             other = apply(
                 "where", x.inputs[0], *((0.0, fill) if own is x.inputs[1] else (fill, 0.0))
             )
-        return found._replace(masks=(*found.masks, _Mask(as_float(other), x.shape)))
+        return found._replace(
+            masks=(*found.masks, _Mask(as_float(other), x.shape, x.op == "where"))
+        )
     return None
 
 

@@ -12,13 +12,13 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from rlens_tvm.models import sizes, torch_files
+from rlens_tvm.models.decompositions import decompositions
 from rlens_tvm.models.graph import Graph, Node, constant, evaluate, type_name
 from rlens_tvm.models.refusals import Refusal, all_at_once
 from rlens_tvm.models.selecting import Selection, require_names, typed_input
 from rlens_tvm.models.torch_nodes import (
     Symbols,
     changes_expanded_memory,
-    decompositions,
     describe,
     idle_dropouts_as_aliases,
     import_node,

@@ -130,15 +130,19 @@ def in_order(outputs: Sequence[Node], given: Collection[Node] = ()) -> list[Node
 
 
 def evaluate(
-    outputs: Sequence[Node], given: Mapping[Node, Tensor], binding: Binding | None = None
+    outputs: Sequence[Node],
+    given: Mapping[Node, Tensor],
+    binding: Binding | None = None,
+    change: Callable[[Node, Sequence[Tensor], Tensor], Tensor] = lambda _, __, value: value,
 ) -> list[Tensor]:
-    """What torch makes of our operators, from those values."""
+    """What torch makes of our operators, from those values. `change` sees each result first."""
     values, order = dict(given), in_order(outputs, given)
     last_user = {source: node for node in order for source in node.inputs}
     for node in order:
         inputs = [values[source] for source in node.inputs]
         is_leaf = node.op in ("constant", "input")
-        values[node] = node.value if is_leaf else _compute(node.op, inputs, node.attrs, binding)
+        value = node.value if is_leaf else _compute(node.op, inputs, node.attrs, binding)
+        values[node] = change(node, inputs, value)
         for source in {s for s in node.inputs if last_user[s] is node}.difference(outputs):
             del values[source]
     return [values[node] for node in outputs]

@@ -124,13 +124,20 @@ def pad(x: Node, before: Shape, after: Shape, mode: str) -> Node:
 
 
 def mix(x: Node, axis: int, places: Array, weights: Array) -> Node:
-    """Each output along the axis is a weighted sum of inputs: a row of `places` and `weights`."""
-    terms = []
+    """Each output along the axis is a weighted sum of inputs: a row of `places` and `weights`.
+
+    A weight of 0 would make a NaN of an infinity, so its tap takes a share of the heaviest one.
+    """
+    used, terms = weights.any(0), []
+    places, weights = places[:, used], weights[:, used]
+    heaviest = np.arange(len(weights))[:, None], weights.argmax(1, keepdims=True)
+    shares = (weights == 0) | (np.arange(used.sum()) == heaviest[1])
+    places = np.where(shares, places[heaviest], places)
+    weights = np.where(shares, weights[heaviest] / shares.sum(1, keepdims=True), weights)
     for column, factors in zip(places.T, weights.astype(np.float32).T, strict=True):
-        if factors.any():
-            term = select(x, axis, constant(column.astype(np.int64)))
-            is_plain = (factors == 1).all()
-            terms.append(term if is_plain else term * ops.by_channel(constant(factors), x, axis))
+        term = select(x, axis, constant(column.astype(np.int64)))
+        is_plain = (factors == 1).all()
+        terms.append(term if is_plain else term * ops.by_channel(constant(factors), x, axis))
     return reduce(Node.__add__, terms)
 
 

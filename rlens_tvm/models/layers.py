@@ -94,12 +94,13 @@ class Layers:
         return Layer(workload, data, out, weights, more, (m,) * varies(m), times)
 
     def attention(self, node: Node) -> Layer[Any]:
-        q, k, v, *mask = map(self._places.dense, node.inputs)
+        q, k, v, *masks = map(self._places.dense, node.inputs)
         shape: Any = (*q.shape, *k.shape[1:3])
         b, h, t, d, g, s = shape
         items = max(1, bounds(b)[0])
-        workload = Attention(items, h, _typical(t), d, _typical(s), g, mask=bool(mask))
-        more: dict[str, View | Tensor] = dict(zip(("v", "mask"), (v, *mask), strict=False))
+        keys = dict.fromkeys(names := node.attrs["masks"], True) | {"strict": node.attrs["strict"]}
+        workload = Attention(items, h, _typical(t), d, _typical(s), g, **keys)
+        more: dict[str, View | Tensor] = dict(zip(("v", *names), (v, *masks), strict=True))
         return Layer(workload, q, View.new(node.shape), k, more, (b, t, s) * varies((b, t, s)))
 
     def _types(

@@ -73,6 +73,8 @@ def _pool(
 
 
 def _reduce(x: Tensor, kind: str, axes: tuple[int, ...]) -> Tensor:
+    if kind == "centre":
+        return x.mean(axes, True, dtype=torch.float64).to(x.dtype)
     for axis in axes:
         x = getattr(x, {"max": "amax", "min": "amin"}.get(kind, kind))(axis, True).to(x.dtype)
     return x
@@ -134,8 +136,17 @@ def _range(x: Tensor) -> Tensor:
     return torch.stack(numbers.aminmax())
 
 
-def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
-    return functional.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+def _attention(
+    q: Tensor, k: Tensor, v: Tensor, *given: Tensor, masks: tuple[str, ...], strict: bool
+) -> Tensor:
+    """As ops/attention.py defines it. `masks` names the further operands."""
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    named, scores = dict(zip(masks, given, strict=True)), q @ k.mT / math.sqrt(q.shape[-1])
+    if "fill" in named:
+        scores = named["fill"].where(named["fill"] < 0, scores)
+    scores = scores + named.get("mask", 0)
+    is_blind = (scores == -math.inf).all(-1, keepdim=True) & (not strict)
+    return scores.softmax(-1).where(~is_blind, 0) @ v
 
 
 # native/model/elementwise.h has a function for each.

@@ -352,7 +352,7 @@ TRANSLATORS: dict[str, Translator] = {
     ),
     "RMSNormalization": _rms_norm,
     "MeanVarianceNormalization": lambda x, axes: (
-        (x - ops.reduce(x, "mean", axes)) / (apply("sqrt", ops.variance(x, axes)) + 1e-9)
+        ops.centred(x, axes) / (apply("sqrt", ops.variance(x, axes)) + 1e-9)
     ),
     "com.microsoft.Gelu": _plain("gelu"),
     "com.microsoft.BiasGelu": lambda x, bias: ops.gelu(x + bias),

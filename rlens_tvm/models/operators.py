@@ -221,15 +221,19 @@ def is_nan(x: Node) -> Node:
 
 
 def reduce(x: Node, kind: str, axes: Iterable[int] | None) -> Node:
-    """`kind` is sum, prod, mean, max or min."""
+    """`kind` is sum, prod, mean, max or min; or centre, a mean to measure a spread from."""
     if not (axes := ordered(axes, x)):
         return x
     total = apply("reduce", x, kind="sum" if kind == "mean" else kind, axes=tuple(axes))
     return total / product(x.shape[axis] for axis in axes) if kind == "mean" else total
 
 
+def centred(x: Node, axes: Iterable[int] | None) -> Node:
+    return x - reduce(x, "centre", axes)
+
+
 def variance(x: Node, axes: Iterable[int] | None, correction: float = 0) -> Node:
-    squares = reduce(power(x - reduce(x, "mean", axes), 2), "sum", axes)
+    squares = reduce(power(centred(x, axes), 2), "sum", axes)
     count = Node.of(product(x.shape[axis] for axis in ordered(axes, x)))
     return squares / apply("relu", as_float(count) - correction)
 
@@ -296,10 +300,10 @@ def layer_norm(x: Node, first: int, scale: Node | None, shift: Node | None, epsi
 def group_norm(x: Node, groups: int, scale: Node | None, shift: Node | None, eps: float) -> Node:
     """Each channel is summed on its own first, which needs no copy in any layout."""
     rows = reshape(x, [x.shape[0], groups, x.shape[1] // groups, -1])
-    centred = rows - reduce(reduce(rows, "mean", [3]), "mean", [2])
-    spread = reduce(reduce(centred * centred, "mean", [3]), "mean", [2])
+    apart = rows - reduce(reduce(rows, "centre", [3]), "centre", [2])
+    spread = reduce(reduce(apart * apart, "mean", [3]), "mean", [2])
     scale, shift = (v and reshape(v, [groups, -1, 1]) for v in (scale, shift))
-    return reshape(affine(centred * apply("rsqrt", spread + eps), scale, shift), x.shape)
+    return reshape(affine(apart * apply("rsqrt", spread + eps), scale, shift), x.shape)
 
 
 def batch_norm(

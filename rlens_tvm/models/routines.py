@@ -102,9 +102,11 @@ def reduce(source: View, out: View, kind: str, lengths: Shape, running: bool = F
         return _call("reduce", [source, out], _list(*lengths), kind.upper())
     at = f"(o * {steps} + r) * {inner} + i"
     first = f"t0[o * {steps} * {inner} + i]" if kind in ("max", "min") else int(kind == "prod")
-    step = f"total = {_join(_JOINS[kind], dtype)}(total, t0[{at}]);"
+    held, step = C_TYPES[dtype], f"total = {_join(_JOINS[kind], dtype)}(total, t0[{at}]);"
+    if running and dtype.is_floating_point:  # as in torch
+        held, step = "double", f"total {'+' if kind == 'sum' else '*'}= t0[{at}];"
     body = (
-        f"SHARE(o, {outer}) EACH(i, {inner}) {{ {C_TYPES[dtype]} total = {steps} ? {first} : "
+        f"SHARE(o, {outer}) EACH(i, {inner}) {{ {held} total = {steps} ? {first} : "
         f"{int(kind == 'prod')}; EACH(r, {steps}) {{ {step} {f't1[{at}] = total;' * running} }} "
         f"{f't1[o * {inner} + i] = total;' * (not running)} }}"
     )

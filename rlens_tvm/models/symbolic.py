@@ -10,8 +10,8 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from rlens_tvm.models.decompositions import decompositions
 from rlens_tvm.models.sizes import Dim
-from rlens_tvm.models.torch_nodes import decompositions
 
 # A range's end is the first of these times a power of four that holds the sizes seen so far.
 _FEW, _MANY = 32, 512

@@ -1,19 +1,18 @@
 """Imports one node of a torch graph. torch judges it, and folds it if it is constant."""
 
-import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache, reduce
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._decomp import get_decompositions
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from rlens_tvm.models import sizes
 from rlens_tvm.models.aten import TRANSLATORS
+from rlens_tvm.models.decompositions import decompositions
 from rlens_tvm.models.graph import Node, constant
 from rlens_tvm.models.refusals import Refusal, Unsupported
 from rlens_tvm.models.sizes import Extent
@@ -22,21 +21,10 @@ from rlens_tvm.support.errors import quote
 
 Symbols = Mapping[str, Extent]  # our size for each of torch's symbols
 _OF_SHAPE_ALONE = ("full_like", "empty_like", "sym_size", "sym_numel")
-_RESIZES = "nearest1d", "nearest2d", "nearest3d", "linear1d", "bilinear2d", "trilinear3d"
 _DROPOUTS = (
     *(torch.nn.functional.dropout, torch.dropout),
     *(torch.ops.aten.dropout, torch.ops.aten.dropout.default),
 )
-
-
-@cache
-def decompositions() -> Mapping[Any, Callable[..., Any]]:
-    """torch's own ways to write its other operators in the core ones."""
-    table = torch.export.default_decompositions().materialize()
-    # torch's own definitions of these are sums of a few indexed values.
-    resizes = (getattr(torch.ops.aten, f"upsample_{kind}") for kind in _RESIZES)
-    table |= get_decompositions(list(resizes))
-    return {**table, torch.ops.aten._safe_softmax.default: _safe_softmax}
 
 
 @contextmanager
@@ -60,11 +48,6 @@ def idle_dropouts_as_aliases(module: fx.GraphModule) -> Iterator[None]:
         for node, call in calls.items():
             node.target, node.args, node.kwargs = call
         module.recompile()
-
-
-def _safe_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
-    """Attention's softmax, which gives zeros for a row that is all masked."""
-    return torch.where(x.amax(dim, keepdim=True) == -math.inf, 0.0, x.softmax(dim, dtype))
 
 
 def size_of(value: Any, symbols: Symbols) -> Any:

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from rlens_tvm.models.graph import Node, evaluate, unsupported_type
-from rlens_tvm.models.probes import VARIED, agrees, probes
+from rlens_tvm.models.leeway import longest_sum
+from rlens_tvm.models.probes import FEW_TERMS, VARIED, Probe, agrees, magnitude, probes, thinned
 from rlens_tvm.models.refusals import TYING, Refusal, Unsupported
 from rlens_tvm.models.sizes import varies
 
@@ -37,13 +38,22 @@ def translate(translator: Translator | None, call: Call, reference: Reference) -
     """The results that `reference` gives, by position."""
     found: dict[int, Node] = {}
     expected: Mapping[int, Tensor] = {}
+    floors: dict[int, float] = {}  # from the first probe: a framework's sigmoid is coarse near 0
+
+    def holds(probe: Probe, wanted: Mapping[int, Tensor]) -> bool:
+        pairs = zip(evaluate(list(found.values()), probe), found, strict=True)
+        return all(agrees(got, wanted[n], least=floors.get(n, 0)) for got, n in pairs)
+
     try:
         for probe, expected in _answers(call, reference):
             if translator is None:
                 raise Unsupported
             found = found or _results(translator, call, expected)
-            pairs = zip(evaluate(list(found.values()), probe), found, strict=True)
-            if not all(agrees(got, expected[position]) for got, position in pairs):
+            floors = floors or {n: min(1e-2, magnitude(x)) for n, x in expected.items()}
+            if holds(probe, expected):
+                continue
+            is_long = longest_sum(list(found.values()), call.operands) > FEW_TERMS
+            if not (is_long and holds(thin := thinned(probe), reference(thin))):
                 raise Unsupported("our result for it differs from its framework's")
     except Exception as error:  # torch and ONNX Runtime have no common base for theirs
         cause = str(error).strip().rpartition("\n")[2]

@@ -1,14 +1,16 @@
 """Convolution and pooling over any number of spatial axes, written in the graph's two of each."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import astuple, replace
+from typing import NamedTuple
 
 import torch
 
 from rlens_tvm.models import indexing
 from rlens_tvm.models import operators as ops
-from rlens_tvm.models.graph import Node, apply, as_float, cast
+from rlens_tvm.models.graph import Node, apply, as_float, cast, constant
 from rlens_tvm.models.meanings import Shape, Window, changed
 from rlens_tvm.models.refusals import Unsupported
 from rlens_tvm.models.sizes import bounds, least, product, varies
@@ -106,31 +108,52 @@ def _by_products(x: Node, weights: Node, frame: Window, groups: int) -> Node:
     return ops.move(ops.concat(parts, -1), -1, 1)
 
 
+class _Phases(NamedTuple):
+    """Along one axis of a transposed convolution, whose output is cut into steps of its stride."""
+
+    offsets: list[int]  # how many steps back each tap's input lies, the farthest first
+    taps: list[list[int]]  # of the filter, for each phase
+
+
+def _phases(size: int, stride: int, gap: int) -> list[_Phases]:
+    each = ([t for t in range(size)[::-1] if t * gap % stride == phase] for phase in range(stride))
+    alike = itertools.groupby(each, lambda taps: [tap * gap // stride for tap in taps])
+    return [_Phases(offsets, list(taps)) for offsets, taps in alike]
+
+
 def convolve_transposed(
     x: Node, weights: Node, bias: Node | None, frame: Window, groups: int, out: Shape
 ) -> Node:
-    """Each phase of the stride is a plain convolution, so no product is with an inserted zero.
+    """Each phase of the stride is a plain convolution of its own taps, so no product is with an
+    inserted zero. Neighbouring phases whose taps lie alike share one.
 
     `out` are the result's spatial sizes, and `frame.before` is cut from its start.
     """
-    spatial, (channels, own) = x.rank - 2, weights.shape[:2]
-    for axis, (stride, gap) in enumerate(zip(frame.stride, frame.dilation, strict=True), 2):
-        none, span = [0] * (x.rank + 1), (weights.shape[axis] - 1) * gap + 1
-        spread = ops.pad(
-            ops.unsqueeze(weights, [axis + 1]), none, changed(none, axis + 1, gap - 1), 0
-        )
-        weights = ops.along(ops.reshape(spread, changed(weights.shape, axis, -1)), axis, 0, span)
-        weights = ops.pad(weights, none[1:], changed(none[1:], axis, -span % stride), 0)
-    taps = [size // stride for size, stride in zip(weights.shape[2:], frame.stride, strict=True)]
-    split = [size for pair in zip(taps, frame.stride, strict=True) for size in pair]
-    weights = ops.reshape(weights, [groups, channels // groups, own, *split])
-    tap_axes, phase_axes = range(3, weights.rank, 2), range(4, weights.rank, 2)
-    weights = ops.permute(ops.flip(weights, tap_axes), [0, *phase_axes, 2, 1, *tap_axes])
-    reach = [count - 1 for count in taps]
-    plain = window([1] * spatial, [1] * spatial, reach, reach)
-    y = convolve(x, ops.reshape(weights, [-1, channels // groups, *taps]), None, plain, groups)
-    n, _, *steps = y.shape
-    y = ops.reshape(ops.move(y, 1, -1), [n, *steps, groups, *frame.stride, own])
+    spatial, (channels, own, *sizes) = x.rank - 2, ops.fixed(weights.shape, "its weights' shape")
+    axes = list(zip(sizes, frame.stride, frame.dilation, strict=True))
+    reach = [(size - 1) * gap // stride for size, stride, gap in axes]
+    n, steps = x.shape[0], [size + more for size, more in zip(x.shape[2:], reach, strict=True)]
+
+    def part(*chosen: _Phases) -> Node:
+        """[N, *steps, groups, *phases, own]"""
+        if len(chosen) < spatial:
+            parts = [part(*chosen, phases) for phases in _phases(*axes[len(chosen)])]
+            return ops.concat(parts, spatial + 2 + len(chosen))
+        shape = [n, *steps, groups, *(len(phases.taps) for phases in chosen), own]
+        if not all(phases.offsets for phases in chosen):
+            return ops.full(shape, 0, x.dtype)
+        filters = ops.reshape(weights, [groups, channels // groups, own, *sizes])
+        for axis, phases in enumerate(chosen):
+            filters = indexing.select(filters, 3 + 2 * axis, constant(phases.taps))
+        tap_axes, phase_axes = range(4, filters.rank, 2), range(3, filters.rank, 2)
+        filters = ops.permute(filters, [0, *phase_axes, 2, 1, *tap_axes])
+        filters = ops.reshape(filters, [-1, *filters.shape[-1 - spatial :]])
+        gaps = [gap // math.gcd(stride, gap) for _, stride, gap in axes]
+        after = [more - phases.offsets[-1] for more, phases in zip(reach, chosen, strict=True)]
+        plain = window([1] * spatial, gaps, [phases.offsets[0] for phases in chosen], after)
+        return ops.reshape(ops.move(convolve(x, filters, None, plain, groups), 1, -1), shape)
+
+    y = part()
     pairs = (axis for step in range(1, spatial + 1) for axis in (step, step + spatial + 1))
     lengths = [size * stride for size, stride in zip(steps, frame.stride, strict=True)]
     y = ops.reshape(ops.permute(y, [0, *pairs, spatial + 1, -1]), [n, *lengths, groups * own])

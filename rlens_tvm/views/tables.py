@@ -111,10 +111,7 @@ def print_export(export: Export) -> None:
             f"on random inputs it differs from the model by at most {export.difference:.2g}"
         )
     elif export.unchecked:
-        lines.append(
-            f"it could not check {', '.join(map(quote, export.unchecked))}: this machine cannot "
-            "run the library, or every input that was tried gave NaNs or only zeros"
-        )
+        lines.append("it is unchecked, since this machine cannot run the library")
     if export.untuned:
         lines.append(f"{len(export.untuned)} of {len(export.layers)} distinct layers are untuned:")
     for line in (*lines, *(f"  {workload}" for workload in export.untuned)):

@@ -15,7 +15,9 @@
 
 #define LANES 32 /* of partial results, so that a row's reduction is a loop of vectors */
 
-enum { MAX, MIN, SUM, AVG };
+/* CENTRE is a mean to measure a spread from. It is exact where all values are equal, and a NaN
+ * where the first is infinite. */
+enum { MAX, MIN, SUM, AVG, CENTRE };
 
 INLINE float combine(float x, float y, int kind) {
   return kind == MAX ? op_maximum(x, y) : kind == MIN ? op_minimum(x, y) : x + y;
@@ -24,9 +26,13 @@ INLINE float neutral(int kind) {
   return kind > MIN ? 0 : (kind == MAX ? -1 : 1) * __builtin_inff();
 }
 
-/* Combines a row, or with `squares` its squared distances from `centre`. */
-INLINE float fold(const float *row, long length, int kind, int squares, float centre) {
-#define TERM(i) (squares ? (row[i] - centre) * (row[i] - centre) : row[i])
+/* A float stops growing, or drifts, in a long sum. So it takes only this many terms, and such runs
+ * are added in a double. */
+#define RUN 32
+
+/* Combines a row's distances from `centre`, or their squares. */
+INLINE float fold_run(const float *row, long length, int kind, int squares, float centre) {
+#define TERM(i) (squares ? (row[i] - centre) * (row[i] - centre) : row[i] - centre)
   float parts[LANES], total = neutral(kind);
   EACH(j, LANES) parts[j] = total;
   EACH(i, length / LANES) EACH(j, LANES) parts[j] = combine(parts[j], TERM(i * LANES + j), kind);
@@ -37,22 +43,61 @@ INLINE float fold(const float *row, long length, int kind, int squares, float ce
   return combine(total, parts[0], kind);
 }
 
-#define BLOCK 256 /* columns at a time, and rows: a long sum would lose its small terms */
+INLINE float fold(const float *row, long length, int kind, int squares, float centre) {
+  const long run = RUN * LANES;
+  if (kind < SUM || length <= 4 * run)
+    return fold_run(row, length, kind, squares, centre);
+  double parts[LANES] = {0},
+         total = fold_run(row + length / run * run, length % run, SUM, squares, centre);
+  for (long left = length / run; left; left--, row += run) {
+    float own[LANES] = {0};
+    EACH(i, RUN) EACH(j, LANES) own[j] += TERM(i * LANES + j);
+    EACH(j, LANES) parts[j] += own[j];
+  }
+  EACH(j, LANES) total += parts[j];
+  return total;
+}
+
+INLINE float centre_of(const float *row, long length) {
+  float first = length ? *row : 0;
+  return first + fold(row, length, SUM, 0, first) / length;
+}
+
+#define STRIP 256 /* columns at a time */
+
+INLINE void reduce_columns(const float *restrict from, float *restrict to, long count, long inner,
+                           long width, int kind) {
+  long run = kind < SUM || count <= 2 * RUN ? count : RUN;
+  float part[STRIP];
+  double totals[STRIP];
+  EACH(i, width) totals[i] = 0, part[i] = neutral(kind);
+  for (long top = 0; top < count; top += run) {
+    const float *rows = from + top * inner;
+    EACH(r, least(run, count - top))
+    EACH(i, width) {
+      float term = rows[r * inner + i] - (kind == CENTRE ? from[i] : 0);
+      part[i] = combine(part[i], term, kind);
+    }
+    if (run < count)
+      EACH(i, width) totals[i] += part[i], part[i] = 0;
+  }
+  EACH(i, width) {
+    float total = run < count ? totals[i] : part[i];
+    to[i] = kind == CENTRE ? (count ? from[i] : 0) + total / count : total;
+  }
+}
 
 INLINE void reduce(const float *restrict in, float *restrict out, long outer, long count,
                    long inner, int kind, THREADS) {
-  long strips = (inner + BLOCK - 1) / BLOCK;
+  long strips = (inner + STRIP - 1) / STRIP;
   SHARE(task, outer * strips) {
-    long o = task / strips, first = task % strips * BLOCK, width = least(BLOCK, inner - first);
+    long o = task / strips, first = task % strips * STRIP;
     const float *from = in + o * count * inner + first;
-    float *to = out + o * inner + first, part[BLOCK];
-    EACH(i, width) to[i] = inner > 1 ? neutral(kind) : fold(from, count, kind, 0, 0);
-    for (long top = 0; inner > 1 && top < count; top += BLOCK, from += BLOCK * inner) {
-      EACH(i, width) part[i] = neutral(kind);
-      EACH(r, least(BLOCK, count - top))
-      EACH(i, width) part[i] = combine(part[i], from[r * inner + i], kind);
-      EACH(i, width) to[i] = combine(to[i], part[i], kind);
-    }
+    if (inner > 1)
+      reduce_columns(from, out + o * inner + first, count, inner, least(STRIP, inner - first),
+                     kind);
+    else
+      out[o] = kind == CENTRE ? centre_of(from, count) : fold(from, count, kind, 0, 0);
   }
 }
 
@@ -71,7 +116,7 @@ INLINE void layer_norm(const float *restrict in, const float *scale, const float
                        float *restrict out, long rows, long length, float epsilon, THREADS) {
   SHARE(r, rows) {
     const float *row = in + r * length;
-    float mean = fold(row, length, SUM, 0, 0) / length;
+    float mean = centre_of(row, length);
     float gain = op_rsqrt(fold(row, length, SUM, 1, mean) / length + epsilon);
     EACH(i, length) out[r * length + i] = (row[i] - mean) * gain * scale[i] + shift[i];
   }
@@ -90,8 +135,18 @@ INLINE void softmax(const float *restrict in, float *restrict out, long rows, lo
 INLINE void plain_matmul(const float *a, const float *b, float *restrict out, long batch, long m,
                          long n, long k, THREADS) {
   SHARE(row, batch * m) {
-    EACH(j, n) out[row * n + j] = 0;
-    EACH(i, k) EACH(j, n) out[row * n + j] += a[row * k + i] * b[(row / m * k + i) * n + j];
+    for (long first = 0; first < n; first += STRIP) {
+      long width = least(STRIP, n - first);
+      float part[STRIP];
+      double totals[STRIP];
+      EACH(j, width) totals[j] = part[j] = 0;
+      EACH(i, k) {
+        EACH(j, width) part[j] += a[row * k + i] * b[(row / m * k + i) * n + first + j];
+        if (i % (8 * RUN) == 8 * RUN - 1)
+          EACH(j, width) totals[j] += part[j], part[j] = 0;
+      }
+      EACH(j, width) out[row * n + first + j] = totals[j] + part[j];
+    }
   }
 }
 
@@ -140,7 +195,9 @@ typedef struct {
 INLINE void pool_window(const float *restrict image, float *restrict pixel, long width,
                         long channels, long row, long column, axis down, axis across, int kind,
                         int counts_padding) {
-  float parts[LANES], count = 0;
+  float parts[LANES];
+  double totals[LANES] = {0};
+  long count = 0, is_long = kind >= SUM && down.taps * across.taps > 2 * RUN;
   EACH(c, width) parts[c] = neutral(kind);
 #pragma clang loop unroll(disable)
   EACH(r, down.taps) EACH(s, across.taps) {
@@ -152,7 +209,11 @@ INLINE void pool_window(const float *restrict image, float *restrict pixel, long
       continue;
     const float *tap = image + (y * across.size + x) * channels;
     EACH(c, width) parts[c] = combine(parts[c], tap[c], kind);
+    if (is_long && count % RUN == 0)
+      EACH(c, width) totals[c] += parts[c], parts[c] = 0;
   }
+  if (is_long)
+    EACH(c, width) parts[c] += totals[c];
   EACH(c, width) pixel[c] = kind == AVG ? parts[c] / count : parts[c];
 }
 
