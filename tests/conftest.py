@@ -9,6 +9,7 @@ from farms import Farm
 from gpus import MockGpu
 from hypothesis import HealthCheck, Phase, settings
 from support import Workshop
+from timings import _no_timing_is_too_noisy  # noqa: F401
 from torch_mock import pretend
 
 from rlens_tvm.backends.base import TargetRequest

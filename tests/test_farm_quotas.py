@@ -8,6 +8,7 @@ import pytest
 from farms import mock_harness
 from support import ROOT
 
+from rlens_tvm.bench.doctor import _problems
 from rlens_tvm.farm import programs
 
 MIB, NO_LIMIT = 1 << 20, 9223372036854771712
@@ -66,7 +67,8 @@ def test_a_device_and_the_host_keep_to_them(farm, tmp_path, monkeypatch):
     mock_harness(monkeypatch, before=paths)
     farm.serve("k")
     device = farm.pool("k").device
-    assert device.memory_bytes == 300 * MIB
+    assert (device.memory_bytes, device.cores) == (300 * MIB, 1)
+    assert any("time of 0.5 cores" in said for said, _ in _problems(device, None, "", "rlens"))
     (library := tmp_path / "harness.so").write_bytes(programs.harness_library(device.arch))
     monkeypatch.setattr(programs, "_harness", lambda _: library)
     assert programs.usable_cores() == 1

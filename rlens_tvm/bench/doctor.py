@@ -163,6 +163,11 @@ def _problems(d: Device, noise: float | None, disturbance: str, server: str) -> 
             f"its governor is {', '.join(d.governors)}, so its clock rate moves",
             "cpupower frequency-set -g performance; on a Jetson, jetson_clocks",
         )
+    if d.millicores is not None and d.millicores < 1000 * len(d.core_ids):
+        yield Problem(
+            f"a cgroup allows it the time of {d.millicores / 1000:g} cores, and then pauses it",
+            "raise its CPU quota, or limit it with --cores instead",
+        )
     if MIXED in d.cpu:
         yield Problem(
             f"its cores are of different kinds ({d.cpu})",

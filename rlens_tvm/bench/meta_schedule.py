@@ -15,6 +15,7 @@ from rlens_tvm.ir.dtypes import Array
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ops.conv2d import Conv2d
 from rlens_tvm.ops.workload import Workload
+from rlens_tvm.support.files import locked
 
 TRIALS = 256
 
@@ -35,15 +36,16 @@ def tuned_call(
     function = computation(w, [array.shape for array in inputs])
     machine = tvm_target(target, **{"num-cores": threads})
     folder.mkdir(parents=True, exist_ok=True)
-    database = meta_schedule.database.JSONDatabase(work_dir=str(folder))
-    if not (folder / "finished").exists():
-        # The stock builder spends most of its time limit importing intrinsics that it never uses.
-        builder = meta_schedule.builder.LocalBuilder(f_build=_build, timeout_sec=60)
-        parts = {"builder": builder, "database": database, "seed": 1}
-        other_cpu = "arm_cpu" if target.arch == "x86_64" else "x86"
-        with without_intrinsics("cuda", "rocm", "hexagon", other_cpu):
-            meta_schedule.tune_tir(function, machine, str(folder), TRIALS, **parts)
-        (folder / "finished").touch()
+    with locked(folder):
+        database = meta_schedule.database.JSONDatabase(work_dir=str(folder))
+        if not (folder / "finished").exists():
+            # The stock builder spends most of its time limit on intrinsics that it never uses.
+            builder = meta_schedule.builder.LocalBuilder(f_build=_build, timeout_sec=60)
+            parts = {"builder": builder, "database": database, "seed": 1}
+            other_cpu = "arm_cpu" if target.arch == "x86_64" else "x86"
+            with without_intrinsics("cuda", "rocm", "hexagon", other_cpu):
+                meta_schedule.tune_tir(function, machine, str(folder), TRIALS, **parts)
+            (folder / "finished").touch()
     best = meta_schedule.tir_integration.compile_tir(database, function, machine)
     if best is None:
         raise RuntimeError(f"MetaSchedule built no kernel; its logs are in {folder}")

@@ -54,6 +54,7 @@ def read_device(facts: Message, key: str, address: Address) -> Device:
         llvm_names=llvm_names,
         features=cpu.features(arch, words),
         core_ids=tuple(core["id"] for core in cores),
+        millicores=facts.get("millicores"),  # which a stored probe may lack
         memory_bytes=facts["memory_bytes"],
         l1_bytes=cache_bytes("l1", Target.l1_bytes),
         l2_bytes=cache_bytes("l2", Target.l2_bytes),

@@ -39,10 +39,12 @@ class Device:
     gpu: Gpu | None
     gpu_state: GpuState | None = None
     gpu_trouble: str = ""  # why a driver that is there gives no GPU, and what to do
+    millicores: int | None = None  # of CPU time; a cgroup may allow less than its cores have
 
     @property
     def cores(self) -> int:
-        return len(self.core_ids)
+        """How many threads it can keep busy."""
+        return len(self.core_ids) if self.millicores is None else max(1, self.millicores // 1000)
 
     @property
     def kind(self) -> tuple[object, ...]:

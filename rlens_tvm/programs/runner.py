@@ -12,6 +12,7 @@ from typing import Any
 from rlens_tvm.farm.bundle import ARM_LIBRARIES
 from rlens_tvm.farm.commands import Files, Runs, run_command
 from rlens_tvm.farm.pool import Pool
+from rlens_tvm.farm.programs import usable_cores
 from rlens_tvm.ir.timing import Clock, Failure, Fault, Round, Timing
 from rlens_tvm.ops.program import Program
 from rlens_tvm.programs.hints_file import ProgramHints
@@ -19,7 +20,7 @@ from rlens_tvm.programs.project import LIBRARIES, Project
 from rlens_tvm.programs.unit import Compiled, Refused, compile_unit
 from rlens_tvm.support.errors import InputError, quote
 
-CORES = len(os.sched_getaffinity(0))
+CORES = usable_cores()
 SHORTEST_SECONDS = 0.004  # starting a shell and a program takes one or two milliseconds
 REQUEST_SECONDS = 2.0  # of runs in one request, unless a single pair takes longer
 _UNDER_QEMU = f"""#!/bin/sh

@@ -12,6 +12,7 @@ from dataclasses import replace
 from rlens_tvm.backends.builder import Builder
 from rlens_tvm.backends.catalog import backend_of
 from rlens_tvm.farm.pool import Pool
+from rlens_tvm.farm.programs import usable_cores
 from rlens_tvm.farm.threads import side_by_side
 from rlens_tvm.farm.turns import Turns
 from rlens_tvm.ir.result import Result as PlainResult
@@ -65,7 +66,7 @@ def tune_each(
     must_run = for_bench or options.require_gpu or bool(options.tracker)
     with ExitStack() as stack:
         turns = Turns()
-        jobs = options.jobs or min(_MOST_JOBS, len(turns.work_cores))
+        jobs = options.jobs or min(_MOST_JOBS, usable_cores())
         builder = stack.enter_context(closing(Builder(options.timeout, jobs)))
         comparison = stack.enter_context(closing(LibraryComparison()))
         if not all(isinstance(entry.workload, Program) for entry in entries):

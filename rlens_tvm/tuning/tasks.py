@@ -1,11 +1,9 @@
 """Sets up the devices and the compilers for the workloads of one command."""
 
 import sys
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 from rlens_tvm.backends import catalog
@@ -25,6 +23,7 @@ from rlens_tvm.ir.target import Device, Target
 from rlens_tvm.ops.program import Program
 from rlens_tvm.ops.reference import MAX_REDUCTION
 from rlens_tvm.ops.workload import Workload
+from rlens_tvm.programs.copies import build_folder
 from rlens_tvm.programs.project import Project
 from rlens_tvm.programs.runner import ProgramRunner
 from rlens_tvm.support.errors import FarmError, InputError, quote
@@ -182,10 +181,8 @@ def open_program(task: Task, options: Options, pool: Pool) -> Iterator[ProgramRu
     """Runs the program's own build, in a folder that goes when the block ends."""
     program = task.workload
     assert isinstance(program, Program)
-    with tempfile.TemporaryDirectory(prefix="rlens-") as folder:
-        project = Project(
-            program, Path(folder).resolve(), *program_flags(task, options, pool.device)
-        )
+    with build_folder() as folder:
+        project = Project(program, Path(folder), *program_flags(task, options, pool.device))
         program = replace(program, fingerprint=project.fingerprint)
         yield ProgramRunner(program, project, pool, options.threads, options.timeout)
 

@@ -18,7 +18,8 @@ from rlens_tvm.farm.probe import read_device
 from rlens_tvm.farm.request import Effort
 from rlens_tvm.farm.wire import Address
 from rlens_tvm.ir.decisions import Hints
-from rlens_tvm.ir.result import Result
+from rlens_tvm.ir.noise import TOO_NOISY
+from rlens_tvm.ir.result import Result, without_noise
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ir.timing import Failure, Fault, Registers, Timing, Trial
 from rlens_tvm.ops.operators import parse_workload
@@ -177,5 +178,7 @@ def _publish(record: _Record, publisher: Publisher) -> Result:
             "code; the artifact is a new build of the same schedule, and has been neither run "
             "nor timed"
         )
-    found = {"trials": count, "library": record.libraries.get(verdict.winner), "notes": notes}
-    return publisher.ship(verdict.winner, built, publisher.decided(verdict, **found))
+    notes += [TOO_NOISY] * (verdict.timing is None)
+    library = record.libraries.get(verdict.winner) if verdict.timing else None
+    result = publisher.decided(verdict, trials=count, library=library, notes=notes)
+    return publisher.ship(verdict.winner, built, without_noise(result))
