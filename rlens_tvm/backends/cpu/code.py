@@ -182,6 +182,12 @@ class Code(Statements):
     def select(self, condition: Any, chosen: Vector, other: Vector) -> Vector:
         return tirx.Select(condition, chosen, other)
 
+    def indicator(self, condition: Any) -> Index:
+        """1 if it holds, and otherwise 0."""
+        if isinstance(condition, bool):
+            return self._index(int(condition))
+        return self.let(tirx.Select(condition, self._index(1), self._index(0)))
+
     def first_lanes(self, value: Vector, count: int, other: Vector) -> Vector:
         return value if count >= self.lanes else tirx.Select(self._mask(count), value, other)
 

@@ -23,7 +23,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from rlens_tvm.backends.blocking import ceil_div, round_up
 from rlens_tvm.backends.cpu.templates.image import Image
-from rlens_tvm.backends.cpu.templates.moves import Block, totals
+from rlens_tvm.backends.cpu.templates.moves import Block, copy, totals
 from rlens_tvm.ir.dtypes import FLOAT32, INT32
 from rlens_tvm.ops.conv2d import Conv2d
 from rlens_tvm.ops.workload import ACCURACY
@@ -123,13 +123,18 @@ class Guard:
 
     def __init__(self, code: Code, w: Conv2d, m: int, across: int, band: int) -> None:
         self._code, self._w, self._m, self._width = code, w, m, across * m + 2
-        pitch = round_up(self._width, code.lanes) + code.lanes
+        self._height, pitch = band * m, round_up(self._width, code.lanes) + code.lanes
 
         def claim(rows: int) -> Block:
             return Block(code.scratch(rows * pitch), pitch)
 
         self._sizes, self._squares = claim(band * m + 2), claim(band * m + 2)  # of each pixel
         self._patches = Patches(claim(band), claim(band), claim(band))
+
+    def carry_over(self) -> None:
+        """Makes the last two rows of pixels the first."""
+        for rows in (self._sizes, self._squares):
+            copy(self._code, rows, rows._replace(start=rows.at(self._height)), 2, rows.row)
 
     def measure_pixels(self, staged: Image, row: Index, masks: Pointer) -> None:
         rows = (block.at(row) for block in (self._sizes, self._squares))

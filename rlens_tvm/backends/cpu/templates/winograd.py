@@ -268,14 +268,22 @@ class Winograd(CpuTemplate[Conv2d]):
         products = self._claim_planes(code, patches, self.nr)
         turned = image.claim_turned(code, w, band * m, self.nr)
         guard, part = Guard(code, w, m, across, band), image.part_width(w.K, self.split, self.nr)
+        is_later = code.cell(code.indicator(False))  # than this thread's first band
         with image.share_parts(code, arguments, w.N * bands, w.K, part) as (task, first, extent):
             item, number = code.divide(task, bands)
             top, rows = number * (band * m), code.minimum(band, down - number * band)
             height = code.minimum(band * m, w.OH - top)
             source = image.input_image(w, arguments, item)
-            with code.loop(rows * m + 2) as y:  # measured while the row is in L1
-                image.stage(code, w, staging.moved(y), source, top + y, 1, w.C)
-                guard.measure_pixels(staging, y, self._weights(arguments.packed, 0).masks)
+            # A band starts with the last two rows of the one above, which this thread may have.
+            kept = code.indicator(code.all(number > 0, is_later.value > 0)) * 2
+            code.assign(is_later, code.indicator(True))
+            with code.when(kept > 0):
+                above = Block(staging.moved(band * m).start, staging.row)
+                copy(code, above._replace(start=staging.start), above, 2, staging.row)
+                guard.carry_over()
+            with code.loop(rows * m + 2 - kept) as y:  # each is measured while it is in L1
+                image.stage(code, w, staging.moved(kept + y), source, top + kept + y, 1, w.C)
+                guard.measure_pixels(staging, kept + y, self._weights(arguments.packed, 0).masks)
             with code.loop(rows) as y:
                 guard.measure_patches(y, height - y * m)
                 with code.loop(across) as x:
