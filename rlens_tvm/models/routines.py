@@ -98,15 +98,15 @@ def reduce(source: View, out: View, kind: str, lengths: Shape, running: bool = F
     A `running` one writes every partial result.
     """
     dtype, (outer, steps, inner) = source.dtype, map(_list, lengths)
-    if dtype.is_floating_point and kind != "prod" and not running:
+    if dtype.is_floating_point and running:
+        return _call("scan", [source, out], _list(*lengths, int(kind == "prod")))
+    if dtype.is_floating_point and kind != "prod":
         return _call("reduce", [source, out], _list(*lengths), kind.upper())
     at = f"(o * {steps} + r) * {inner} + i"
     first = f"t0[o * {steps} * {inner} + i]" if kind in ("max", "min") else int(kind == "prod")
-    held, step = C_TYPES[dtype], f"total = {_join(_JOINS[kind], dtype)}(total, t0[{at}]);"
-    if running and dtype.is_floating_point:  # as in torch
-        held, step = "double", f"total {'+' if kind == 'sum' else '*'}= t0[{at}];"
+    step = f"total = {_join(_JOINS[kind], dtype)}(total, t0[{at}]);"
     body = (
-        f"SHARE(o, {outer}) EACH(i, {inner}) {{ {held} total = {steps} ? {first} : "
+        f"SHARE(o, {outer}) EACH(i, {inner}) {{ {C_TYPES[dtype]} total = {steps} ? {first} : "
         f"{int(kind == 'prod')}; EACH(r, {steps}) {{ {step} {f't1[{at}] = total;' * running} }} "
         f"{f't1[o * {inner} + i] = total;' * (not running)} }}"
     )

@@ -101,6 +101,29 @@ INLINE void reduce(const float *restrict in, float *restrict out, long outer, lo
   }
 }
 
+/* Running sums or products. They are kept in doubles, as in torch, and made four at a time. */
+INLINE void scan(const float *restrict in, float *restrict out, long outer, long count, long inner,
+                 int multiplies, THREADS) {
+  typedef float floats __attribute__((ext_vector_type(4)));
+  typedef double doubles __attribute__((ext_vector_type(4)));
+#define JOIN(a, b) (multiplies ? (a) * (b) : (a) + (b))
+  SHARE(o, outer) EACH(i, inner) {
+    const float *from = in + o * count * inner + i;
+    float *to = out + o * count * inner + i;
+    doubles none = (double)multiplies, total = none;
+    for (long left = count / 4; left; left--, from += 4 * inner, to += 4 * inner) {
+      floats values = {from[0], from[inner], from[2 * inner], from[3 * inner]};
+      doubles run = __builtin_convertvector(values, doubles);
+      run = JOIN(run, __builtin_shufflevector(none, run, 0, 4, 2, 6));
+      run = JOIN(run, __builtin_shufflevector(none, run, 0, 1, 5, 5));
+      values = __builtin_convertvector(JOIN(total, run), floats);
+      EACH(r, 4) to[r * inner] = values[r];
+      total = JOIN(total, run.wwww);
+    }
+    EACH(r, count % 4) to[r * inner] = total.x = JOIN(total.x, from[r * inner]);
+  }
+}
+
 INLINE void value_range(const float *restrict in, float *restrict out, long count, THREADS) {
   float low[LANES] = {0}, high[LANES] = {0};
 #define WIDEN(j, x) low[j] = x < low[j] ? x : low[j], high[j] = x > high[j] ? x : high[j]
