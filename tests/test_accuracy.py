@@ -6,22 +6,20 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 import pytest
-import torch
+from accuracy import assert_keeps_the_rule
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from plain_share import watch
 from strategies import FAMILY_CASES, attentions, convs, matmuls, softmaxes, word_cases
-from support import attention_weights, random_inputs, torch_answer, torch_attention
+from support import random_inputs, torch_answer
 
 import rlens_tvm
 from rlens_tvm.backends.builder import Builder
-from rlens_tvm.ops.attention import Attention
 from rlens_tvm.ops.operators import parse_workload
 from rlens_tvm.ops.reference import expect, make_inputs
-from rlens_tvm.ops.softmax import Softmax
 from rlens_tvm.ops.workload import Stress
 
-RULE = 1e-4
+ODD_NAN = np.uint64(2**63 - 1).view(np.float64)  # its low bits upset arithmetic on exponents
 CASES = {name: cases for name, cases in FAMILY_CASES.items() if "int8" not in name}
 CASES["bfloat16 words"] = word_cases("bfloat16")
 WINOGRAD = pytest.mark.parametrize("schedule", ["winograd:m=2", "winograd:m=4"])
@@ -39,37 +37,6 @@ def plant(kind, x, random):
         x[spots] = min(kind, float(ml_dtypes.finfo(x.dtype).max)) if np.isfinite(kind) else kind
 
 
-def own_sizes(spec, inputs):
-    """The sum of the magnitudes of each output's terms."""
-    w, sizes = parse_workload(spec), [np.abs(x) for x in inputs]
-    if isinstance(w, Softmax) and w.backward:
-        return sizes[0] * (sizes[1] + (sizes[0] * sizes[1]).sum(1, keepdims=True))
-    if isinstance(w, Softmax):
-        return torch_answer(spec, inputs)
-    if not isinstance(w, Attention):
-        return torch_answer(re.sub(r"act=\w+", "act=none", spec), sizes)
-    q, k, v, *rest = (torch.from_numpy(x).double() for x in inputs)
-    masks = dict(zip(w.masks, rest, strict=True))
-    # A score's own rounding moves its weight, in any float32 softmax.
-    products = q.abs() @ k.abs().repeat_interleave(w.sharing, 1).mT / w.D**0.5
-    counts = attention_weights(w, q, k, **masks)[0] > 0
-    doubt = products.where(counts & (masks.get("fill", 0) >= 0), 0).amax(-1, keepdim=True)
-    return (torch_attention(w, q, k, v.abs(), **masks) * (1 + doubt / 100)).numpy()
-
-
-def assert_keeps_the_rule(spec, kernel, inputs):
-    out = parse_workload(spec).tensors[-1].dtype
-    stored = ml_dtypes.bfloat16 if out == "bfloat16" else np.dtype(out)
-    with np.errstate(all="ignore"):
-        got, want = kernel(*inputs).view(stored).astype(np.float64), torch_answer(spec, inputs)
-        least = max(1e-30, float(ml_dtypes.finfo(stored).smallest_subnormal))
-        allowed = RULE * own_sizes(spec, inputs) + out.epsilon * np.abs(want) + least
-        is_close = np.isfinite(want) & (np.abs(got - want) <= allowed)
-        is_same = (got == want.astype(stored)) | (np.isnan(got) & np.isnan(want))
-    wrong = ~(is_close | is_same)
-    assert not wrong.any(), (np.argwhere(wrong)[:3], got[wrong][:3], want[wrong][:3])
-
-
 @pytest.mark.parametrize("family", CASES)
 @settings(max_examples=12)
 @given(data=st.data(), seed=st.integers(0, 999))
@@ -80,7 +47,7 @@ def test_every_family_keeps_the_rule(shop, family, data, seed):
     if "words" in family and not {"avx512bf16", "bf16"} & set(target.features):
         pytest.skip("this CPU has no dot product for bfloat16")
     kernel = shop.kernel(spec, schedule, target)
-    for kind in (1e3, 1e9, np.nan, np.inf, -np.inf, "zeros", "scales") * 2:
+    for kind in (1e3, 1e9, ODD_NAN, np.inf, -np.inf, "zeros", "scales") * 2:
         inputs = random_inputs(spec, random.integers(999))
         # Whether the padding's zeros meet a weight is not defined, and shows if that is not finite.
         is_data_only = any(getattr(w, "pad", ()) + getattr(w, "trail", ())) and not (

@@ -10,6 +10,7 @@ from importlib import metadata
 
 import numpy as np
 import pytest
+from accuracy import assert_keeps_the_rule
 from gpus import Interpreted, gpu_target
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
@@ -22,6 +23,8 @@ from rlens_tvm.backends.cuda import pressure as gpu_pressure
 from rlens_tvm.ir.decisions import Advice, Hints
 from rlens_tvm.ir.gpu import FAST_MATH, JETSONS, Launch, generation, typical_gpu
 from rlens_tvm.ops.operators import parse_workload
+from rlens_tvm.ops.reference import make_inputs
+from rlens_tvm.ops.workload import Stress
 from rlens_tvm.policy import occupancy
 from rlens_tvm.support.process import WorkerError
 from rlens_tvm.tuning.corpus import draw_gpu_workload
@@ -103,6 +106,24 @@ def test_every_family_at_odd_sizes(interpreted, spec, schedule, arch):
     if arch == "sm_53" and schedule.startswith("tensor"):
         schedule = "tiled:tm=2,tn=4,ty=8,tx=8"
     assert_computes(spec, interpreted(spec, schedule, arch))
+
+
+@pytest.mark.parametrize(
+    ("spec", "schedule"),
+    [
+        ("matmul:M=19,N=35,K=37,bias=1,act=gelu", "tiled:tm=4,tn=4,ty=4,tx=8,split=2"),
+        ("matmul:M=17,N=19,K=37,dtype=float16,act=relu", "tensor:wm=1,wn=1,wy=1,wx=2"),
+        ("matmul:M=3,N=37,K=101,tb=1,act=silu", "skinny:tm=3,tn=2,ty=16"),
+        (f"{DEPTHWISE},layout=nhwc,act=relu6", "strips:th=4,tc=8"),
+        ("softmax:M=9,N=209", "lanes:tx=64,ty=2,hold=1"),
+        ("softmax:M=9,N=209", "lanes:tx=64,ty=2,hold=0"),
+        ("softmax:M=9,N=209,backward=1", "lanes:tx=64,ty=2"),
+    ],
+)
+def test_every_family_keeps_the_rule_on_the_tuners_hard_inputs(interpreted, spec, schedule):
+    kernel = interpreted(spec, schedule)
+    for stress in Stress:
+        assert_keeps_the_rule(spec, kernel, make_inputs(parse_workload(spec), 1, stress))
 
 
 @pytest.mark.parametrize(

@@ -114,7 +114,8 @@ def test_attention_has_the_nans_of_the_softmax_that_was_written(shop):
 
     q, k, v = torch.rand(3, 3, 5, 4)
     k[0], k[1, 2, 0], k[2, 2, 0], v[2, 1, 3] = -math.inf, math.nan, math.nan, math.nan
-    assert len(plan(graph := graph_of(forms, q, k, v)).layers) == 3
+    graph = graph_of(forms, q, k, v)
+    assert len(plan(graph).layers) == 3
     assert_same(loaded(shop, graph)([q, k, v]), list(forms(q, k, v)))
 
 

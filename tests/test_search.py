@@ -2,6 +2,7 @@
 
 import gc
 import json
+import sqlite3
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -147,6 +148,18 @@ def test_an_upgrade_discards_only_the_trials_whose_code_changed(tune, tmp_path, 
     tune(trials=3, policy="stock")
     after = stored(tmp_path / "trials.db", "schedule, rounds")[3:]
     assert (after[:2], after[2] in before) == ([before[0], before[2]], False)
+
+
+def test_a_store_opens_after_its_winners_family_is_gone(shop, tune, tmp_path, monkeypatch):
+    tune(trials=2, policy="stock")
+    with closing(sqlite3.connect(tmp_path / "trials.db")) as store, store:
+        store.execute("UPDATE trials SET schedule = 'strassen:mr=6' WHERE id = 2")
+        store.execute("UPDATE results SET result = json_set(result, '$.schedule', 'strassen:mr=6')")
+    upgrade(monkeypatch)
+    choice = best_known(shop.builder, parse_workload(SPEC), shop.target, Options(out=tmp_path))
+    assert (choice.candidate.schedule.family, choice.tuned) == ("gemm", False)
+    assert tune(trials=2, policy="stock").schedule.startswith("gemm")
+    assert "strassen:mr=6" in set(rlens_tvm.load_trials(tmp_path / "trials.db")["schedule"])
 
 
 @pytest.mark.long

@@ -69,7 +69,7 @@ def _error(node: Node, inputs: Sequence[Tensor], value: Tensor, binding: Binding
     if op == "layer_norm":  # its mean is a sum
         x, scale, shift = inputs
         spread = (x.var(-1, correction=0, keepdim=True) + node.attrs["epsilon"]).sqrt()
-        centre = x.abs().mean(-1, keepdim=True) / spread * scale.abs()
+        centre: torch.Tensor = x.abs().mean(-1, keepdim=True) / spread * scale.abs()
         return ACCURACY * (centre + value.abs() + shift.abs())
     if op in ("gelu", "gelu_tanh"):  # its tail is a difference of large terms
         return _FUNCTIONS * inputs[0].abs()

@@ -1,9 +1,7 @@
 """Softmax along rows, or its gradient."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
@@ -44,19 +42,18 @@ class Softmax(Operator):
         return (int(self.backward),)
 
     def reference(self, read: Reader, at: list[Array]) -> tuple[Array, Array]:
-        def over_rows(terms: Callable[..., Array], join: np.ufunc = np.add) -> Array:
-            return total(lambda columns: terms(rows[:, None], columns), self.N, len(rows), join)
+        def weighted(columns: Array) -> Array:
+            products = read(0, rows[:, None], columns) * read(1, rows[:, None], columns)
+            return np.stack([products, np.abs(products)])
 
-        def weighted(*index: Array) -> Array:
-            return np.asarray(read(0, *index) * read(1, *index))
+        def log_sum(columns: Array) -> Array:
+            top = (x := read(0, rows[:, None], columns)).max(1, keepdims=True)
+            return np.asarray(top + np.log(np.exp(x - top).sum(1, keepdims=True)))
 
         rows, spread = np.unique(at[0].ravel(), return_inverse=True)  # one sum for each row
         error, own = PLAIN_ERROR * (1 + math.sqrt(self.N) / 256), read(0, *at)
         if self.backward:
-            sums, sizes = over_rows(weighted), over_rows(lambda *index: np.abs(weighted(*index)))
-            size = np.abs(own) * (np.abs(read(1, *at)) + sizes[spread])
-            return own * (read(1, *at) - sums[spread]), error * size
-        top = over_rows(partial(read, 0), np.maximum)
-        sums = over_rows(lambda *index: np.exp(read(0, *index) - top))
-        values = np.exp(own - top[spread]) / sums[spread]
+            gradient, (sums, sizes) = read(1, *at), total(weighted, self.N, len(rows))[:, spread]
+            return own * (gradient - sums), error * np.abs(own) * (np.abs(gradient) + sizes)
+        values = np.exp(own - total(log_sum, self.N, len(rows), np.logaddexp)[spread])
         return values, error * values

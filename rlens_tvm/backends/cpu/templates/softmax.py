@@ -13,7 +13,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Self
 
 from rlens_tvm.backends.blocking import ceil_div, combinations, imbalance
-from rlens_tvm.backends.cpu.templates.epilogue import exp2
+from rlens_tvm.backends.cpu.templates.epilogue import decay
 from rlens_tvm.backends.cpu.templates.moves import Block, across
 from rlens_tvm.backends.cpu.templates.sums import Sums
 from rlens_tvm.backends.template import CpuTemplate, HotLoop, knob
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from rlens_tvm.backends.cpu.code import Arguments, Code, Index
 
 _CONSTANTS = 9  # that the exponential keeps in registers
-_UNDERFLOW = -125.0
 
 
 @dataclass(frozen=True)
@@ -99,8 +98,7 @@ class Rows(CpuTemplate[Softmax]):
         sums = Sums(code, rows)
         for row, column, count in self._vectors(code, rows, sums):
             shifted = code.load(source.at(row, column), count) - shifts[row]
-            power = code.let(shifted * code.constant(math.log2(math.e)))
-            value = code.select(power < code.constant(_UNDERFLOW), zero, exp2(code, power))
+            value = decay(code, shifted * code.constant(math.log2(math.e)))
             value = code.let(code.first_lanes(value, count, zero))
             code.store(out.at(row, column), value, count)
             code.assign(sums.cells[row], sums.cells[row].value + value)
