@@ -16,8 +16,8 @@ from pathlib import Path
 
 from rlens_tvm.backends import catalog
 from rlens_tvm.backends.builder import Builder
-from rlens_tvm.tuning.ranking import Ranking
-from rlens_tvm.tuning.suite import read_entries
+from rlens_tvm.config.suites import read_entries
+from rlens_tvm.search.ranking import Ranking
 
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT / "tests"))

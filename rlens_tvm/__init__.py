@@ -15,18 +15,18 @@ if not os.path.exists(os.path.join(os.path.dirname(__file__), "rlens-llc")):
     __path__ = pkgutil.extend_path(__path__, __name__)
 
 if TYPE_CHECKING:
-    from rlens_tvm.autotuning import autotune
+    from rlens_tvm.api import autotune
     from rlens_tvm.ir.measurement import Measurement
     from rlens_tvm.ir.result import Export
-    from rlens_tvm.models.exporting import export_cpp
-    from rlens_tvm.models.torch_ops import TorchOps
+    from rlens_tvm.learn.experiment import make_env, train_policy
+    from rlens_tvm.models.dynamo.torch_ops import TorchOps
+    from rlens_tvm.models.export import export_cpp
     from rlens_tvm.runtime.kernel import Kernel
-    from rlens_tvm.runtime.loading import load
+    from rlens_tvm.runtime.loader import load
+    from rlens_tvm.search.predictions import predict_pressure
+    from rlens_tvm.search.replay import measure
+    from rlens_tvm.store.report import load_trials
     from rlens_tvm.support.errors import FarmError, InputError
-    from rlens_tvm.tuning.measuring import measure
-    from rlens_tvm.tuning.predicting import predict_pressure
-    from rlens_tvm.tuning.reporting import load_trials
-    from rlens_tvm.tuning.training import make_env, train_policy
     from rlens_tvm.views.notebook import Result, Results
 
 __all__ = [
@@ -56,15 +56,15 @@ _HOMES = {
     "Measurement": "ir.measurement",
     "Result": "views.notebook",
     "Results": "views.notebook",
-    "TorchOps": "models.torch_ops",
-    "autotune": "autotuning",
-    "export_cpp": "models.exporting",
-    "load": "runtime.loading",
-    "load_trials": "tuning.reporting",
-    "make_env": "tuning.training",
-    "measure": "tuning.measuring",
-    "predict_pressure": "tuning.predicting",
-    "train_policy": "tuning.training",
+    "TorchOps": "models.dynamo.torch_ops",
+    "autotune": "api",
+    "export_cpp": "models.export",
+    "load": "runtime.loader",
+    "load_trials": "store.report",
+    "make_env": "learn.experiment",
+    "measure": "search.replay",
+    "predict_pressure": "search.predictions",
+    "train_policy": "learn.experiment",
 }
 
 

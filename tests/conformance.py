@@ -30,11 +30,11 @@ from rlens_tvm import InputError
 from rlens_tvm.backends.base import TargetRequest
 from rlens_tvm.backends.builder import Builder
 from rlens_tvm.backends.cpu.targets import offline_target
-from rlens_tvm.models.building import build_program
-from rlens_tvm.models.compiling import choose, read_model
-from rlens_tvm.models.loaded import LoadedModel
-from rlens_tvm.models.planning import plan
-from rlens_tvm.tuning.options import Options
+from rlens_tvm.config.options import Options
+from rlens_tvm.models.codegen.library import build_program
+from rlens_tvm.models.codegen.loaded import LoadedModel
+from rlens_tvm.models.compiler import choose, read_model
+from rlens_tvm.models.passes.planner import plan
 
 LEFT_OUT = re.compile(
     "training|adagrad|adam|momentum|gradient|nllloss|sce_|ai_onnx_ml|tfidf|dft|stft|(hann|hamming|blackman)window"

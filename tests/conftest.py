@@ -8,7 +8,7 @@ import pytest
 from farms import Farm
 from gpus import MockGpu
 from hypothesis import HealthCheck, Phase, settings
-from support import Workshop
+from support import ROOT, Workshop
 from timings import _no_timing_is_too_noisy  # noqa: F401
 from torch_mock import pretend
 
@@ -18,8 +18,8 @@ from rlens_tvm.backends.targets import choose_target
 from rlens_tvm.farm import loopback
 from rlens_tvm.farm.bundle import missing_for_emulation
 from rlens_tvm.farm.pool import Pool
+from rlens_tvm.search import finals, loop
 from rlens_tvm.support.process import Worker
-from rlens_tvm.tuning import finals, loop
 
 # Test processes outnumber the cores, so an idle thread of theirs must not spin.
 os.environ |= {"OMP_WAIT_POLICY": "passive", "OPENBLAS_THREAD_TIMEOUT": "4"}
@@ -156,6 +156,11 @@ def torch_cuda(mock_gpu, monkeypatch):
     monkeypatch.setattr("rlens_tvm.runtime.cuda.ON_GPU", "is_cpu")
     monkeypatch.setattr("rlens_tvm.bench.cuda.DEVICE", "cpu")
     return pretend(mock_gpu.driver, partial(monkeypatch.setattr, raising=False))
+
+
+@pytest.fixture
+def demo(tmp_path):
+    return shutil.copytree(ROOT / "tests/demo", tmp_path / "my demo")
 
 
 def require(request, missing):

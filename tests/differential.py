@@ -24,13 +24,13 @@ from rlens_tvm import InputError
 from rlens_tvm.backends.base import TargetRequest
 from rlens_tvm.backends.builder import Builder
 from rlens_tvm.backends.cpu.targets import offline_target
-from rlens_tvm.models import torch_backend
-from rlens_tvm.models.building import Choices, build_program
-from rlens_tvm.models.compiling import read_model
-from rlens_tvm.models.loaded import LoadedModel
-from rlens_tvm.models.planning import plan
-from rlens_tvm.tuning.options import Options
-from rlens_tvm.tuning.records import best_known
+from rlens_tvm.config.options import Options
+from rlens_tvm.models.codegen.library import Choices, build_program
+from rlens_tvm.models.codegen.loaded import LoadedModel
+from rlens_tvm.models.compiler import read_model
+from rlens_tvm.models.dynamo import backend
+from rlens_tvm.models.passes.planner import plan
+from rlens_tvm.search.records import best_known
 
 
 class Rounding(TorchDispatchMode):
@@ -130,7 +130,7 @@ class Comparison:
         try:
             with warnings.catch_warnings(action="ignore"):
                 self.exported(copy.deepcopy(module), shape)
-                with mock.patch.object(torch_backend, "_load", lambda *given: self.load(given[-1])):
+                with mock.patch.object(backend, "_load", lambda *given: self.load(given[-1])):
                     self.compiled(module, shape, freeze=seed % 5 == 0)
                     if seed % 2:
                         self.resized(copy.deepcopy(twin), shape)

@@ -14,12 +14,12 @@ from functools import cache
 
 from support import ROOT, wait_until
 
-from rlens_tvm.backends.linking import binary_from_c, compile_c, link
-from rlens_tvm.farm import programs
+from rlens_tvm.backends.linker import binary_from_c, compile_c, link
+from rlens_tvm.farm import binaries
 from rlens_tvm.farm.harness import Harness
 from rlens_tvm.farm.pool import Pool
-from rlens_tvm.farm.tracker import Listing, Tracker
-from rlens_tvm.farm.wire import Address
+from rlens_tvm.farm.rpc.tracker import Listing, Tracker
+from rlens_tvm.farm.rpc.wire import Address
 from rlens_tvm.ops.operators import parse_workload
 
 DEVICES = [sys.executable, "-m", "rlens_tvm.devices"]
@@ -144,7 +144,7 @@ def mock_harness(monkeypatch, *, before="", without=None, after=""):
     files = [*sorted(native.glob("harness/*.c")), native / "pool.c", native / "memory.c"]
     includes = "".join(f'#include "{file}"\n' for file in files if file.name != without)
     build = cache(lambda arch: link([compile_c(f"{before}\n{includes}{after}", arch)]))
-    monkeypatch.setattr(programs, "harness_library", build)
+    monkeypatch.setattr(binaries, "harness_library", build)
 
 
 # For `mock_harness`. In a request's process, time then moves by 10 µs at each reading, and by what

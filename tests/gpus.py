@@ -9,8 +9,8 @@ import subprocess
 from functools import reduce
 from pathlib import Path
 
-from ptx import Run
-from ptx_memory import Memory
+from interpreter.memory import Memory
+from interpreter.ptx import Run
 
 from rlens_tvm.backends.builder import Builder
 from rlens_tvm.backends.cuda.launcher import entries

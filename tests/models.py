@@ -9,11 +9,11 @@ import torch
 from onnx import helper, numpy_helper
 from torch import nn
 
-from rlens_tvm.models.building import build_program
-from rlens_tvm.models.compiling import choose
-from rlens_tvm.models.loaded import LoadedModel
-from rlens_tvm.models.planning import plan
-from rlens_tvm.tuning.options import Options
+from rlens_tvm.config.options import Options
+from rlens_tvm.models.codegen.library import build_program
+from rlens_tvm.models.codegen.loaded import LoadedModel
+from rlens_tvm.models.compiler import choose
+from rlens_tvm.models.passes.planner import plan
 
 RANDOM = np.random.default_rng(0)
 

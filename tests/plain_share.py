@@ -15,7 +15,7 @@ from support import ROOT, Workshop
 
 from rlens_tvm.backends import catalog
 from rlens_tvm.backends.base import TargetRequest
-from rlens_tvm.backends.blocking import round_up
+from rlens_tvm.backends.blocks import round_up
 from rlens_tvm.backends.builder import Builder
 from rlens_tvm.backends.cpu.targets import offline_target
 from rlens_tvm.ops.operators import parse_workload

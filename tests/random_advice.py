@@ -13,13 +13,13 @@ from contextlib import closing
 from pathlib import Path
 
 from rlens_tvm.backends.llc import Llc
+from rlens_tvm.cc.clang_jobs import as_ours, list_jobs
+from rlens_tvm.cc.unit import compile_unit, encode
 from rlens_tvm.ir.report import Report
 from rlens_tvm.ir.target import Target
 from rlens_tvm.policy.actions import SWITCHES
 from rlens_tvm.policy.move_model import options_in
-from rlens_tvm.programs.jobs import as_ours, list_jobs
 from rlens_tvm.programs.moves import for_whole_files
-from rlens_tvm.programs.unit import compile_unit, encode
 from rlens_tvm.support.toolchain import HOST, clang
 
 PASSES = "slp", "vectorize", "unroll", "hoist", "unswitch", "gvn", "thread", "reassociate"

@@ -18,6 +18,8 @@ import torch
 from rlens_tvm.backends import catalog
 from rlens_tvm.backends.builder import Builder
 from rlens_tvm.backends.cpu.targets import describe
+from rlens_tvm.config.entries import Entry
+from rlens_tvm.config.suites import read_entries
 from rlens_tvm.farm.harness import Harness
 from rlens_tvm.farm.pool import Pool
 from rlens_tvm.ir.target import Device, Target
@@ -27,11 +29,9 @@ from rlens_tvm.ops.operators import parse_workload
 from rlens_tvm.ops.reference import expect
 from rlens_tvm.ops.softmax import Softmax
 from rlens_tvm.runtime.kernel import Kernel
-from rlens_tvm.tuning.config import Entry
-from rlens_tvm.tuning.fixed_kernel import FixedKernel
-from rlens_tvm.tuning.ranking import Ranking
-from rlens_tvm.tuning.runner import Runner
-from rlens_tvm.tuning.suite import read_entries
+from rlens_tvm.search.fixed_kernel import FixedKernel
+from rlens_tvm.search.ranking import Ranking
+from rlens_tvm.search.runner import Runner
 
 ROOT = Path(__file__).parents[1]
 TUNE = [sys.executable, "-m", "rlens_tvm.tune"]

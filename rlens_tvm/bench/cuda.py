@@ -1,7 +1,7 @@
 """Checks CUDA kernels against torch, and times them beside cuBLAS and cuDNN as torch calls them.
 
 A pack holds this file too, so it imports nothing of ours and runs on Python 3.6. Its `task` is what
-tuning/gpu_race.py writes.
+search/packs/gpu_race.py writes.
 """
 
 import ctypes

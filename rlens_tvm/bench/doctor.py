@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from rlens_tvm.backends.base import TargetRequest
 from rlens_tvm.backends.builder import Builder
-from rlens_tvm.backends.linking import binary_from_c
+from rlens_tvm.backends.linker import binary_from_c
 from rlens_tvm.backends.targets import choose_target
 from rlens_tvm.bench.self_check import SelfCheck
 from rlens_tvm.farm import loopback
@@ -19,9 +19,9 @@ from rlens_tvm.farm.harness import read_timing
 from rlens_tvm.farm.lease import DeviceError, Lease
 from rlens_tvm.farm.probe import MIXED
 from rlens_tvm.farm.request import Effort, Mode, kernel_request
+from rlens_tvm.farm.rpc.tracker import Tracker
+from rlens_tvm.farm.rpc.wire import Address, parse_address
 from rlens_tvm.farm.threads import in_background
-from rlens_tvm.farm.tracker import Tracker
-from rlens_tvm.farm.wire import Address, parse_address
 from rlens_tvm.ir.binary import Binary
 from rlens_tvm.ir.gpu import COMPUTE_MODES
 from rlens_tvm.ir.result import SCHEMA

@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from rlens_tvm.backends.linking import binary_from_c
+from rlens_tvm.backends.linker import binary_from_c
 from rlens_tvm.farm import loopback
 from rlens_tvm.farm.dispatch import dispatch
 from rlens_tvm.farm.pool import Pool

@@ -7,16 +7,16 @@ from typing import Any
 from rlens_tvm.backends.cpu.templates.sampled import is_plain
 from rlens_tvm.backends.targets import parse_cpu_target
 from rlens_tvm.bench.summary import group_of
+from rlens_tvm.config.entries import Entry
+from rlens_tvm.config.options import Options
 from rlens_tvm.ir.noise import TOO_NOISY
 from rlens_tvm.ir.result import SCHEMA
 from rlens_tvm.ops.operators import parse_workload
 from rlens_tvm.ops.workload import Workload
+from rlens_tvm.search.comparison import LibraryComparison
+from rlens_tvm.search.tuner import tune_each
 from rlens_tvm.support.errors import FarmError, InputError, quote
 from rlens_tvm.support.process import WorkerError
-from rlens_tvm.tuning.comparison import LibraryComparison
-from rlens_tvm.tuning.config import Entry
-from rlens_tvm.tuning.options import Options
-from rlens_tvm.tuning.running import tune_each
 
 RACE_SECONDS = 2.0
 

@@ -11,20 +11,20 @@ import torch
 
 from rlens_tvm.bench.race import race_calls
 from rlens_tvm.bench.standings import Peer
+from rlens_tvm.config.options import Options
 from rlens_tvm.ir.dtypes import Array
 from rlens_tvm.ir.result import SCHEMA
 from rlens_tvm.ir.spec import whole_number
-from rlens_tvm.models import checking
-from rlens_tvm.models.compiling import compile_program, read_model
-from rlens_tvm.models.graph import Graph, evaluate
-from rlens_tvm.models.leeway import distance
-from rlens_tvm.models.loaded import LoadedModel
-from rlens_tvm.models.planning import plan
-from rlens_tvm.models.probes import TOLERANCE, Probe, agrees, probes, tells
-from rlens_tvm.models.sizes import Binding
-from rlens_tvm.runtime.loading import why_not_here
+from rlens_tvm.models import checks
+from rlens_tvm.models.codegen.loaded import LoadedModel
+from rlens_tvm.models.compiler import compile_program, read_model
+from rlens_tvm.models.frontend.probes import TOLERANCE, Probe, agrees, probes, tells
+from rlens_tvm.models.graph.leeway import distance
+from rlens_tvm.models.graph.nodes import Graph, evaluate
+from rlens_tvm.models.graph.sizes import Binding
+from rlens_tvm.models.passes.planner import plan
+from rlens_tvm.runtime.loader import why_not_here
 from rlens_tvm.support.errors import FarmError, InputError, quote, suggest
-from rlens_tvm.tuning.options import Options
 
 RACE_SECONDS = 30.0  # for all of a model's rows
 _Runner = Callable[[dict[str, Array]], Any]
@@ -40,7 +40,7 @@ def bench_models(
 
 
 def _sizes(graph: Graph, text: str) -> dict[str, int]:
-    sizes, dims = checking.typical_sizes(graph), {dim.name: dim for dim in graph.dims}
+    sizes, dims = checks.typical_sizes(graph), {dim.name: dim for dim in graph.dims}
     for item in filter(str.strip, text.split(",")):
         name, _, size = (part.strip() for part in item.rpartition("="))
         if name not in dims:
@@ -104,7 +104,7 @@ def _entrants(
     """With our largest difference from ONNX Runtime. Its int8 sums may saturate."""
     if not (trial := next(_telling_trials(graph, binding), None)):
         raise InputError(f"{quote(path)} gives NaNs or only zeros for every input that was tried")
-    inputs, allowed = list(trial[0].values()), checking.tolerance(graph, precision)
+    inputs, allowed = list(trial[0].values()), checks.tolerance(graph, precision)
     feeds = {name: x.numpy() for name, x in zip(graph.inputs, inputs, strict=True)}
     got, theirs = model(inputs), list(map(torch.from_numpy, runners["ONNX Runtime"](feeds)))
     wanted = theirs if allowed == TOLERANCE else trial[1]

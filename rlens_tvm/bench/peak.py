@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable
 from functools import cache
 
-from rlens_tvm.backends.linking import compile_c, link
+from rlens_tvm.backends.linker import compile_c, link
 from rlens_tvm.ir.target import Target
 
 _TURNS = 100_000

@@ -8,25 +8,25 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from rlens_tvm.cc.hints_file import read_hints
+from rlens_tvm.config.entries import Entry
+from rlens_tvm.config.options import Options, prepare_folder
 from rlens_tvm.farm.commands import Files
 from rlens_tvm.farm.statistics import is_noisy, sign_interval, steadiest
 from rlens_tvm.ir.result import SCHEMA
 from rlens_tvm.ir.timing import Failure, Timing
 from rlens_tvm.ops.program import Program
 from rlens_tvm.policy.policies import Policies
-from rlens_tvm.programs.building import build_copy, needed_files, our_compilers, write_compilers
 from rlens_tvm.programs.copies import build_folder
-from rlens_tvm.programs.counting import take_profile
-from rlens_tvm.programs.hints_file import read_hints
+from rlens_tvm.programs.counts import take_profile
+from rlens_tvm.programs.own_build import build_copy, needed_files, our_compilers, write_compilers
 from rlens_tvm.programs.runner import ProgramRunner
+from rlens_tvm.search.kernel_job import TuningContext
+from rlens_tvm.search.program_job import ProgramJob
+from rlens_tvm.search.tasks import Task, open_program, open_tasks
+from rlens_tvm.store.database import Store
 from rlens_tvm.support.errors import FarmError, InputError, quote
 from rlens_tvm.support.toolchain import HOST, clang
-from rlens_tvm.tuning.config import Entry
-from rlens_tvm.tuning.job import TuningContext
-from rlens_tvm.tuning.options import Options, prepare_folder
-from rlens_tvm.tuning.program_job import ProgramJob
-from rlens_tvm.tuning.store import Store
-from rlens_tvm.tuning.tasks import Task, open_program, open_tasks
 
 Row = dict[str, Any]
 BUILDS = "tuned", "counts", "allocator", "flags", "clang", "gcc"

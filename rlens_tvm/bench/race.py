@@ -33,10 +33,10 @@ from rlens_tvm.ops.reference import expect, make_inputs
 from rlens_tvm.ops.workload import Operator
 from rlens_tvm.runtime.artifact import open_artifact
 from rlens_tvm.runtime.kernel import Kernel
-from rlens_tvm.runtime.loading import load
+from rlens_tvm.runtime.loader import load
+from rlens_tvm.search.packs.gpu_race import NARROW_SLACK, SLACK, race_task
 from rlens_tvm.support.errors import FarmError
 from rlens_tvm.support.process import Message
-from rlens_tvm.tuning.gpu_race import NARROW_SLACK, SLACK, race_task
 
 LONG_CALL_SECONDS = 0.05  # such a call needs no warming up
 # A library's idle threads spin for up to this long, on the cores that the next one needs.

@@ -17,9 +17,9 @@ from rlens_tvm.ir.binary import Binary
 from rlens_tvm.ir.dtypes import Array
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ops.softmax import Softmax
+from rlens_tvm.search.ranking import Ranking
 from rlens_tvm.support.errors import InputError
 from rlens_tvm.support.process import WorkerError
-from rlens_tvm.tuning.ranking import Ranking
 
 LOGITS = np.array([[0, 1, -1], [3, 4, 5], [1, 1, 1]], np.float32)
 UPSTREAM = np.array([[1, 0, 0]] * 3, np.float32)

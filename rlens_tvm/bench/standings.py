@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from rlens_tvm.farm.statistics import MIN_ROUNDS, is_noisy
 from rlens_tvm.ir.noise import TAKES
+from rlens_tvm.search.packs.gpu_race import standing
 from rlens_tvm.support.process import Message
-from rlens_tvm.tuning.gpu_race import standing
 
 SAMPLE_SECONDS = 2e-3
 Samples = dict[str, list[float]]

@@ -4,9 +4,9 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from rlens_tvm.cli.running import Json, print_json, with_flags
+from rlens_tvm.cli.command import Json, print_json, with_flags
+from rlens_tvm.config.options import SEARCH, ModelOptions, Options
 from rlens_tvm.support.errors import InputError
-from rlens_tvm.tuning.options import SEARCH, ModelOptions, Options
 
 
 @with_flags(ModelOptions, f"{SEARCH} trials out arch fast_math shape dim precision")
@@ -27,13 +27,13 @@ def bench(
     options: Options,
 ) -> int:
     """Tune kernels, then time them against every installed library, interleaved."""
-    from rlens_tvm.autotuning import read_workloads
+    from rlens_tvm.api import read_workloads
     from rlens_tvm.backends.catalog import backend_of
     from rlens_tvm.backends.targets import parse_target
     from rlens_tvm.bench.kernels import bench_each
     from rlens_tvm.bench.summary import summarise
+    from rlens_tvm.config.suites import models_among
     from rlens_tvm.ops.program import Program
-    from rlens_tvm.tuning.suite import models_among
     from rlens_tvm.views.tables import print_bench, print_model_bench
 
     if suites and models_among(suites):

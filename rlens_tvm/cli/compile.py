@@ -4,7 +4,7 @@ import inspect
 
 import typer
 
-from rlens_tvm.cli.running import print_json, reads_its_own_flags
+from rlens_tvm.cli.command import print_json, reads_its_own_flags
 
 
 @reads_its_own_flags
@@ -22,8 +22,8 @@ def compile(context: typer.Context) -> int:
     if {"-h", "--help"} & set(context.args):
         print(inspect.getdoc(compile))
         return 0
-    from rlens_tvm.programs.command_line import read_command_line
-    from rlens_tvm.programs.compiling import compile_each
+    from rlens_tvm.cc.command_line import read_command_line
+    from rlens_tvm.cc.compile_command import compile_each
 
     line = read_command_line(context.args)
     for row in compile_each(line):

@@ -9,9 +9,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from rlens_tvm.cli.running import FARM_FAILURE, Commands, Json, print_json, show_results, with_flags
+from rlens_tvm.cli.command import FARM_FAILURE, Commands, Json, print_json, show_results, with_flags
+from rlens_tvm.config.options import DoctorOptions, Options
 from rlens_tvm.support.errors import InputError
-from rlens_tvm.tuning.options import DoctorOptions, Options
 
 _Tracker = Annotated[str, Option(metavar="HOST:PORT", help="The tracker.")]
 _Key = Annotated[str, Option("--key", metavar="KEY", help="The name for this kind of device.")]
@@ -38,14 +38,14 @@ def _tracker(
     no_secret: _NoSecret = False,
 ) -> int:
     """Run TVM's RPC tracker."""
-    from rlens_tvm.farm import hosting
-    from rlens_tvm.farm.secret import own_secret, read_secret
-    from rlens_tvm.farm.wire import Address
+    from rlens_tvm.farm.rpc import tracker_server
+    from rlens_tvm.farm.rpc.secret import own_secret, read_secret
+    from rlens_tvm.farm.rpc.wire import Address
 
     if no_secret and secret_file:
         raise InputError("give --secret-file or --no-secret, and not both")
     secret = None if no_secret else read_secret(secret_file) or own_secret()
-    listener = hosting.listen(host.strip("[] "), port)
+    listener = tracker_server.listen(host.strip("[] "), port)
     address = Address(*listener.getsockname()[:2])
     if not (secret or ipaddress.ip_address(address.host).is_loopback):
         print(
@@ -53,7 +53,9 @@ def _tracker(
             "on every device, or pose as one, because of --no-secret",
             file=sys.stderr,
         )
-    hosting.run_tracker(listener, lambda: print(f"tracking on {address}", file=sys.stderr), secret)
+    tracker_server.run_tracker(
+        listener, lambda: print(f"tracking on {address}", file=sys.stderr), secret
+    )
     return 0
 
 
@@ -70,10 +72,10 @@ def _serve(
 ) -> int:
     """Offer this machine to a tracker."""
     words = _server_flags(locals())
-    from rlens_tvm.farm import programs
+    from rlens_tvm.farm import binaries
 
-    program = str(programs.server_program())
-    os.execve(program, [program, *words], programs.server_environment())
+    program = str(binaries.server_program())
+    os.execve(program, [program, *words], binaries.server_environment())
 
 
 def _emulate(
@@ -101,7 +103,7 @@ def _emulate(
 
 def _server_flags(given: dict[str, object]) -> list[str]:
     """The server itself has no secret unless it is given one."""
-    from rlens_tvm.farm.secret import VARIABLE, own_secret_file
+    from rlens_tvm.farm.rpc.secret import VARIABLE, own_secret_file
 
     given = dict(given)
     is_open = bool(given.pop("no_secret"))
@@ -126,9 +128,9 @@ def _bundle(
 
 def _list(tracker: _Tracker, secret_file: _SecretFile = None, as_json: Json = False) -> int:
     """Show a tracker's keys, and what each device is."""
-    from rlens_tvm.farm.secret import read_secret
-    from rlens_tvm.farm.tracker import Tracker
-    from rlens_tvm.farm.wire import parse_address
+    from rlens_tvm.farm.rpc.secret import read_secret
+    from rlens_tvm.farm.rpc.tracker import Tracker
+    from rlens_tvm.farm.rpc.wire import parse_address
     from rlens_tvm.views.devices import listing_rows, print_listings
 
     with closing(Tracker(parse_address(tracker, read_secret(secret_file)))) as client:
@@ -145,7 +147,7 @@ def _list(tracker: _Tracker, secret_file: _SecretFile = None, as_json: Json = Fa
 def _doctor(*, as_json: Json = False, options: Options) -> int:
     """Examine every device of a tracker, or this machine, and say how to mend each problem."""
     from rlens_tvm.bench.doctor import examine
-    from rlens_tvm.farm.secret import read_secret
+    from rlens_tvm.farm.rpc.secret import read_secret
     from rlens_tvm.views.devices import print_checkup
 
     usable, secret = True, read_secret(options.secret_file)
@@ -185,9 +187,9 @@ def _pack(
     options: Options,
 ) -> int:
     """Pack CUDA candidates with a runner, for a GPU host that the tuner cannot reach."""
-    from rlens_tvm.autotuning import read_workloads
+    from rlens_tvm.api import read_workloads
     from rlens_tvm.backends.catalog import BACKENDS
-    from rlens_tvm.tuning.packing import write_pack
+    from rlens_tvm.search.packs.pack import write_pack
 
     suites = [BACKENDS["cuda"].suites] * report
     write_pack(read_workloads(workloads or [], options, *suites), options, out)
@@ -203,7 +205,7 @@ def _import(
     options: Options,
 ) -> int:
     """Store what a pack's runner measured, and write each winner as an artifact."""
-    from rlens_tvm.tuning.unpacking import import_results
+    from rlens_tvm.search.packs.results import import_results
 
     return show_results(import_results(results, options), as_json)
 

@@ -4,8 +4,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from rlens_tvm.cli.running import Json, print_json, with_flags
-from rlens_tvm.tuning.options import DEVICE, Options
+from rlens_tvm.cli.command import Json, print_json, with_flags
+from rlens_tvm.config.options import DEVICE, Options
 
 
 @with_flags(Options, f"{DEVICE} trials", trials=1)
@@ -22,8 +22,8 @@ def evaluate(
     options: Options,
 ) -> int:
     """Score hint policies against stock LLVM, with each schedule fixed. 1 trial is one compile."""
-    from rlens_tvm.autotuning import read_workloads
-    from rlens_tvm.bench.evaluation import evaluate_each, summarise
+    from rlens_tvm.api import read_workloads
+    from rlens_tvm.learn.evaluation import evaluate_each, summarise
     from rlens_tvm.views.tables import print_scores
 
     rows = []

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from rlens_tvm.cli.running import Json, print_json, with_flags
-from rlens_tvm.tuning.options import EXPORT, ExportOptions
+from rlens_tvm.cli.command import Json, print_json, with_flags
+from rlens_tvm.config.options import EXPORT, ExportOptions
 
 
 @with_flags(ExportOptions, EXPORT, target=["llvm"])
@@ -22,12 +22,12 @@ def export(
 ) -> int:
     """Make a model or a tuned kernel into a library for C++ and Python."""
     from rlens_tvm.backends.targets import parse_target
-    from rlens_tvm.tuning.suite import models_among
+    from rlens_tvm.config.suites import models_among
 
     models_among([model])
     for target in options.target:  # before torch, which is slow to load
         parse_target(target)
-    from rlens_tvm.models.exporting import export_with
+    from rlens_tvm.models.export import export_with
     from rlens_tvm.views.tables import print_export
 
     export = export_with(options, model, cpp_class, out)

@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 import typer
 
-from rlens_tvm.cli.running import print_json, with_flags
-from rlens_tvm.tuning.options import Options, prepare_folder
+from rlens_tvm.cli.command import print_json, with_flags
+from rlens_tvm.config.options import Options, prepare_folder
 
 
 @with_flags(Options, "seed")
@@ -25,8 +25,8 @@ def fit(
 ) -> int:
     """Rebuild the pressure model on this machine, and print its scores as JSON."""
     from rlens_tvm.backends.pressure import SHIPPED
-    from rlens_tvm.tuning.fitting import fit_for_cpus
-    from rlens_tvm.tuning.gpu_fitting import fit_for_gpus
+    from rlens_tvm.learn.cpu_fit import fit_for_cpus
+    from rlens_tvm.learn.gpu_fit import fit_for_gpus
 
     prepare_folder(out := out or SHIPPED)
     fitter = {"llvm": fit_for_cpus, "cuda": fit_for_gpus}[target]

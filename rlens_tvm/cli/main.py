@@ -1,7 +1,7 @@
 """rlens-tvm COMMAND, and python -m rlens_tvm.COMMAND"""
 
 from rlens_tvm.cli import bench, compile, devices, evaluate, export, fit, merge, report, train, tune
-from rlens_tvm.cli.running import Commands, Group, run
+from rlens_tvm.cli.command import Commands, Group, run
 
 COMMANDS: Commands = {
     "tune": tune.tune,

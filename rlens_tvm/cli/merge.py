@@ -12,7 +12,7 @@ def merge(
     db: Annotated[Path, typer.Option(metavar="FILE", help="The store to add to, or to create.")],
 ) -> int:
     """Add the trials and results of other stores to one. Merging twice adds nothing twice."""
-    from rlens_tvm.tuning.store import Store
+    from rlens_tvm.store.database import Store
 
     with ExitStack() as stack:
         opened = {p: stack.enter_context(closing(Store(p, read_only=True))) for p in sources}

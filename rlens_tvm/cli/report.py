@@ -11,7 +11,7 @@ def report(
     out: Annotated[Path, Option(metavar="FILE.html", help="The page to write.")],
 ) -> int:
     """Draw a store's results, searches and hot loops as one self-contained HTML page."""
-    from rlens_tvm.tuning.reporting import write_report
+    from rlens_tvm.store.report import write_report
 
     write_report(db, out)
     print(f"wrote {out}")

@@ -4,8 +4,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from rlens_tvm.cli.running import Json, print_json, with_flags
-from rlens_tvm.tuning.options import TRAIN, TrainingOptions
+from rlens_tvm.cli.command import Json, print_json, with_flags
+from rlens_tvm.config.options import TRAIN, TrainingOptions
 
 
 @with_flags(TrainingOptions, TRAIN)
@@ -19,8 +19,8 @@ def train(
     options: TrainingOptions,
 ) -> int:
     """Train a hint policy by policy gradient. The same command resumes a stopped run."""
+    from rlens_tvm.learn.experiment import train_all
     from rlens_tvm.policy.rewards import find_reward
-    from rlens_tvm.tuning.training import train_all
     from rlens_tvm.views.progress import print_iteration
 
     show = print_json if as_json else print_iteration

@@ -4,8 +4,8 @@ from typing import Annotated
 
 from typer import Argument
 
-from rlens_tvm.cli.running import Json, show_results, with_flags
-from rlens_tvm.tuning.options import TUNE, Options
+from rlens_tvm.cli.command import Json, show_results, with_flags
+from rlens_tvm.config.options import TUNE, Options
 
 
 @with_flags(Options, TUNE)
@@ -21,7 +21,7 @@ def tune(
     options: Options,
 ) -> int:
     """Tune kernels, or a small default set, and write each as an artifact."""
-    from rlens_tvm.autotuning import read_for_tuning
-    from rlens_tvm.tuning.running import tune_each
+    from rlens_tvm.api import read_for_tuning
+    from rlens_tvm.search.tuner import tune_each
 
     return show_results(tune_each(read_for_tuning(workloads or [], options), options), as_json)

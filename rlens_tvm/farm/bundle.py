@@ -10,7 +10,7 @@ from importlib import metadata, resources
 from pathlib import Path
 from zipfile import ZipFile
 
-from rlens_tvm.farm import programs
+from rlens_tvm.farm import binaries
 from rlens_tvm.ir.target import ARCHITECTURES
 from rlens_tvm.support.errors import FarmError, InputError, quote, suggest
 from rlens_tvm.support.files import locked, marked, replace_files, require_ours
@@ -45,7 +45,7 @@ def build_bundle(arch: str, out: Path) -> None:
             for name, (source, _) in _TEXTS.items():
                 files[name] = _sealed((own / source).read_bytes().replace(b"@ARCH@", arch.encode()))
             files |= _runtime_files(arch)
-            files[SERVER] = programs.server_program(arch).read_bytes()  # last: it marks a whole one
+            files[SERVER] = binaries.server_program(arch).read_bytes()  # last: it marks a whole one
             writers = {n: partial(_write, c, n in ("serve", SERVER)) for n, c in files.items()}
             replace_files(out, writers)
     except OSError as error:
@@ -58,7 +58,7 @@ def _require_bundle(out: Path) -> None:
     for name, (_, start) in _TEXTS.items():
         require_ours(out / name, partial(_is_unedited, start))
     require_ours(out / SERVER, marked(b"usage: serve --tracker", within=1 << 20))
-    for name in programs.RUNTIME.values():
+    for name in binaries.RUNTIME.values():
         require_ours(out / name, lambda path: not path.parent.is_symlink() and _IS_ELF(path))
 
 
@@ -79,7 +79,7 @@ def _write(content: bytes, is_program: bool, path: Path) -> None:
 
 def _runtime_files(arch: str) -> dict[str, bytes]:
     """TVM's two runtime libraries and their licences, from its wheels for that architecture."""
-    wanted = {f"{package}/{library}": library for package, library in programs.RUNTIME.items()}
+    wanted = {f"{package}/{library}": library for package, library in binaries.RUNTIME.items()}
     files = {}
     with tempfile.TemporaryDirectory(prefix="rlens-") as folder:
         command = [

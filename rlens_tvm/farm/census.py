@@ -9,9 +9,9 @@ from functools import partial
 from typing import NamedTuple
 
 from rlens_tvm.farm.lease import DeviceError, Lease, Stale
+from rlens_tvm.farm.rpc.tracker import Listing, Tracker
+from rlens_tvm.farm.rpc.wire import Address
 from rlens_tvm.farm.threads import in_background
-from rlens_tvm.farm.tracker import Listing, Tracker
-from rlens_tvm.farm.wire import Address
 from rlens_tvm.support.errors import FarmError, quote
 
 REGISTER_SECONDS = 3.0  # a server that has just started may not be listed yet

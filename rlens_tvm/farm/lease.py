@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from rlens_tvm.farm import programs, session
+from rlens_tvm.farm import binaries
 from rlens_tvm.farm.probe import read_device
 from rlens_tvm.farm.request import PROBE, Request, Status
-from rlens_tvm.farm.secret import SecretError
-from rlens_tvm.farm.session import Module, OtherRuntime, RemoteError, Session, StaleGrant
-from rlens_tvm.farm.tracker import Grant
-from rlens_tvm.farm.wire import Address, cause
+from rlens_tvm.farm.rpc import session
+from rlens_tvm.farm.rpc.secret import SecretError
+from rlens_tvm.farm.rpc.session import Module, OtherRuntime, RemoteError, Session, StaleGrant
+from rlens_tvm.farm.rpc.tracker import Grant
+from rlens_tvm.farm.rpc.wire import Address, cause
 from rlens_tvm.ir.target import host_first_architectures
 from rlens_tvm.support.errors import FarmError, quote
 from rlens_tvm.support.process import Message
@@ -125,7 +126,7 @@ class Lease:
     def _load_harness(self) -> int:
         refusals = []
         for arch in host_first_architectures():
-            library = programs.harness_library(arch)
+            library = binaries.harness_library(arch)
             name = f"harness-{hashlib.sha256(library).hexdigest()[:16]}.so"
             self._session.call("tvm.rpc.server.upload", name, library)
             try:

@@ -10,9 +10,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 
-from rlens_tvm.farm import hosting, programs
+from rlens_tvm.farm import binaries
+from rlens_tvm.farm.rpc import tracker_server
+from rlens_tvm.farm.rpc.wire import Address
 from rlens_tvm.farm.threads import in_background
-from rlens_tvm.farm.wire import Address
 from rlens_tvm.support.errors import FarmError
 from rlens_tvm.support.process import START_SECONDS, Message, Worker, WorkerError, serve
 
@@ -28,19 +29,19 @@ def local_farm(servers: int = 1, keys: Sequence[str] = (KEY,)) -> Iterator[Addre
             port = helper.call({"keys": [*keys] * servers, "secret": secret}, START_SECONDS)["port"]
         except WorkerError as error:
             raise FarmError(str(error)) from None
-        yield Address(hosting.LOOPBACK, port, secret.encode())
+        yield Address(tracker_server.LOOPBACK, port, secret.encode())
 
 
 def _start(request: Message) -> Message:
-    listener, ready = hosting.listen(hosting.LOOPBACK, 0), threading.Event()
+    listener, ready = tracker_server.listen(tracker_server.LOOPBACK, 0), threading.Event()
     secret = request["secret"].encode()
-    running = in_background(partial(hosting.run_tracker, listener, ready.set, secret))
+    running = in_background(partial(tracker_server.run_tracker, listener, ready.set, secret))
     while not ready.wait(0.1):
         if running.done():
             running.result()
-    tracker, environment = Address(*listener.getsockname()), programs.server_environment()
+    tracker, environment = Address(*listener.getsockname()), binaries.server_environment()
     command = [
-        str(programs.server_program()),
+        str(binaries.server_program()),
         f"--tracker={tracker}",
         "--port=0",
         "--secret-file=-",

@@ -19,11 +19,11 @@ from rlens_tvm.farm.census import take_census
 from rlens_tvm.farm.lease import Answer, DeviceError, Lease, LostRunning, Stale
 from rlens_tvm.farm.request import Request
 from rlens_tvm.farm.roster import Roster
-from rlens_tvm.farm.session import Session
+from rlens_tvm.farm.rpc.session import Session
+from rlens_tvm.farm.rpc.tracker import Grant, Listing, Tracker, TrackerAway
+from rlens_tvm.farm.rpc.wire import Address
 from rlens_tvm.farm.threads import in_background
-from rlens_tvm.farm.tracker import Grant, Listing, Tracker, TrackerAway
 from rlens_tvm.farm.turns import Turns
-from rlens_tvm.farm.wire import Address
 from rlens_tvm.ir.target import Device
 from rlens_tvm.support.errors import FarmError, quote
 

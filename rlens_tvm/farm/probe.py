@@ -4,8 +4,8 @@ import platform
 from functools import cache
 from pathlib import Path
 
-from rlens_tvm.farm.session import PROTOCOL
-from rlens_tvm.farm.wire import Address
+from rlens_tvm.farm.rpc.session import PROTOCOL
+from rlens_tvm.farm.rpc.wire import Address
 from rlens_tvm.ir import cpu
 from rlens_tvm.ir.gpu import Gpu, GpuState
 from rlens_tvm.ir.target import Device, Target

@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 
-from rlens_tvm.farm.wire import Address
+from rlens_tvm.farm.rpc.wire import Address
 
 STRIKES = 3
 REST_SECONDS = 15.0  # doubled by each further failure

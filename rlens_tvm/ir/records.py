@@ -9,7 +9,7 @@ from rlens_tvm.ir.timing import Trial
 
 @dataclass(frozen=True)
 class RunKey:
-    """What a stored time depends on. tuning/records.py carries trials over an upgrade."""
+    """What a stored time depends on. search/records.py carries trials over an upgrade."""
 
     workload: str
     target: str

@@ -1,1 +1,1 @@
-"""Whole models: import, plan, build and export; the torch back end and operators."""
+"""Whole models, from a file to a library."""

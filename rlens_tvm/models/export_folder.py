@@ -5,10 +5,10 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from rlens_tvm.models.class_name import ClassName
+from rlens_tvm.config.options import prepare_folder
+from rlens_tvm.models.codegen.class_name import ClassName
 from rlens_tvm.runtime import model as runtime
 from rlens_tvm.support.files import Content, locked, marked, replace_files, require_ours
-from rlens_tvm.tuning.options import prepare_folder
 
 
 def cpp_files(name: ClassName) -> dict[str, str]:

@@ -18,7 +18,7 @@ from rlens_tvm.policy.observation import Observation, observe
 
 
 class Hintable(Protocol):
-    """A kernel whose schedule is fixed. tuning/fixed_kernel.py says what each of these gives."""
+    """A kernel whose schedule is fixed. search/fixed_kernel.py says what each of these gives."""
 
     @property
     def stock(self) -> Built: ...

@@ -12,7 +12,7 @@ from torch.optim.adam import adam
 
 from rlens_tvm.ir.dtypes import Array
 from rlens_tvm.policy import network
-from rlens_tvm.policy.choosing import Step
+from rlens_tvm.policy.choices import Step
 
 CLIP = 0.25
 ENTROPY_BONUS = 0.02  # a search needs a policy that still has more than one idea

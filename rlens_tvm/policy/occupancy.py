@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rlens_tvm.backends.cuda.building import HINTED, BuiltForGpu
+from rlens_tvm.backends.cuda.candidate import HINTED, BuiltForGpu
 from rlens_tvm.ir.decisions import Advice, Hints
 from rlens_tvm.ir.dtypes import Array
 from rlens_tvm.ir.gpu import MIN_BLOCKS, REGISTER_CAP

@@ -15,7 +15,7 @@ from rlens_tvm.ir.report import Report
 from rlens_tvm.policy import actions, network
 from rlens_tvm.policy.base import View
 from rlens_tvm.policy.checkpoint import Checkpoint
-from rlens_tvm.policy.choosing import Step, choose
+from rlens_tvm.policy.choices import Step, choose
 from rlens_tvm.policy.reward_model import RewardModel
 
 # A small function may cost this many instructions' worth of looks, and a look costs its size and a

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from rlens_tvm.backends.cuda.building import BuiltForGpu
+from rlens_tvm.backends.cuda.candidate import BuiltForGpu
 from rlens_tvm.ir.decisions import STOCK, Advice, Hints
 from rlens_tvm.ir.target import Target
 from rlens_tvm.policy import baselines, occupancy

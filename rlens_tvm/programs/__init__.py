@@ -1,1 +1,1 @@
-"""C and C++: the compiler driver."""
+"""A whole program's build, counts and search."""

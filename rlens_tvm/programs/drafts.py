@@ -3,15 +3,15 @@
 import time
 from collections.abc import Iterable, Mapping, Sequence
 
+from rlens_tvm.cc.build_log import digest
+from rlens_tvm.cc.hints_file import ProgramHints
+from rlens_tvm.cc.unit import UnitCode
 from rlens_tvm.ir.cpu import core_of
 from rlens_tvm.ir.report import Core, Counts
 from rlens_tvm.ir.timing import Failure
-from rlens_tvm.programs.counting import Key, take_profile
-from rlens_tvm.programs.hints_file import ProgramHints
+from rlens_tvm.programs.counts import Key, take_profile
 from rlens_tvm.programs.moves import Move, list_moves
-from rlens_tvm.programs.recording import digest
 from rlens_tvm.programs.runner import ProgramRunner
-from rlens_tvm.programs.unit import Compiled
 
 
 class Drafts:
@@ -51,7 +51,7 @@ class Drafts:
         core = {"core": core_of(self._runner.pool.device.cpu)}
         return {u: own | core for u, own in self._runner.requests(hints, self._only).items()}
 
-    def compile(self, hints: ProgramHints) -> dict[str, Compiled]:
+    def compile(self, hints: ProgramHints) -> dict[str, UnitCode]:
         return self._runner.compile(self.requests(hints))
 
     def prepare(self, batch: Iterable[ProgramHints]) -> None:
@@ -66,12 +66,12 @@ class Drafts:
         return list_moves(self.profile, self.shares, changed, self.is_x86, wide)
 
 
-def code_of(compiled: Mapping[str, Compiled]) -> str:
+def code_of(compiled: Mapping[str, UnitCode]) -> str:
     return digest(b"".join(each.code for each in compiled.values()))
 
 
 def counts_of(
-    compiled: Mapping[str, Compiled], units: Mapping[Key, str], keys: Sequence[Key]
+    compiled: Mapping[str, UnitCode], units: Mapping[Key, str], keys: Sequence[Key]
 ) -> Counts | None:
     """For one call, if `keys` name one function, and it is not inlined away."""
     if len(keys) != 1 or (unit := units.get(keys[0], "")) not in compiled:

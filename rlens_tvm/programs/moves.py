@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from rlens_tvm.cc.hints_file import FunctionHints, ProgramHints
+from rlens_tvm.cc.unit import Loop, Source
 from rlens_tvm.policy.move_model import ALIGN_BRANCHES, options_in
-from rlens_tvm.programs.counting import Key, Profile
-from rlens_tvm.programs.hints_file import FunctionHints, ProgramHints
-from rlens_tvm.programs.unit import Loop, Source
+from rlens_tvm.programs.counts import Key, Profile
 
 Change = Callable[[FunctionHints], FunctionHints]
 HOT = 0.015  # the share of the work from which a function or a loop gets trials of its own

@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from rlens_tvm.ir.cores import properties_of
 from rlens_tvm.policy.move_model import ALIGN_BRANCHES, Change, MoveModel, options_in
-from rlens_tvm.programs.counting import Key
+from rlens_tvm.programs.counts import Key
 from rlens_tvm.programs.drafts import Drafts, counts_of
 from rlens_tvm.programs.moves import POLICY, Move
 

@@ -10,13 +10,13 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rlens_tvm.backends.linking import archive
+from rlens_tvm.backends.linker import archive
+from rlens_tvm.cc.build_log import ARCHIVE, ELF, SETTINGS, digest
+from rlens_tvm.cc.driver import NO_ADVICE
+from rlens_tvm.cc.unit import Refused, Source, compile_unit, encode
 from rlens_tvm.farm.commands import Files
 from rlens_tvm.ops.program import Program
-from rlens_tvm.programs.building import build_copy, needed_files, our_compilers
-from rlens_tvm.programs.driving import NO_ADVICE
-from rlens_tvm.programs.recording import ARCHIVE, ELF, SETTINGS, digest
-from rlens_tvm.programs.unit import Refused, Source, compile_unit, encode
+from rlens_tvm.programs.own_build import build_copy, needed_files, our_compilers
 from rlens_tvm.support.errors import InputError, quote
 
 LIBRARIES = ".rlens-lib"  # where the build's shared libraries go on a device

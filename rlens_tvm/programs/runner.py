@@ -9,15 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any
 
+from rlens_tvm.cc.hints_file import ProgramHints
+from rlens_tvm.cc.unit import Refused, UnitCode, compile_unit
+from rlens_tvm.farm.binaries import usable_cores
 from rlens_tvm.farm.bundle import ARM_LIBRARIES
 from rlens_tvm.farm.commands import Files, Runs, run_command
 from rlens_tvm.farm.pool import Pool
-from rlens_tvm.farm.programs import usable_cores
 from rlens_tvm.ir.timing import Clock, Failure, Fault, Round, Timing
 from rlens_tvm.ops.program import Program
-from rlens_tvm.programs.hints_file import ProgramHints
 from rlens_tvm.programs.project import LIBRARIES, Project
-from rlens_tvm.programs.unit import Compiled, Refused, compile_unit
 from rlens_tvm.support.errors import InputError, quote
 
 CORES = usable_cores()
@@ -52,7 +52,7 @@ class ProgramRunner:
                 f"{quote(program.name)} cannot be linked again as it was: {error}"
             ) from None
 
-    def compile(self, fields: Mapping[str, Mapping[str, Any]]) -> dict[str, Compiled]:
+    def compile(self, fields: Mapping[str, Mapping[str, Any]]) -> dict[str, UnitCode]:
         """Each of those units with more fields in its request. Raises Refused."""
         done = self.compile_all([fields])[0]
         for each in done.values():
@@ -62,7 +62,7 @@ class ProgramRunner:
 
     def compile_all(
         self, batch: Iterable[Mapping[str, Mapping[str, Any]]]
-    ) -> list[dict[str, Compiled | Refused]]:
+    ) -> list[dict[str, UnitCode | Refused]]:
         """On all cores, and over before it returns, so that nothing is compiled beside a timing."""
         keys = [{unit: (unit, json.dumps(own)) for unit, own in each.items()} for each in batch]
         distinct = sorted({key for each in keys for key in each.values()}, key=lambda k: -len(k[1]))
@@ -84,7 +84,7 @@ class ProgramRunner:
             if own and (not only or name in only)
         }
 
-    def link(self, compiled: Mapping[str, Compiled], padding: int = 0) -> Files:
+    def link(self, compiled: Mapping[str, UnitCode], padding: int = 0) -> Files:
         objects = {unit: each.code for unit, each in compiled.items()}
         return self.files(self.project.link(objects, padding))
 
@@ -176,7 +176,7 @@ class ProgramRunner:
             )
         return status, runs[0].digest
 
-    def _compile_once(self, key: tuple[str, str]) -> Compiled | Refused:
+    def _compile_once(self, key: tuple[str, str]) -> UnitCode | Refused:
         unit, fields = key
         try:
             return compile_unit(

@@ -6,20 +6,20 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from rlens_tvm.cc.build_log import digest
+from rlens_tvm.cc.hints_file import ProgramHints
+from rlens_tvm.cc.unit import Refused, UnitCode
 from rlens_tvm.farm.commands import Files
 from rlens_tvm.farm.statistics import is_steady
 from rlens_tvm.ir.decisions import STOCK, Schedule
 from rlens_tvm.ir.timing import Failure, Fault, Outcome, Tie, Timing, Trial
 from rlens_tvm.policy.base import Policy
-from rlens_tvm.programs import judging
-from rlens_tvm.programs.counting import Key
+from rlens_tvm.programs import verdicts
+from rlens_tvm.programs.counts import Key
 from rlens_tvm.programs.drafts import Drafts, code_of
-from rlens_tvm.programs.hints_file import ProgramHints
 from rlens_tvm.programs.moves import HOT, Move
 from rlens_tvm.programs.ordering import Order
-from rlens_tvm.programs.recording import digest
 from rlens_tvm.programs.runner import CORES, ProgramRunner
-from rlens_tvm.programs.unit import Compiled, Refused
 
 PROGRAM = Schedule("program", ())
 WHOLE: Key = "", "(whole program)", ""
@@ -105,7 +105,7 @@ class ProgramSearch:
             trial = Trial(PROGRAM, STOCK, outcome, None, code, label, seconds)
         self.trials.append(trial)
         self._tried[key] += 1
-        if isinstance(trial.outcome, Timing) and judging.verdict(trial.outcome):
+        if isinstance(trial.outcome, Timing) and verdicts.verdict(trial.outcome):
             self._decisions[key].append(Decision(_worded(key, text, hints), trial.speedup))
             self.hints = hints
         return None if is_replayed else trial
@@ -119,7 +119,7 @@ class ProgramSearch:
             self._timed.add(code)
             if not self._linked or self._linked[0] != best_code:
                 self._linked = best_code, self._runner.link(best)
-            outcome = judging.race(self._runner, self._runner.link(compiled), self._linked[1])
+            outcome = verdicts.race(self._runner, self._runner.link(compiled), self._linked[1])
         except Refused as error:
             return "", Failure(Fault.BUILD, str(error)), hints
         return code, outcome, without_stale_ranges(hints, compiled)
@@ -154,7 +154,7 @@ class ProgramSearch:
         return trial
 
 
-def without_stale_ranges(hints: ProgramHints, compiled: dict[str, Compiled]) -> ProgramHints:
+def without_stale_ranges(hints: ProgramHints, compiled: dict[str, UnitCode]) -> ProgramHints:
     """Range hints are for one function's optimised code, which a later change may alter."""
     stale = {name for each in compiled.values() for name in each.stale}
     functions = [

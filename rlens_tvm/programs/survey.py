@@ -6,18 +6,18 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 
+from rlens_tvm.cc.hints_file import ProgramHints
+from rlens_tvm.cc.unit import Refused, UnitCode
 from rlens_tvm.farm.commands import Files
 from rlens_tvm.ir.cores import properties_of
 from rlens_tvm.ir.report import Counts
 from rlens_tvm.ir.timing import Clock, Failure, Round, Timing
 from rlens_tvm.policy.measurements import MoveTrial, ProgramRecord, rounded
 from rlens_tvm.policy.move_model import ALIGN_BRANCHES
-from rlens_tvm.programs import judging, moves
+from rlens_tvm.programs import moves, verdicts
 from rlens_tvm.programs.drafts import Drafts, code_of, counts_of
-from rlens_tvm.programs.hints_file import ProgramHints
 from rlens_tvm.programs.moves import Move
 from rlens_tvm.programs.runner import CORES, ProgramRunner
-from rlens_tvm.programs.unit import Compiled, Refused
 
 SECONDS = 0.5  # of timing, for a change to one function
 SKIPS_WITHOUT_COUNTS = 4
@@ -26,8 +26,8 @@ SKIPS_WITHOUT_COUNTS = 4
 class Survey:
     def __init__(self, runner: ProgramRunner) -> None:
         self._runner, self._drafts = runner, Drafts(runner)
-        self._link = lru_cache(2 * len(judging.PADDINGS))(self._linked)
-        self._builds: dict[str, Mapping[str, Compiled]] = {}
+        self._link = lru_cache(2 * len(verdicts.PADDINGS))(self._linked)
+        self._builds: dict[str, Mapping[str, UnitCode]] = {}
 
     def record(self, seconds: float, seed: int) -> ProgramRecord:
         names = {"name": str(self._runner.program), "cpu": self._runner.pool.device.cpu}
@@ -70,8 +70,8 @@ class Survey:
     def _trial(
         self,
         move: Move,
-        before: Mapping[str, Compiled],
-        after: Mapping[str, Compiled],
+        before: Mapping[str, UnitCode],
+        after: Mapping[str, UnitCode],
         start: ProgramHints,
     ) -> MoveTrial:
         counted = any(function.counts for function in start.function)
@@ -92,7 +92,7 @@ class Survey:
             return trial.model_copy(update={"tie": True})
         self._builds[code_of(before)], rounds = before, list[Round]()
         # One compile may make a change to whole files untimed, so it is timed as the finals are.
-        paddings = judging.PADDINGS[:1] if move.keys else judging.PADDINGS
+        paddings = verdicts.PADDINGS[:1] if move.keys else verdicts.PADDINGS
         pairs = 2 * max(1, round(SECONDS / (4 * self._runner.seconds * len(paddings))))
         for padding in paddings:
             files = self._runner.link(after, padding), self._link(code_of(before), padding)
@@ -100,14 +100,14 @@ class Survey:
                 raise Refused(timing.reason)
             rounds += timing.rounds
         timing = Timing(tuple(rounds), Clock.ELAPSED)
-        found = {"gain": math.log(timing.speedup), "error": judging.error_of(timing)}
+        found = {"gain": math.log(timing.speedup), "error": verdicts.error_of(timing)}
         return trial.model_copy(update={name: round(value, 4) for name, value in found.items()})
 
     def _linked(self, code: str, padding: int) -> Files:
         return self._runner.link(self._builds[code], padding)
 
 
-def _counts_in_all(compiled: Mapping[str, Compiled]) -> Counts:
+def _counts_in_all(compiled: Mapping[str, UnitCode]) -> Counts:
     """For one run of the program, in the functions that have counts."""
     reports = [r for each in compiled.values() for r in each.reports.values() if "runs" in r]
     return Counts(

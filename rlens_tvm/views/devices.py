@@ -7,7 +7,7 @@ from typing import Any
 from rich.table import Table
 
 from rlens_tvm.farm.pool import Pool
-from rlens_tvm.farm.tracker import Listing
+from rlens_tvm.farm.rpc.tracker import Listing
 from rlens_tvm.ir import cpu
 from rlens_tvm.ir.gpu import COMPUTE_MODES
 from rlens_tvm.ir.result import SCHEMA

@@ -13,7 +13,7 @@ from rlens_tvm.backends.built import Built, Generated, Lowered
 from rlens_tvm.backends.cpu import listing, targets
 from rlens_tvm.backends.cpu.features import Unit, used_features
 from rlens_tvm.backends.cpu.templates import FAMILIES
-from rlens_tvm.backends.linking import link
+from rlens_tvm.backends.linker import link
 from rlens_tvm.backends.tools import Tools
 from rlens_tvm.ir.binary import Binary
 from rlens_tvm.ir.decisions import Hints

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from rlens_tvm.backends.base import Backend, Processor, TargetRequest
 from rlens_tvm.backends.built import Built, Generated, Lowered
-from rlens_tvm.backends.cuda import building, targets
+from rlens_tvm.backends.cuda import candidate, targets
 from rlens_tvm.backends.cuda.nvrtc import nvrtc_version
 from rlens_tvm.backends.cuda.templates import FAMILIES
 from rlens_tvm.backends.tools import Tools
@@ -72,7 +72,7 @@ class CudaBackend(Backend):
         return generate(template)
 
     def emit(self, lowered: Lowered, hints: Hints, tools: Tools, **fields: Any) -> Built:
-        return building.emit(tools, lowered, hints)
+        return candidate.emit(tools, lowered, hints)
 
     def predict(self, templates: Sequence[Any], modelled: Array) -> Prediction:
         from rlens_tvm.backends.cuda.pressure import predict

@@ -1,8 +1,8 @@
 """Makes a compiled CUDA kernel into a host object that launches it through the driver."""
 
 from rlens_tvm.backends.built import Lowered
-from rlens_tvm.backends.cuda.nvrtc import Compiled
-from rlens_tvm.backends.linking import compile_c
+from rlens_tvm.backends.cuda.nvrtc import Cubin
+from rlens_tvm.backends.linker import compile_c
 from rlens_tvm.ir.binary import WITH_SCRATCH
 from rlens_tvm.ir.gpu import Launch, generation
 
@@ -16,7 +16,7 @@ def entries(lowered: Lowered) -> dict[str, Launch]:
     return dict(zip(names, (*lowered.launches, Launch(0, 0)), strict=False))
 
 
-def host_object(compiled: Compiled, lowered: Lowered) -> bytes:
+def host_object(compiled: Cubin, lowered: Lowered) -> bytes:
     layout, rows = lowered.layout, entries(lowered).items()
     table = ", ".join('{{"{}", {}, {}, {}}}'.format(name, *launch) for name, launch in rows)
     source = f"""#define TENSORS {lowered.tensors}

@@ -5,7 +5,7 @@ from typing import Any
 
 from rlens_tvm.backends.built import PACK, RUN, Generated
 from rlens_tvm.backends.codegen import to_cuda
-from rlens_tvm.backends.cuda.building import HINTED
+from rlens_tvm.backends.cuda.candidate import HINTED
 from rlens_tvm.backends.cuda.grid import Grid
 from rlens_tvm.backends.cuda.launcher import JOIN
 from rlens_tvm.backends.cuda.template import GpuTemplate

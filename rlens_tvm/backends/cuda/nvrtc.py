@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from rlens_tvm.backends.linking import EXECUTABLE, sections
+from rlens_tvm.backends.linker import EXECUTABLE, sections
 from rlens_tvm.backends.tools import Tools
 from rlens_tvm.ir.gpu import FAST_MATH, generation
 from rlens_tvm.ir.target import Target
@@ -34,7 +34,7 @@ class Usage(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Compiled:
+class Cubin:
     cubin: bytes
     ptx: str
     usage: dict[str, Usage]
@@ -66,7 +66,7 @@ def require_support(arch: str) -> None:
 
 # NVRTC may make different code of one source, so a run keeps to what it made first.
 @lru_cache(maxsize=128)
-def compile_cuda(tools: Tools, source: str, target: Target) -> Compiled:
+def compile_cuda(tools: Tools, source: str, target: Target) -> Cubin:
     """Raises WorkerError for source that does not compile, or not in time."""
     options = [f"--gpu-architecture={target.mcpu}", "--ptxas-options=-v"]
     options += ["--use_fast_math"] * (FAST_MATH in target.mattr)
@@ -76,7 +76,7 @@ def compile_cuda(tools: Tools, source: str, target: Target) -> Compiled:
     versions = (v for arch, v in _PTX_VERSIONS.items() if arch <= generation(target.mcpu))
     oldest = next(versions, "6.3")
     ptx = re.sub(r"(?m)^\.version \S+", f".version {oldest}", reply["ptx"], count=1)
-    return Compiled(base64.b64decode(reply["cubin"]), ptx, _read_usage(reply["log"]))
+    return Cubin(base64.b64decode(reply["cubin"]), ptx, _read_usage(reply["log"]))
 
 
 def _read_usage(log: str) -> dict[str, Usage]:

@@ -46,7 +46,7 @@ static void print_runtime(FILE *reply) {
   fprintf(reply, "\"ffi\": \"%u.%u.%u\", ", version[0], version[1], version[2]);
 }
 
-/* The host asks this of itself, in farm/programs.py. */
+/* The host asks this of itself, in farm/binaries.py. */
 __attribute__((visibility("default"))) double rlens_usable_cpus(void) { return usable_cpus(); }
 
 static int says_qemu(void) {

@@ -1,4 +1,4 @@
-/* Runs an exported model. models/driver.py includes this around its tables. It is built for the
+/* Runs an exported model. models/codegen/driver.py includes this around its tables. It is built for the
  * plainest CPU of its architecture, so that it can tell whether the kernels may run. */
 #ifndef TABLES_ARE_DEFINED
 

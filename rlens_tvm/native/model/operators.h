@@ -1,4 +1,4 @@
-/* What models/routines.py builds a model's untuned steps from. Fixed sizes are inlined. */
+/* What models/codegen/routines.py builds a model's untuned steps from. Fixed sizes are inlined. */
 #pragma once
 
 #include "elementwise.h"

@@ -7,7 +7,7 @@ enum { PACKED = 8, SIZES, FAULT, SLOTS };
 #define INLINE static inline __attribute__((always_inline))
 #define EACH(i, count) for (long i = 0; i < (count); i++)
 
-/* What models/sizes.py writes sizes with. A divisor is positive. */
+/* What models/graph/sizes.py writes sizes with. A divisor is positive. */
 INLINE long floor_div(long a, long b) { return a / b - (a % b < 0); }
 INLINE long least(long a, long b) { return a < b ? a : b; }
 INLINE long most(long a, long b) { return a > b ? a : b; }

@@ -1,4 +1,4 @@
-/* The server's half of farm/secret.py. */
+/* The server's half of farm/rpc/secret.py. */
 #define _GNU_SOURCE
 #include "server.h"
 

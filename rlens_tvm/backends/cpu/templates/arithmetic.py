@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from rlens_tvm.backends.blocking import round_up
+from rlens_tvm.backends.blocks import round_up
 from rlens_tvm.backends.cpu.templates import tile
 from rlens_tvm.backends.cpu.templates.moves import Block, pack_panel
 from rlens_tvm.backends.cpu.templates.tile import Tile

@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, Self
 
-from rlens_tvm.backends.blocking import ceil_div, combinations, even_block, imbalance, round_up
-from rlens_tvm.backends.cpu.templates import running, tile
+from rlens_tvm.backends.blocks import ceil_div, combinations, even_block, imbalance, round_up
+from rlens_tvm.backends.cpu.templates import online_softmax, tile
 from rlens_tvm.backends.cpu.templates.moves import Block, across, clear, totals
 from rlens_tvm.backends.cpu.templates.tile import Tile
 from rlens_tvm.backends.template import CpuTemplate, HotLoop, knob
@@ -76,7 +76,9 @@ class Decode(CpuTemplate[Attention]):
     def estimate(self, threads: int) -> float:
         w, lanes, rows = self.workload, self.target.lanes, self.workload.sharing * self.workload.T
         strips, blocks = ceil_div(rows, self.mr), ceil_div(w.S, self.block)
-        scoring = w.S * (0.6 * ceil_div(w.D, lanes) + 1.5 + running.EXPONENTIAL_CYCLES / lanes)
+        scoring = w.S * (
+            0.6 * ceil_div(w.D, lanes) + 1.5 + online_softmax.EXPONENTIAL_CYCLES / lanes
+        )
         cycles = rows * (scoring + 60 * blocks)
         cycles += tile.step_cycles(rows, w.D, self.mr, self.nv, lanes) * (w.S + 5 * blocks)
         cycles *= 1.05 if 8 * self.block * w.D > self.target.l1_bytes else 1
@@ -107,7 +109,11 @@ class Decode(CpuTemplate[Attention]):
         height: int,
     ) -> None:
         w, (q, k, v, *_, out) = self.workload, arguments.tensors
-        for block, value in ((strip.results, 0), (strip.largest, running.LOWEST), (strip.total, 0)):
+        for block, value in (
+            (strip.results, 0),
+            (strip.largest, online_softmax.LOWEST),
+            (strip.total, 0),
+        ):
             clear(code, block, height, block.row, code.constant(value))
         for key, count in code.tiles(w.S, self.block):
             keys = (group * w.S + key) * w.D
@@ -144,7 +150,7 @@ class Decode(CpuTemplate[Attention]):
                     work=height * width * count,
                 )
         with code.loop(height) as i:
-            scale = running.normaliser(
+            scale = online_softmax.normaliser(
                 code, w, across(code, operator.add, code.load(strip.total.at(i)))
             )
             for d, width in code.tiles(w.D, code.lanes):
@@ -167,23 +173,23 @@ class Decode(CpuTemplate[Attention]):
             for key, cell in enumerate(sums):
                 code.assign(cell, code.fma(code.load(keys.at(key, d), width), held, cell.value))
         (scores,) = totals(code, [cell.value for cell in sums])
-        code.store(to, scores * code.constant(running.query_scale(w)))
+        code.store(to, scores * code.constant(online_softmax.query_scale(w)))
 
     def _weigh(self, code: Code, count: int, row: _Strip, seen: Index, *masks: Pointer) -> None:
         w, before = self.workload, code.load(row.largest.start)
         peaks, sums = code.cell(before), code.cell(code.constant(0))
         for j, length in code.tiles(count, code.lanes):
             own = {n: code.load(mask + j, length) for n, mask in zip(w.masks, masks, strict=True)}
-            score = running.masked(code, code.load(at := row.scores.at(0, j)), own)
+            score = online_softmax.masked(code, code.load(at := row.scores.at(0, j)), own)
             is_seen = code.lane_numbers(j - seen) < code.constant(0, INT32)
             code.store(at, score := code.let(code.select(is_seen, score, code.constant(-math.inf))))
             code.assign(peaks, code.maximum(score, peaks.value))
         peak = across(code, code.maximum, peaks.value)
         with code.loop(ceil_div(count, code.lanes)) as vector:
             at = row.scores.at(0, vector * code.lanes)
-            code.store(at, weight := running.weight(code, w, code.load(at), peak))
+            code.store(at, weight := online_softmax.weight(code, w, code.load(at), peak))
             code.assign(sums, sums.value + weight)
-        fade = running.fade(code, w, before, peak)
+        fade = online_softmax.fade(code, w, before, peak)
         code.store(row.total.start, code.fma(code.load(row.total.start), fade, sums.value))
         code.store(row.largest.start, peak)
         code.store(row.fade.start, fade)

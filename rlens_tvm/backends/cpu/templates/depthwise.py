@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Self
 
-from rlens_tvm.backends.blocking import ceil_div, combinations, even_block, imbalance, round_up
+from rlens_tvm.backends.blocks import ceil_div, combinations, even_block, imbalance, round_up
 from rlens_tvm.backends.cpu.templates import image
 from rlens_tvm.backends.cpu.templates.epilogue import Quantization, clipped, store_tile
 from rlens_tvm.backends.cpu.templates.image import Image

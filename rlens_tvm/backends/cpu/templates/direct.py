@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, NamedTuple, Self
 
-from rlens_tvm.backends.blocking import ceil_div, combinations, even_block, imbalance, round_up
+from rlens_tvm.backends.blocks import ceil_div, combinations, even_block, imbalance, round_up
 from rlens_tvm.backends.cpu.templates import image, tile
 from rlens_tvm.backends.cpu.templates.arithmetic import Arithmetic
 from rlens_tvm.backends.cpu.templates.epilogue import Quantization, residual_for, store_tile

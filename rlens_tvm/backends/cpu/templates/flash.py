@@ -17,11 +17,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-from rlens_tvm.backends.blocking import ceil_div, combinations, even_block, imbalance, round_up
-from rlens_tvm.backends.cpu.templates import running, tile
+from rlens_tvm.backends.blocks import ceil_div, combinations, even_block, imbalance, round_up
+from rlens_tvm.backends.cpu.templates import online_softmax, tile
 from rlens_tvm.backends.cpu.templates.moves import Block, clear
+from rlens_tvm.backends.cpu.templates.query_panel import Fixed, Varying
 from rlens_tvm.backends.cpu.templates.tile import Tile
-from rlens_tvm.backends.cpu.templates.turning import Fixed, Varying
 from rlens_tvm.backends.template import CpuTemplate, HotLoop, knob
 from rlens_tvm.ir.dtypes import INT32
 from rlens_tvm.ir.target import Target
@@ -96,7 +96,7 @@ class Flash(CpuTemplate[Attention]):
         scoring, mixing = (tile.step_cycles(n, w.T, self.mr, self.nv, lanes) for n in (w.S, w.D))
         cycles = scoring * (w.D + 4) + mixing * (w.S + 5 * ceil_div(w.S, kc))
         cycles *= 1 + 0.01 / self.unroll
-        cycles += vectors * w.S * (running.EXPONENTIAL_CYCLES + 3 * len(w.masks))
+        cycles += vectors * w.S * (online_softmax.EXPONENTIAL_CYCLES + 3 * len(w.masks))
         if 4 * (kc * (self.nr + w.D) + w.D * self.nr) > self.target.l1_bytes:
             cycles *= 1.05
         is_far = self.target.l2_bytes / 2 < 8 * w.S * w.D
@@ -129,11 +129,13 @@ class Flash(CpuTemplate[Attention]):
         (q, k, v, *_, out), T, S = sides.arguments.tensors, sides.T, sides.S
         own, shared = (head * T + first) * w.D, code.divide(head, w.sharing)[0] * (S * w.D)
         sides.read_queries(panel.queries, q + own, width)
-        self._scale(code, panel.queries, whole, lambda _: code.constant(running.query_scale(w)))
+        self._scale(
+            code, panel.queries, whole, lambda _: code.constant(online_softmax.query_scale(w))
+        )
         clear(code, panel.results, w.D, whole)
         for row, value in (
-            (panel.peak, running.LOWEST),
-            (panel.largest, running.LOWEST),
+            (panel.peak, online_softmax.LOWEST),
+            (panel.largest, online_softmax.LOWEST),
             (panel.total, 0),
         ):
             clear(code, Block(row, 0), 1, whole, code.constant(value))
@@ -183,7 +185,7 @@ class Flash(CpuTemplate[Attention]):
             code,
             panel.results,
             whole,
-            lambda j: running.normaliser(code, w, code.load(panel.total + j)),
+            lambda j: online_softmax.normaliser(code, w, code.load(panel.total + j)),
         )
         sides.write_results(out + own, panel.results, width)
 
@@ -214,7 +216,9 @@ class Flash(CpuTemplate[Attention]):
             peak = code.load(panel.peak + j)
             for i, score in enumerate(column):
                 masks = zip(w.masks, panel.masks, strict=False)
-                score = running.masked(code, score, {n: code.load(b.at(i, j)) for n, b in masks})
+                score = online_softmax.masked(
+                    code, score, {n: code.load(b.at(i, j)) for n, b in masks}
+                )
                 if blind is not None:
                     is_blind = code.lane_numbers(j - blind) < code.constant(i, INT32)
                     score = code.let(code.select(is_blind, code.constant(-math.inf), score))
@@ -228,11 +232,13 @@ class Flash(CpuTemplate[Attention]):
         sums = [code.cell(code.constant(0)) for _ in columns]
         with code.loop(count) as key:
             for j, peak, cell in zip(columns, peaks, sums, strict=True):
-                weight = running.weight(code, w, code.load(at := panel.scores.at(key, j)), peak)
+                weight = online_softmax.weight(
+                    code, w, code.load(at := panel.scores.at(key, j)), peak
+                )
                 code.store(at, weight)
                 code.assign(cell, cell.value + weight)
         for j, peak, cell in zip(columns, peaks, sums, strict=True):
-            fade = running.fade(code, w, code.load(panel.largest + j), peak)
+            fade = online_softmax.fade(code, w, code.load(panel.largest + j), peak)
             code.store(panel.total + j, code.fma(code.load(panel.total + j), fade, cell.value))
             code.store(panel.largest + j, peak)
             code.store(panel.fade + j, fade)

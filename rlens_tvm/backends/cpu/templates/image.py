@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
-from rlens_tvm.backends.blocking import ceil_div, round_up
+from rlens_tvm.backends.blocks import ceil_div, round_up
 from rlens_tvm.backends.cpu.templates.moves import Block, clear, copy
 from rlens_tvm.ir.dtypes import FLOAT32, DType
 from rlens_tvm.ops.conv2d import Conv2d

@@ -21,7 +21,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
-from rlens_tvm.backends.blocking import ceil_div, round_up
+from rlens_tvm.backends.blocks import ceil_div, round_up
 from rlens_tvm.backends.cpu.templates.image import Image
 from rlens_tvm.backends.cpu.templates.moves import Block, copy, totals
 from rlens_tvm.ir.dtypes import FLOAT32, INT32
@@ -31,7 +31,7 @@ from rlens_tvm.ops.workload import ACCURACY
 if TYPE_CHECKING:
     from rlens_tvm.backends.cpu.code import Code, Index, Pointer, Vector
 
-_MARGINS = {2: 4.0, 4: 8.0}  # by patch size; tests/test_accuracy.py sweeps outliers against them
+_MARGINS = {2: 4.0, 4: 8.0}  # by patch size; test_accuracy.py sweeps outliers against them
 _FAINT = 128.0
 _FEW = 1.25  # added to the shortfalls: a window of a value or two may meet any weak weight
 _LEAST = 2.0**-126

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Self
 
-from rlens_tvm.backends.blocking import ceil_div, combinations, even_block, imbalance
+from rlens_tvm.backends.blocks import ceil_div, combinations, even_block, imbalance
 from rlens_tvm.backends.cpu.templates.epilogue import store_tile
 from rlens_tvm.backends.cpu.templates.moves import Block
 from rlens_tvm.backends.cpu.templates.window import Axis, Run, is_depthwise

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Self
 
-from rlens_tvm.backends.blocking import ceil_div, combinations, imbalance
+from rlens_tvm.backends.blocks import ceil_div, combinations, imbalance
 from rlens_tvm.backends.cpu.templates.epilogue import decay
 from rlens_tvm.backends.cpu.templates.moves import Block, across
 from rlens_tvm.backends.cpu.templates.sums import Sums

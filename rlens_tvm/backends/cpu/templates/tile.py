@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from rlens_tvm.backends.blocking import ceil_div
+from rlens_tvm.backends.blocks import ceil_div
 from rlens_tvm.backends.cpu.templates.moves import Block
 from rlens_tvm.backends.template import HotLoop
 from rlens_tvm.ir.dtypes import FLOAT32, DType

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple, Self
 
-from rlens_tvm.backends.blocking import ceil_div
+from rlens_tvm.backends.blocks import ceil_div
 from rlens_tvm.ops.conv2d import Conv2d
 
 if TYPE_CHECKING:

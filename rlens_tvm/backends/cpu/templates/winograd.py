@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 
-from rlens_tvm.backends.blocking import ceil_div, combinations, even_block, imbalance, round_up
+from rlens_tvm.backends.blocks import ceil_div, combinations, even_block, imbalance, round_up
 from rlens_tvm.backends.cpu.templates import image, patch_guard, tile
 from rlens_tvm.backends.cpu.templates.epilogue import store_tile
 from rlens_tvm.backends.cpu.templates.image import Image

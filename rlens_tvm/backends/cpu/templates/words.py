@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from functools import cache, partial, reduce
 from typing import TYPE_CHECKING
 
-from rlens_tvm.backends.blocking import ceil_div
+from rlens_tvm.backends.blocks import ceil_div
 from rlens_tvm.backends.cpu.dots import PLAIN, PMADDUBSW, Dots, dots_for
 from rlens_tvm.backends.cpu.templates.arithmetic import Arithmetic
 from rlens_tvm.backends.cpu.templates.epilogue import clipped

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from rlens_tvm.backends.blocking import ceil_div
+from rlens_tvm.backends.blocks import ceil_div
 from rlens_tvm.backends.cuda.template import L2_BYTES_A_CYCLE
 from rlens_tvm.backends.cuda.templates.panels import Feed, Feeder, Panel
 from rlens_tvm.backends.cuda.templates.product import (
@@ -26,7 +26,7 @@ from rlens_tvm.backends.cuda.templates.product import (
     vector_width,
     within,
 )
-from rlens_tvm.backends.cuda.templates.summing import Summing
+from rlens_tvm.backends.cuda.templates.sums import Summing
 from rlens_tvm.backends.template import Packed
 from rlens_tvm.ir.gpu import VECTOR_BYTES, generation
 from rlens_tvm.ops.conv2d import Conv2d

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from enum import Enum, auto
 from typing import TYPE_CHECKING, NamedTuple
 
-from rlens_tvm.backends.blocking import ceil_div
+from rlens_tvm.backends.blocks import ceil_div
 from rlens_tvm.backends.cuda.templates.product import Matrix, within
 from rlens_tvm.ir.dtypes import DType
 from rlens_tvm.ir.gpu import VECTOR_BYTES, WARP

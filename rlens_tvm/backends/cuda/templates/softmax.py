@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Self
 
-from rlens_tvm.backends.blocking import ceil_div, combinations, round_up
+from rlens_tvm.backends.blocks import ceil_div, combinations, round_up
 from rlens_tvm.backends.cuda.template import GpuTemplate
 from rlens_tvm.backends.template import HotLoop, knob
 from rlens_tvm.ir.dtypes import FLOAT32

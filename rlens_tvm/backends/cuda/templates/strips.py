@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
-from rlens_tvm.backends.blocking import ceil_div, combinations
+from rlens_tvm.backends.blocks import ceil_div, combinations
 from rlens_tvm.backends.cuda.template import ADDRESSING, L2_BYTES_A_CYCLE
 from rlens_tvm.backends.cuda.templates.product import within
-from rlens_tvm.backends.cuda.templates.summing import Summing
+from rlens_tvm.backends.cuda.templates.sums import Summing
 from rlens_tvm.backends.template import HotLoop, Packed, knob
 from rlens_tvm.ir.gpu import VECTOR_BYTES, Launch
 from rlens_tvm.ir.target import Target

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Self
 
-from rlens_tvm.backends.blocking import combinations
+from rlens_tvm.backends.blocks import combinations
 from rlens_tvm.backends.cuda.template import ADDRESSING
 from rlens_tvm.backends.cuda.templates.blocked import Blocked, Place
 from rlens_tvm.backends.cuda.templates.panels import Layout, Panel

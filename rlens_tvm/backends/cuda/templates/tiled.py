@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
-from rlens_tvm.backends.blocking import combinations
+from rlens_tvm.backends.blocks import combinations
 from rlens_tvm.backends.cuda.template import ADDRESSING
 from rlens_tvm.backends.cuda.templates.blocked import Blocked
 from rlens_tvm.backends.cuda.templates.panels import Layout, Panel

@@ -1,0 +1,1 @@
+"""rlens-cc, and `compile` as a front to it."""

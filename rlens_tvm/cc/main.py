@@ -1,0 +1,67 @@
+"""rlens-cc and rlens-c++: clang, with rlens-llc as its optimiser and back end."""
+
+import os
+import signal
+import sys
+from itertools import pairwise
+from typing import NoReturn
+
+from rlens_tvm.cc.overwrites import may_overwrite, overwritten_input
+from rlens_tvm.support.toolchain import HOST, clang, foreign_headers
+
+# clang acts on these outside its jobs.
+_DRIVER_ONLY = ("-MJ", "-gen-", "-fproc-stat", "-ccc-", "-print-", "--print-", "-save-", "--save-")
+_DRIVER_WORDS = {"-v", "--verbose", "-###", "--version", "-time", "--help", "-help"}
+
+
+def main_c() -> NoReturn:
+    _main([])
+
+
+def main_cxx() -> NoReturn:
+    _main(["--driver-mode=g++"])
+
+
+def _main(mode: list[str]) -> NoReturn:
+    words, record = sys.argv[1:], os.environ.get("RLENS_RECORD")
+    if record:
+        from rlens_tvm.cc.build_log import for_device
+
+        words = for_device(words, record)
+    arch = _bare_architecture(words)
+    colour = ["-fcolor-diagnostics"] * (os.isatty(2) and os.environ.get("TERM", "dumb") != "dumb")
+    command = [*clang(HOST), *mode, *colour, *words, *(foreign_headers(arch) if arch else ())]
+    name, hints = os.path.basename(sys.argv[0]), os.environ.get("RLENS_HINTS")
+    if may_overwrite(words) and (source := overwritten_input(command)):
+        sys.exit(f"{name}: error: input file {source!r} is the same as the output file")
+    may_be_ours = record or arch or any(w.startswith(("-O", "--opt", "@", "-flto")) for w in words)
+    is_clangs = any(w.startswith(_DRIVER_ONLY) or w in _DRIVER_WORDS for w in words)
+    if hints or (may_be_ours and not is_clangs):
+        from rlens_tvm.cc.driver import Driver
+        from rlens_tvm.support.errors import InputError
+
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+        try:
+            driver = Driver(words, arch, record)
+            if is_clangs:
+                driver.leave_to_clang(command)
+            elif (status := driver.run(command)) is not None:
+                os._exit(status)  # nothing is buffered, and Python's own shutdown is slow
+        except (InputError, OSError) as error:
+            sys.exit(f"{name}: error: {error}")
+        except KeyboardInterrupt:
+            sys.exit(128 + signal.SIGINT)
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and clang would inherit
+        signal.signal(number, signal.SIG_DFL)
+    os.execv(command[0], command)
+
+
+def _bare_architecture(words: list[str]) -> str | None:
+    """The other architecture that is asked for, if there is no toolchain for it but Zig's."""
+    triples = [w[9:] for w in words if w.startswith("--target=")]
+    triples += [b for a, b in pairwise(words) if a == "-target"]
+    arch, _, system = (triples or [HOST])[-1].partition("-")
+    if arch == HOST or arch not in ("x86_64", "aarch64") or not system.endswith("linux-gnu"):
+        return None
+    has_own = any(word.startswith(("--sysroot", "--gcc-")) for word in words)
+    return None if has_own or os.path.isdir(f"/usr/lib/gcc-cross/{arch}-linux-gnu") else arch

@@ -1,0 +1,1 @@
+"""TVM's RPC protocol, with a deadline on every step and a shared secret."""

@@ -1,0 +1,1 @@
+"""Training and scoring policies, and fitting the pressure model."""

@@ -1,0 +1,177 @@
+"""`train_policy` and `make_env`, and the run behind the `train` command."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from rlens_tvm.config.entries import Entry
+from rlens_tvm.config.options import DEVICE, TRAIN, Options, TrainingOptions, takes
+from rlens_tvm.config.suites import Source, as_sources, read_entries
+from rlens_tvm.ir.result import SCHEMA
+from rlens_tvm.ir.timing import Failure
+from rlens_tvm.learn import run_folder
+from rlens_tvm.learn.data_set import gather, own_file, survey_programs, with_own_trials
+from rlens_tvm.learn.environment import HintEnv
+from rlens_tvm.learn.trial_cache import TrialCache
+from rlens_tvm.policy.checkpoint import Checkpoint, find_checkpoint, read_checkpoint
+from rlens_tvm.policy.measurements import joined, read_measurements
+from rlens_tvm.policy.network import initial_weights
+from rlens_tvm.policy.rewards import Reward, Score, find_reward
+from rlens_tvm.search.runner import Candidate
+from rlens_tvm.search.tasks import for_each_key, open_kernels, require_llvm_hints, require_real
+from rlens_tvm.store.database import Store
+from rlens_tvm.support.errors import InputError
+from rlens_tvm.support.files import require_ours
+from rlens_tvm.support.interrupts import interruptible
+from rlens_tvm.views.progress import print_iteration
+
+Show = Callable[[dict[str, Any]], None]
+
+
+@takes(Options, f"{DEVICE} db")
+def make_env(
+    workloads: Source | Sequence[Source], reward: str | Score = "cycles", *, options: Options
+) -> HintEnv:
+    """A gymnasium environment over the workloads' hints. Close it to end its helpers.
+
+    `reward` is "cycles", "spills", "ilp", or a function from a `Measurement` to a number.
+    """
+    return _open_env(read_entries(as_sources(workloads)), find_reward(reward), options, options.db)[
+        0
+    ]
+
+
+def _open_env(
+    entries: Sequence[Entry], reward: Reward, options: Options, db: Path | None
+) -> tuple[HintEnv, TrialCache]:
+    """Each kernel is there once for each key."""
+    if not entries:
+        raise InputError("give at least one workload")
+    require_llvm_hints(entries, options)
+    with ExitStack() as stack:
+        kernels = []
+        for on_key in for_each_key(options):
+            device, _, own = stack.enter_context(open_kernels(entries, on_key))
+            kernels += own
+            if reward.timed:
+                require_real(device, "rewards")
+        for kernel in kernels:
+            built = kernel.runner.checked(Candidate(kernel.schedule))
+            if isinstance(built, Failure):
+                raise InputError(f"no kernel for {kernel.runner.workload}: {built.reason}")
+        trial_cache = TrialCache(stack.enter_context(closing(Store(db))) if db else None, options)
+        return HintEnv(kernels, reward, trial_cache.time, stack.pop_all().close), trial_cache
+
+
+@takes(TrainingOptions, TRAIN)
+def train_policy(
+    config: Source | Sequence[Source] = (),
+    *,
+    reward: str | Score = "cycles",
+    quiet: bool = False,
+    options: TrainingOptions,
+) -> list[Path]:
+    """The `train` command as a function. Returns the policy file of each experiment.
+
+    After Ctrl-C, the same call goes on from the last finished iteration.
+    """
+    show: Show = (lambda _: None) if quiet else print_iteration
+    with interruptible():
+        return train_all(as_sources(config), find_reward(reward), options, show, quiet=quiet)
+
+
+def train_all(
+    sources: Sequence[Source],
+    reward: Reward,
+    options: TrainingOptions,
+    show: Show,
+    *,
+    quiet: bool = False,
+) -> list[Path]:
+    """Shows the figures of every iteration that was still to do, and gives the policy files."""
+    entries, start = read_entries(sources), _starting_policy(reward, options)
+    plays = bool(options.n and entries)
+    if not (plays or options.learn_from or options.survey):
+        cause = "-n should be 1 or more" if entries else "give a workload to train on"
+        raise InputError(f"{cause}, unless there are measurements: --from, or --survey")
+    for folder in options.folders.values():
+        run_folder.require_room(folder, plays=plays)
+    if plays or options.survey:
+        require_ours(own_file(options), read_measurements)
+    earlier = gather(options.learn_from, entries, options, quiet)
+    own = survey_programs(entries, options, quiet)
+    settings = {"reward": reward.name, "start": start and start.fingerprint}
+    settings["earlier_measurements"] = earlier.fingerprint if earlier.kernels else None
+
+    def first(seed: int) -> Checkpoint:
+        from rlens_tvm.learn.offline import imitate
+
+        blank = replace(start, about={}, state={}) if start else Checkpoint(initial_weights(seed))
+        return imitate(blank, earlier.kernels, reward, seed)
+
+    if plays:
+        _play(entries, reward, options, settings, first, show)
+        own = with_own_trials(own, entries, options, quiet) if reward.timed else own
+    paths = []
+    for seed, folder in options.folders.items():
+        with run_folder.held(folder):
+            if plays:
+                policy = replace(read_checkpoint(folder / run_folder.CHECKPOINT), state={})
+            else:
+                policy = replace(first(seed), about=settings)
+            if reward.is_time:
+                from rlens_tvm.learn.offline import with_models
+
+                policy = with_models(policy, joined([earlier, own]), seed)
+            paths.append(run_folder.save_policy(folder, policy))
+    return paths
+
+
+def _starting_policy(reward: Reward, options: TrainingOptions) -> Checkpoint | None:
+    if options.one_target and not options.n:
+        raise InputError("--one-target needs iterations on that CPU, and -n is 0")
+    try:
+        start = options.start and find_checkpoint(options.start, [])
+    except InputError as error:
+        raise InputError(str(error).replace("--policy", "--start")) from None
+    # A model of time would overrule what the policy learns of any other reward.
+    return replace(start, models=start.models if reward.is_time else {}) if start else None
+
+
+def _play(
+    entries: Sequence[Entry],
+    reward: Reward,
+    options: TrainingOptions,
+    settings: dict[str, Any],
+    first: Callable[[int], Checkpoint],
+    show: Show,
+) -> None:
+    env, trial_cache = _open_env(entries, reward, options, options.store if reward.timed else None)
+    with closing(env):
+        from rlens_tvm.learn.policy_gradient import Method, train
+
+        method = Method(options.b, options.epochs, options.rtg, not options.dna, options.imitate)
+        cpus = {kernel.stock.lowered.target.mcpu for kernel in env.kernels}
+        if options.one_target and len(cpus) > 1:
+            raise InputError(f"--one-target needs one CPU, but the kernels are for {len(cpus)}")
+        codes = "".join(kernel.stock.code_hash for kernel in env.kernels)
+        settings = {
+            **asdict(method),
+            **settings,
+            "kernels": hashlib.sha256(codes.encode()).hexdigest()[:12],
+            "mcpu": cpus.pop() if options.one_target else None,
+        }
+        for seed, folder in options.folders.items():
+            with run_folder.held(folder):
+                resumed = run_folder.resume(folder, settings)
+                checkpoint = resumed or replace(first(seed), about=settings)
+                iterations = train(env, checkpoint, method, seed)
+                while checkpoint.about.get("iteration", 0) < options.n:
+                    trial_cache.policy = f"learned:{checkpoint.fingerprint}"
+                    figures, checkpoint = next(iterations)
+                    row = {"schema": SCHEMA, "exp_name": options.exp_name, "seed": seed, **figures}
+                    run_folder.save_iteration(folder, checkpoint, row)
+                    show({**row, "policy": str(folder / run_folder.POLICY)})

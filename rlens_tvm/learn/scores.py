@@ -1,0 +1,82 @@
+"""Scores a hint policy on one kernel whose schedule is fixed."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from rlens_tvm.farm.request import Effort
+from rlens_tvm.farm.statistics import sign_interval
+from rlens_tvm.ir.decisions import STOCK, Hints
+from rlens_tvm.ir.timing import Failure, Timing
+from rlens_tvm.policy.base import Policy
+from rlens_tvm.search import finals
+from rlens_tvm.search.fixed_kernel import FixedKernel
+from rlens_tvm.search.runner import Candidate, Runner
+
+SEARCH = Effort(rounds=4, seconds=0.01)
+RUN_OFF = Effort(rounds=4, seconds=0.04)
+
+
+def score(
+    kernel: FixedKernel[Runner], policy: Policy, marks: Sequence[int]
+) -> Iterator[dict[str, Any]]:
+    """What the policy has gained after each of `marks` trials, on samples that chose nothing.
+
+    Its first try is scored whatever it gives, as a compile with no device would have to use it.
+    """
+    found: dict[str, tuple[float, Hints]] = {kernel.stock.code_hash: (1.0, STOCK)}
+    began = time.monotonic()
+    for trial in range(1, max(marks) + 1):
+        if (hints := policy.act()) is None:
+            return
+        if trial == 1:
+            spent = time.monotonic() - began
+            yield {"trials": 1, "seconds": spent, **_first_try(kernel, hints)}
+            began = time.monotonic() - spent
+        if max(marks) > 1 and (speedup := _try(kernel, hints, found)):
+            policy.reward(hints, math.log(speedup))
+        if trial > 1 and trial in marks:
+            spent = time.monotonic() - began
+            yield {"trials": trial, "seconds": spent, **_retimed(kernel, _run_off(kernel, found))}
+            began = time.monotonic() - spent
+
+
+def _try(
+    kernel: FixedKernel[Runner], hints: Hints, found: dict[str, tuple[float, Hints]]
+) -> float | None:
+    if isinstance(built := kernel.build(hints), Failure):
+        return None
+    if built.code_hash not in found:
+        outcome = kernel.time(hints, SEARCH)
+        found[built.code_hash] = outcome.speedup if isinstance(outcome, Timing) else 0.0, hints
+    return found[built.code_hash][0]
+
+
+def _run_off(kernel: FixedKernel[Runner], found: dict[str, tuple[float, Hints]]) -> Hints:
+    leaders = sorted(found.values(), key=lambda pair: -pair[0])[: finals.FINALISTS - 1]
+    outcomes = {hints: kernel.time(hints, RUN_OFF) for _, hints in leaders if hints}
+    speeds = {hints: t.speedup for hints, t in outcomes.items() if isinstance(t, Timing)}
+    return max([STOCK, *speeds], key=lambda hints: speeds.get(hints, 1.0))
+
+
+def _first_try(kernel: FixedKernel[Runner], hints: Hints) -> dict[str, Any]:
+    whole = _retimed(kernel, hints)
+    bare = Hints.of(*(replace(advice, regalloc=()) for advice in hints.functions))
+    has_ranges = any(advice.regalloc for advice in hints.functions)
+    return {
+        **whole,
+        "without_ranges": (_retimed(kernel, bare) if has_ranges else whole)["speedup"],
+    }
+
+
+def _retimed(kernel: FixedKernel[Runner], hints: Hints) -> dict[str, Any]:
+    built = kernel.build(hints)
+    if not isinstance(built, Failure) and built.code == kernel.stock.code:
+        return {"speedup": 1.0, "interval": (1.0, 1.0)}
+    candidate = Candidate(kernel.schedule, hints)
+    timing = finals.retime(candidate, candidate.stock, kernel.runner.time)
+    if isinstance(timing, Failure):
+        return {"speedup": None, "interval": None, "error": timing.reason}
+    return {"speedup": timing.speedup, "interval": sign_interval(timing.ratios)}

@@ -1,0 +1,1 @@
+"""From steps to a library: loops, the driver, the header and the weights."""

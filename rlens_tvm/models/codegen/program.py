@@ -1,0 +1,70 @@
+"""A model as steps over buffers, before any of them has code or an address."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from torch import Tensor
+
+from rlens_tvm.models.codegen.views import View
+from rlens_tvm.models.graph.sizes import Dim, Extent, product
+from rlens_tvm.ops.workload import Operator
+
+Op = TypeVar("Op", bound=Operator)
+
+
+class Kind(NamedTuple):
+    """Layers of one kind share a kernel."""
+
+    workload: Operator
+    varying: bool
+
+
+@dataclass(eq=False)
+class Layer(Generic[Op]):
+    """A step that a tuned kernel computes. An operand is a tensor if it is fixed."""
+
+    workload: Op
+    data: View
+    out: View
+    weights: View | Tensor | None = None
+    more: dict[str, View | Tensor] = field(default_factory=dict)  # by the workload's names
+    # If it has any, the kernel reads these in place of the workload's, which are typical ones.
+    sizes: tuple[Extent, ...] = ()
+    times: Extent = 1  # it is called for each item of a batch whose size varies
+
+    @property
+    def kind(self) -> Kind:
+        return Kind(self.workload, bool(self.sizes))
+
+    def step(self, operand: View, name: str) -> Extent:
+        """The bytes from one item of the batch to the next. Filters serve every item."""
+        if self.times == 1 or name not in ("A", "B", "input", "residual", "out"):
+            return 0
+        return operand.dtype.itemsize * product(operand.shape) // self.times
+
+    @property
+    def residual(self) -> View | None:
+        return view if isinstance(view := self.more.get("residual"), View) else None
+
+
+class Routine(NamedTuple):
+    """A step in C, over `t0`, `t1` and so on. It writes the last of them."""
+
+    name: str
+    body: str
+    tensors: Sequence[View]
+    work: Extent  # about the elements that it touches
+    complaint: str = ""  # why the run has failed, if the step sets `*fault`
+
+
+@dataclass
+class Program:
+    arguments: dict[str, View] = field(default_factory=dict)
+    results: dict[str, View] = field(default_factory=dict)
+    steps: list[Layer[Any] | Routine] = field(default_factory=list)
+    dims: Sequence[Dim] = ()
+
+    @property
+    def layers(self) -> list[Layer[Any]]:
+        return [step for step in self.steps if isinstance(step, Layer)]

@@ -1,0 +1,155 @@
+"""Models as users give them, and the way from one to a library."""
+
+import importlib.util
+import json
+import logging
+import os
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from rlens_tvm.backends.base import TargetRequest, UnfitDevice
+from rlens_tvm.backends.builder import Builder
+from rlens_tvm.backends.cpu.targets import offline_target
+from rlens_tvm.backends.targets import NO_WHOLE_MODELS, parse_cpu_target, parse_target
+from rlens_tvm.config.entries import Entry
+from rlens_tvm.config.options import Options
+from rlens_tvm.config.suites import models_among
+from rlens_tvm.ir.target import Target
+from rlens_tvm.models.codegen.driver import Library
+from rlens_tvm.models.codegen.library import Choices, build_program
+from rlens_tvm.models.codegen.program import Program
+from rlens_tvm.models.frontend.selection import Selection
+from rlens_tvm.models.frontend.torch import importer
+from rlens_tvm.models.graph.nodes import Graph
+from rlens_tvm.models.graph.refusals import TYING
+from rlens_tvm.models.passes.planner import plan
+from rlens_tvm.policy.policies import Policies
+from rlens_tvm.search.records import best_known
+from rlens_tvm.search.tuner import tune_each
+from rlens_tvm.support.errors import FarmError, InputError, quote
+from rlens_tvm.support.process import WorkerError
+
+_TIES = 8  # that are tried; each is a whole import
+
+
+class CompiledModel(NamedTuple):
+    library: Library
+    choices: list[Choices]  # the best target's first
+
+
+def read_model(model: Any, options: Options, example_inputs: Sequence[Any] = ()) -> Graph:
+    """`model` is a file, a torch module with its example inputs, or an exported program."""
+    parse_cpu_target(options.target, NO_WHOLE_MODELS)
+    selection = Selection.of(options)
+    try:
+        return _read(model, selection, example_inputs)
+    except InputError as error:
+        # A file may name a mask's length, and not say that it is the cache's and the tokens'.
+        for name, formula in selection.likely_ties()[:_TIES] if TYING in str(error) else ():
+            with suppress(InputError):
+                tied = replace(selection, dims={**selection.dims, name: formula})
+                graph = _read(model, tied, example_inputs)
+                logging.getLogger(__name__).warning(
+                    "the model needs %s to be %s, which now sets its range", quote(name), formula
+                )
+                return graph
+        raise
+
+
+def _read(model: Any, selection: Selection, example_inputs: Sequence[Any]) -> Graph:
+    if isinstance(model, torch.nn.Module):
+        if not len(example_inputs):
+            raise InputError("a torch module needs example_inputs")
+        model = importer.export_module(model, example_inputs)
+    if isinstance(model, torch.export.ExportedProgram):
+        return importer.read_program(model, selection)
+    (path,) = models_among([model])
+    if path.suffix.lower() == ".pt2":
+        return importer.read_pt2(path, selection)
+    if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
+        raise InputError("ONNX models need onnx and onnxruntime: pip install 'rlens_tvm[onnx]'")
+    from rlens_tvm.models.frontend.onnx.importer import read_onnx
+
+    return read_onnx(path, selection)
+
+
+def layer_entries(program: Program, model: str) -> list[Entry]:
+    counts = Counter(layer.workload for layer in program.layers)
+    return [Entry(workload, model=model, repeats=count) for workload, count in counts.items()]
+
+
+def model_entries(path: str | os.PathLike[str], options: Options) -> list[Entry]:
+    program = plan(read_model(path, options), options.precision)
+    if entries := layer_entries(program, os.fspath(path)):
+        return entries
+    raise InputError(f"{quote(path)} has no matmul, convolution or softmax to tune")
+
+
+def compile_program(
+    program: Program,
+    options: Options,
+    name: str,
+    *,
+    quiet: bool,
+    portable: bool = False,
+    targets: Sequence[str] = (),
+) -> CompiledModel:
+    """Tunes the layers unless the budget is 0, and then builds from the store's best.
+
+    Several `targets` take the place of the options' one, and share the budget.
+    """
+    entries, targets = layer_entries(program, name), targets or [options.target]
+    requests = list(map(parse_target, targets))
+    with closing(Builder(options.timeout)) as builder:
+        if len({offline_target(request, builder.llc).arch for request in requests}) > 1:
+            raise InputError("a library is for one architecture; export once for each")
+        seconds = options.seconds
+        for number, target in enumerate(targets if entries and options.budget != 0 else ()):
+            share = seconds / (len(targets) - number)
+            own = {"target": target, **({"budget": share} if targets[1:] else {})}
+            try:
+                requests[number] = _tune(entries, options.model_copy(update=own), quiet)
+                seconds -= share
+            except UnfitDevice:
+                if not targets[1:]:
+                    raise
+        builder.start()
+        chosen = dict.fromkeys(offline_target(request, builder.llc) for request in requests)
+        best_first = sorted(chosen, key=lambda target: (-target.lanes, -len(target.features)))
+        choices = [choose(program, target, builder, options) for target in best_first]
+        try:
+            settings: Any = {"threads": options.threads, "portable": portable}
+            settings["policy"] = Policies(options.policy).checkpoint
+            return CompiledModel(
+                build_program(program, choices, builder, name, **settings), choices
+            )
+        except WorkerError as error:
+            raise FarmError(f"cannot build the model: {error}") from None
+
+
+def choose(program: Program, target: Target, builder: Builder, options: Options) -> Choices:
+    kinds = dict.fromkeys(layer.kind for layer in program.layers)
+    layers = {k: best_known(builder, k.workload, target, options, k.varying) for k in kinds}
+    return Choices(target, layers)
+
+
+def _tune(entries: list[Entry], options: Options, quiet: bool) -> TargetRequest:
+    """Gives the target as the device had it."""
+    request = parse_target(options.target)
+    with tempfile.TemporaryDirectory(prefix="rlens-") as artifacts:
+        tuning = options.model_copy(update={"out": Path(artifacts), "db": options.store})
+        with closing(results := tune_each(entries, tuning, quiet=quiet)):
+            for result in results:
+                if result.status == "interrupted":
+                    raise KeyboardInterrupt
+                if result.error:
+                    raise FarmError(result.error)
+                request = parse_target(json.dumps(result.target))
+    return request

@@ -1,0 +1,120 @@
+"""Imports one node of a model, so that none of its arguments can be overlooked.
+
+A translator is a function from the node's arguments to our graph. It honours an argument by having
+a parameter of that name. Any other argument must have its default value, or the node is refused.
+As a second guard, the translation must agree with the node's own framework on several probes.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from rlens_tvm.models.frontend.probes import (
+    FEW_TERMS,
+    VARIED,
+    Probe,
+    agrees,
+    magnitude,
+    probes,
+    thinned,
+)
+from rlens_tvm.models.graph.leeway import longest_sum
+from rlens_tvm.models.graph.nodes import Node, evaluate, unsupported_type
+from rlens_tvm.models.graph.refusals import TYING, Refusal, Unsupported
+from rlens_tvm.models.graph.sizes import varies
+
+# Gives the node's first result, or a list of them all. It may ask for `results`, the positions of
+# those that are used, and for the first one's `result_type` and `result_shape`. That shape is the
+# one at the example sizes, unless the call offers a better.
+Translator = Callable[..., Any]
+# From the values of the operands that vary, the framework's results by position.
+Reference = Callable[[Mapping[Node, Tensor]], Mapping[int, Tensor]]
+
+
+class Call(NamedTuple):
+    what: str  # names the node in a refusal
+    operator: str
+    operands: Sequence[Node]  # every tensor among the arguments
+    positional: Sequence[Any]
+    named: Mapping[str, Any]
+    offered: Mapping[str, Any]  # the defaults of the operator's schema, and what else is known
+
+
+def translate(translator: Translator | None, call: Call, reference: Reference) -> dict[int, Node]:
+    """The results that `reference` gives, by position."""
+    found: dict[int, Node] = {}
+    expected: Mapping[int, Tensor] = {}
+    floors: dict[int, float] = {}  # from the first probe: a framework's sigmoid is coarse near 0
+
+    def holds(probe: Probe, wanted: Mapping[int, Tensor]) -> bool:
+        pairs = zip(evaluate(list(found.values()), probe), found, strict=True)
+        return all(agrees(got, wanted[n], least=floors.get(n, 0)) for got, n in pairs)
+
+    try:
+        for probe, expected in _answers(call, reference):
+            if translator is None:
+                raise Unsupported
+            found = found or _results(translator, call, expected)
+            floors = floors or {n: min(1e-2, magnitude(x)) for n, x in expected.items()}
+            if holds(probe, expected):
+                continue
+            is_long = longest_sum(list(found.values()), call.operands) > FEW_TERMS
+            if not (is_long and holds(thin := thinned(probe), reference(thin))):
+                raise Unsupported("our result for it differs from its framework's")
+    except Exception as error:  # torch and ONNX Runtime have no common base for theirs
+        cause = str(error).strip().rpartition("\n")[2]
+        reason = cause if isinstance(error, Unsupported) else f"it cannot be run ({cause:.200})"
+        if (
+            not found
+            and not isinstance(error, Unsupported)
+            and varies([x.shape for x in call.operands])
+        ):
+            shapes = " and ".join(str(list(x.shape)) for x in call.operands)
+            reason += f" on the shapes {shapes}; {TYING}"
+        refusal = Refusal(call.what, call.operator, reason if translator else None)
+        if not any(varies(x.shape) or x.op == "sizes" for x in call.operands):
+            refusal.stand_ins = {n: Node("input", x, tuple(x.shape)) for n, x in expected.items()}
+        raise refusal from None
+    return found
+
+
+def _answers(
+    call: Call, reference: Reference
+) -> Iterator[tuple[dict[Node, Tensor], Mapping[int, Tensor]]]:
+    """For each probe that the framework accepts; it may not take an integer as an index."""
+    varying = [operand for operand in dict.fromkeys(call.operands) if not operand.is_known]
+    answered, errors = False, []
+    for turn, probe in enumerate(probes(varying)):
+        if answered and turn >= (VARIED if varying else 1):
+            return
+        try:
+            expected = reference(probe)
+        except Exception as error:
+            errors.append(error)
+            continue
+        answered = True
+        yield probe, expected
+    if not answered:
+        raise errors[0]
+
+
+def _results(translator: Translator, call: Call, expected: Mapping[int, Tensor]) -> dict[int, Node]:
+    parameters = inspect.signature(translator).parameters
+    for name, value in call.named.items():
+        if name not in parameters and (name not in call.offered or value != call.offered[name]):
+            raise Unsupported(f"{name}={value} is not supported")
+    first = expected[min(expected)]
+    known = {"results": list(expected), "result_shape": first.shape, "result_type": first.dtype}
+    named = {**known, **call.offered, **call.named}
+    made = translator(*call.positional, **{k: v for k, v in named.items() if k in parameters})
+    results = dict(enumerate(made if isinstance(made, list) else [made]))
+    found = {}
+    for position, want in expected.items():
+        if not (node := results.get(position)):
+            raise Unsupported(f"its result number {position + 1} is not supported")
+        if node.dtype != want.dtype:
+            raise unsupported_type(want)
+        found[position] = node
+    return found

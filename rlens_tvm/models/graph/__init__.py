@@ -1,0 +1,1 @@
+"""A model as nodes, its sizes, and what each operator means."""

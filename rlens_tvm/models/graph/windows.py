@@ -1,0 +1,211 @@
+"""Convolution and pooling over any number of spatial axes, written in the graph's two of each."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import astuple, replace
+from typing import NamedTuple
+
+import torch
+
+from rlens_tvm.models.graph import composites as ops
+from rlens_tvm.models.graph import indexing
+from rlens_tvm.models.graph.meanings import Shape, Window, changed
+from rlens_tvm.models.graph.nodes import Node, apply, as_float, cast, constant
+from rlens_tvm.models.graph.refusals import Unsupported
+from rlens_tvm.models.graph.sizes import bounds, least, product, varies
+
+
+def window(*fields: Shape) -> Window:
+    """From the stride, the dilation, and the padding before and after."""
+    return Window(*(tuple(ops.fixed(field, "a window's padding")) for field in fields))
+
+
+def _planar(frame: Window) -> Window:
+    """Its last two axes. One of a single axis becomes one of a single row."""
+    fields = (1, *frame.stride), (1, *frame.dilation), (0, *frame.before), (0, *frame.after)
+    return Window(*(field[-2:] for field in fields))
+
+
+def _first_and_rest(frame: Window) -> list[Window]:
+    return [Window(*(own[part] for own in astuple(frame))) for part in (slice(1), slice(1, None))]
+
+
+def _image(x: Node) -> Node:
+    return ops.reshape(x, (*x.shape[:2], *(1, *x.shape[2:])[-2:]))
+
+
+def unfolded(x: Node, taps: Shape, frame: Window, fill: float, out: Shape | None = None) -> Node:
+    """[N, C, *outputs, *taps] for the first spatial axes. Any others stay before the taps."""
+    count = len(taps)
+    out = out or frame.outputs(x.shape[2 : 2 + count], taps)
+    axes = list(zip(range(2, x.rank), taps, frame.stride, frame.dilation, out, strict=False))
+    for (axis, size, step, gap, outputs), before in zip(axes, frame.before, strict=True):
+        beyond = (outputs - 1) * step + (size - 1) * gap + 1 - before - x.shape[axis]
+        none = [0] * x.rank
+        x = ops.pad(
+            x, changed(none, axis, before), changed(none, axis, max(0, bounds(beyond)[1])), fill
+        )
+    for axis, size, step, gap, outputs in axes:
+        x = ops.along(
+            apply("windows", x, axis=axis, taps=size, step=step, gap=gap), axis, 0, outputs
+        )
+    return x
+
+
+def convolve(x: Node, weights: Node, bias: Node | None, frame: Window, groups: int) -> Node:
+    ops.fixed(weights.shape, "the shape of a convolution's weights")
+    if varies(x.shape[1:]):
+        y = _by_products(x, weights, frame, groups)
+    elif x.rank > 4:
+        y = _by_planes(x, weights, frame, groups)
+    else:
+        y = apply("conv", _image(x), _image(weights), window=_planar(frame), groups=groups)
+        y = ops.reshape(y, (*y.shape[:2], *y.shape[2 - x.rank :]))
+    return ops.affine(y, None, bias and ops.by_channel(bias, y))
+
+
+def convolve_integers(
+    x: Node, weights: Node, zero_x: Node, zeros: Node, frame: Window, groups: int
+) -> Node:
+    """`zeros` has one number for each filter."""
+    ops.fixed(x.shape[1:], "the size of a quantized image")
+    operands = _image(x), _image(weights), zero_x, zeros
+    y = apply("integer_conv", *operands, window=_planar(frame), groups=groups)
+    return ops.reshape(y, (*y.shape[:2], *y.shape[2 - x.rank :]))
+
+
+def _by_planes(x: Node, weights: Node, frame: Window, groups: int) -> Node:
+    """The taps along the first spatial axis become channels, and its outputs become images."""
+    first, rest = _first_and_rest(frame)
+    stacked = unfolded(x, weights.shape[2:3], first, 0)
+    n, c, depth, *plane, taps = stacked.shape
+    last = ops.reshape(ops.move(stacked, 1, -2), [n * depth, *plane, c * taps])
+    filters = ops.reshape(weights, [weights.shape[0], -1, *weights.shape[3:]])
+    y = convolve(ops.move(last, -1, 1), filters, None, rest, groups)
+    return ops.move(ops.reshape(y, [n, depth, *y.shape[1:]]), 1, 2)
+
+
+def _by_products(x: Node, weights: Node, frame: Window, groups: int) -> Node:
+    """For an image whose size varies: a kernel's rows may, but not its edges."""
+    taps, spatial = weights.shape[2:], x.rank - 2
+    if any(bounds(size)[0] < 1 for size in frame.outputs(x.shape[2:], taps)):
+        raise Unsupported("its input may be smaller than its filter; raise --dim's lower end")
+    patches = ops.move(unfolded(x, taps, frame, 0), 1, -1)  # [N, *outputs, *taps, C]
+    lead, filters = patches.shape[: 1 + spatial], ops.move(weights, 1, -1)
+    if weights.shape[:2] == (groups, 1):
+        terms = patches * ops.move(ops.squeeze(weights, [1]), 0, -1)
+        y = ops.reshape(
+            ops.reduce(terms, "sum", range(1 + spatial, terms.rank - 1)), [*lead, groups]
+        )
+        return ops.move(y, -1, 1)
+    channels, own, parts = weights.shape[1], weights.shape[0] // groups, []
+    for g in range(groups):
+        rows = ops.along(patches, -1, g * channels, (g + 1) * channels)
+        columns = ops.reshape(ops.along(filters, 0, g * own, (g + 1) * own), [own, -1])
+        rows = ops.reshape(rows, [*lead, columns.shape[1]])
+        parts.append(ops.matmul(rows, ops.permute(columns, (1, 0))))
+    return ops.move(ops.concat(parts, -1), -1, 1)
+
+
+class _Phases(NamedTuple):
+    """Along one axis of a transposed convolution, whose output is cut into steps of its stride."""
+
+    offsets: list[int]  # how many steps back each tap's input lies, the farthest first
+    taps: list[list[int]]  # of the filter, for each phase
+
+
+def _phases(size: int, stride: int, gap: int) -> list[_Phases]:
+    each = ([t for t in range(size)[::-1] if t * gap % stride == phase] for phase in range(stride))
+    alike = itertools.groupby(each, lambda taps: [tap * gap // stride for tap in taps])
+    return [_Phases(offsets, list(taps)) for offsets, taps in alike]
+
+
+def convolve_transposed(
+    x: Node, weights: Node, bias: Node | None, frame: Window, groups: int, out: Shape
+) -> Node:
+    """Each phase of the stride is a plain convolution of its own taps, so no product is with an
+    inserted zero. Neighbouring phases whose taps lie alike share one.
+
+    `out` are the result's spatial sizes, and `frame.before` is cut from its start.
+    """
+    spatial, (channels, own, *sizes) = x.rank - 2, ops.fixed(weights.shape, "its weights' shape")
+    axes = list(zip(sizes, frame.stride, frame.dilation, strict=True))
+    reach = [(size - 1) * gap // stride for size, stride, gap in axes]
+    n, steps = x.shape[0], [size + more for size, more in zip(x.shape[2:], reach, strict=True)]
+
+    def part(*chosen: _Phases) -> Node:
+        """[N, *steps, groups, *phases, own]"""
+        if len(chosen) < spatial:
+            parts = [part(*chosen, phases) for phases in _phases(*axes[len(chosen)])]
+            return ops.concat(parts, spatial + 2 + len(chosen))
+        shape = [n, *steps, groups, *(len(phases.taps) for phases in chosen), own]
+        if not all(phases.offsets for phases in chosen):
+            return ops.full(shape, 0, x.dtype)
+        filters = ops.reshape(weights, [groups, channels // groups, own, *sizes])
+        for axis, phases in enumerate(chosen):
+            filters = indexing.select(filters, 3 + 2 * axis, constant(phases.taps))
+        tap_axes, phase_axes = range(4, filters.rank, 2), range(3, filters.rank, 2)
+        filters = ops.permute(filters, [0, *phase_axes, 2, 1, *tap_axes])
+        filters = ops.reshape(filters, [-1, *filters.shape[-1 - spatial :]])
+        gaps = [gap // math.gcd(stride, gap) for _, stride, gap in axes]
+        after = [more - phases.offsets[-1] for more, phases in zip(reach, chosen, strict=True)]
+        plain = window([1] * spatial, gaps, [phases.offsets[0] for phases in chosen], after)
+        return ops.reshape(ops.move(convolve(x, filters, None, plain, groups), 1, -1), shape)
+
+    y = part()
+    pairs = (axis for step in range(1, spatial + 1) for axis in (step, step + spatial + 1))
+    lengths = [size * stride for size, stride in zip(steps, frame.stride, strict=True)]
+    y = ops.reshape(ops.permute(y, [0, *pairs, spatial + 1, -1]), [n, *lengths, groups * own])
+    after = (want + cut - have for want, cut, have in zip(out, frame.before, lengths, strict=True))
+    y = ops.pad(ops.move(y, -1, 1), [0, 0, *(-cut for cut in frame.before)], [0, 0, *after], 0)
+    return ops.affine(y, None, bias and ops.by_channel(bias, y))
+
+
+def pool(
+    x: Node, kind: str, size: Sequence[int], frame: Window, out: Shape, counts_padding: bool = False
+) -> Node:
+    """`out` are the result's spatial sizes, which say how the last window was rounded."""
+    if x.rank > 4:  # one axis after another gives the same
+        first, rest = _first_and_rest(frame)
+        (n, c, depth, *plane), area = x.shape, product(out[1:])
+        y = pool(
+            ops.reshape(x, [n, c * depth, *plane]), kind, size[1:], rest, out[1:], counts_padding
+        )
+        y = ops.move(ops.reshape(y, [n * c, depth, area]), 1, -1)
+        y = pool(y, kind, size[:1], first, out[:1], counts_padding)
+        return ops.reshape(ops.move(y, -1, 1), [n, c, *out])
+    image, frame = _image(as_float(x)), _planar(frame)
+    # Taps beyond the padding never count, however many there are.
+    axes = zip((1, *size)[-2:], image.shape[2:], frame.before, frame.after, strict=True)
+    taps = tuple(min(count, bounds(sum(extent))[1]) for count, *extent in axes)
+    attrs = {"size": taps, "window": frame, "out": (1, *out)[-2:]}
+    y = apply("pool", image, kind=kind, counts_padding=bool(counts_padding), **attrs)
+    return ops.reshape(cast(y, x.dtype) if x.dtype.itemsize < 4 else y, [*x.shape[:2], *out])
+
+
+def pooled_sizes(x: Node, size: Sequence[int], frame: Window, ceil_mode: bool) -> Shape:
+    if not ceil_mode:
+        return frame.outputs(x.shape[2:], size)
+    longer = tuple(after + step - 1 for after, step in zip(frame.after, frame.stride, strict=True))
+    rounded = replace(frame, after=longer).outputs(x.shape[2:], size)
+    # No window starts in the padding at the end.
+    axes = zip(rounded, x.shape[2:], frame.before, frame.stride, strict=True)
+    return [least(count, (n + before - 1) // step + 1) for count, n, before, step in axes]
+
+
+def positions_of_maxima(
+    x: Node, size: Sequence[int], frame: Window, out: Shape, numbers: Node, nan_wins_last: bool
+) -> Node:
+    """Of each window's first maximum, that element of `numbers`, which broadcasts with `x`."""
+
+    def rows(values: Node, fill: float) -> Node:
+        met = unfolded(ops.broadcast(values, x.shape), size, frame, fill, out)
+        return ops.reshape(met, [*x.shape[:2], *out, math.prod(size)])
+
+    values, places = rows(as_float(x), -math.inf), rows(numbers, -1)
+    is_top = apply("equal", values, ops.reduce(values, "max", [-1]))
+    score = cast(apply("logical_and", is_top, apply("greater", places, -1)), torch.int64)
+    if nan_wins_last:
+        score = apply("where", ops.is_nan(values), ops.counter(values, -1) + 2, score)
+    return ops.squeeze(indexing.gather(places, -1, ops.position_of(score, "max", -1)), [-1])

@@ -1,0 +1,123 @@
+"""Runs an instrumented build once, and says from its counts where the program's work is."""
+
+from collections import Counter
+from itertools import accumulate, islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlens_tvm.cc.hints_file import FunctionHints, ProgramHints
+from rlens_tvm.cc.unit import Refused, Source, compile_unit
+from rlens_tvm.ir.timing import Failure
+from rlens_tvm.programs.runner import ProgramRunner
+from rlens_tvm.support.errors import InputError, quote
+
+Key = tuple[str, str, str]
+HOT_SHARE = 0.99  # of all counts is in blocks that are hot, as in LLVM's own profiles
+SMALLEST_SHARE = 1e-4  # of the work; a function with less is left out of the hints file
+
+
+class Profile(NamedTuple):
+    hints: ProgramHints  # the counts, and no advice
+    sources: dict[Key, Source]  # of the functions in `hints`
+    ran: dict[str, list[str]]  # every function that ran, by unit
+
+    @property
+    def heat(self) -> float:
+        return sum(source.heat for source in self.sources.values())
+
+
+def take_profile(runner: ProgramRunner) -> Profile:
+    units, counted = runner.project.units, dict[Key, np.ndarray]()
+    numbers, ran = iter(_count(runner)), dict[str, list[str]]()
+    for name, unit in units.items():
+        for source in unit.sources:
+            own = np.fromiter(numbers, np.float64, source.counters)
+            if own.any():
+                key = unit.file, source.name, source.hash
+                counted[key] = counted.get(key, 0) + own
+                ran.setdefault(name, []).append(source.name)
+    if not counted:
+        raise InputError(f"{quote(runner.program.run)} runs no code that rlens-cc compiled")
+    ordered = np.sort(np.concatenate(list(counted.values())))[::-1]
+    hot = int(ordered[np.searchsorted(ordered.cumsum(), HOT_SHARE * ordered.sum())])
+    functions = [FunctionHints(*key, counts=_spelled(own)) for key, own in counted.items()]
+    hints = ProgramHints(max(1, hot), function=functions)
+
+    survey = {"quick": True, "only": [], "ask": ["sources"]}
+    asked = {unit: own | survey for unit, own in runner.requests(hints, ran).items()}
+    sources = {
+        (units[unit].file, source.name, source.hash): source
+        for unit, compiled in runner.compile(asked).items()
+        for source in compiled.sources
+    }
+    heat = Counter({key: sources[key].heat for key in counted})
+    least = SMALLEST_SHARE * sum(heat.values())
+    kept = sorted((f for f in functions if heat[f.key] >= least), key=lambda f: -heat[f.key])
+    return Profile(hints._replace(function=kept), {f.key: sources[f.key] for f in kept}, ran)
+
+
+def unadvised_heat(runner: ProgramRunner) -> dict[str, float | None]:
+    """The work of each file that takes no advice, or None where that cannot be counted."""
+    parts = runner.project.unadvised
+    requests = {
+        part: each.request | {"optimize": True, "quick": True}
+        for part, each in parts.items()
+        if each.request
+    }
+    try:
+        heat = _heat_of(runner, requests) if requests else {}
+    except Refused:
+        heat = {}
+    files = dict[str, float | None]()
+    for part, (file, _) in parts.items():
+        known = files.get(file, 0.0)
+        files[file] = None if known is None or part not in heat else known + heat[part]
+    return files
+
+
+def _heat_of(runner: ProgramRunner, requests: dict[str, dict[str, Any]]) -> dict[str, float]:
+    compiled, total = {}, 0
+    for part, request in requests.items():
+        compiled[part] = compile_unit(request | {"count_from": total})
+        total += sum(source.counters for source in compiled[part].sources)
+    # Unoptimised, code for -ffast-math may print other digits.
+    if isinstance(
+        done := runner.run([runner.link(compiled)], 1, "", total, any_output=True), Failure
+    ):
+        raise Refused(done.reason)
+    numbers, heat = iter(done.counts), {}
+    for part, request in requests.items():
+        counts = [
+            {"name": s.name, "hash": s.hash, "counts": list(islice(numbers, s.counters))}
+            for s in compiled[part].sources
+        ]
+        survey = {"sources": counts, "hot_count": 1, "only": [], "ask": ["sources"]}
+        heat[part] = sum(source.heat for source in compile_unit(request | survey).sources)
+    return heat
+
+
+def _count(runner: ProgramRunner) -> list[int]:
+    units = runner.project.units
+    sizes = (sum(source.counters for source in unit.sources) for unit in units.values())
+    *starts, total = accumulate(sizes, initial=0)
+    # Unoptimised code is much quicker to make, but some programs link or fit only when optimised.
+    for quick in (True, False):
+        fields = {"optimize": True, "quick": quick}
+        try:
+            asked = {
+                unit: fields | {"count_from": n} for unit, n in zip(units, starts, strict=True)
+            }
+            done = runner.run([runner.link(runner.compile(asked))], counters=total)
+        except Refused as error:
+            reason = str(error)
+            continue
+        if not isinstance(done, Failure):
+            return done.counts
+        reason = done.reason
+    raise InputError(f"the instrumented build of {quote(runner.program.name)} failed: {reason}")
+
+
+def _spelled(counts: np.ndarray) -> str:
+    """To three figures, so that a small change of input leaves most of the file as it was."""
+    return " ".join(str(int(float(f"{count:.3g}"))) for count in counts)

@@ -1,0 +1,1 @@
+"""Jobs, the tuning loop and its finals."""

@@ -1,0 +1,206 @@
+"""One run of the tuner: every workload, on every key at once."""
+
+import itertools
+import logging
+import math
+import sys
+import time
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+
+from rlens_tvm.backends.builder import Builder
+from rlens_tvm.backends.catalog import backend_of
+from rlens_tvm.config.entries import Entry
+from rlens_tvm.config.options import Options, prepare_folder
+from rlens_tvm.farm.binaries import usable_cores
+from rlens_tvm.farm.pool import Pool
+from rlens_tvm.farm.threads import side_by_side
+from rlens_tvm.farm.turns import Turns
+from rlens_tvm.ir.result import Result as PlainResult
+from rlens_tvm.ops.program import Program
+from rlens_tvm.policy.policies import POLICIES
+from rlens_tvm.search import budgets
+from rlens_tvm.search.comparison import LibraryComparison
+from rlens_tvm.search.kernel_job import Job, TuningContext
+from rlens_tvm.search.program_job import ProgramJob
+from rlens_tvm.search.publisher import Publisher
+from rlens_tvm.search.runner import CandidateBuilder
+from rlens_tvm.search.shortlist import survey
+from rlens_tvm.search.tasks import (
+    Task,
+    open_farm,
+    open_pool,
+    open_program,
+    prepare,
+    require_sense,
+    target_request,
+)
+from rlens_tvm.store.database import Store
+from rlens_tvm.store.locks import only_tuner
+from rlens_tvm.support.errors import FarmError, InputError, quote
+from rlens_tvm.views.notebook import Result
+from rlens_tvm.views.progress import RunView
+
+_MOST_JOBS = 8  # unless asked; each holds a copy of TVM
+
+
+def tune_each(
+    entries: Sequence[Entry],
+    options: Options,
+    *,
+    quiet: bool = False,
+    for_bench: bool = False,
+    keep_trials: bool = False,
+) -> Generator[Result, None, None]:
+    """Yields a result for each key and workload, unless it is interrupted.
+
+    With `keep_trials` each holds its trials, to draw them, and so memory grows with the run.
+    """
+    backend = require_sense(entries, options)
+    policies = POLICIES[backend.kind](options.policy)
+    if policies.name in ("basic", "pbqp") and any(isinstance(e.workload, Program) for e in entries):
+        raise InputError(
+            f"--policy {policies.name} replaces the allocator, which a hints file cannot"
+        )
+    must_run = for_bench or options.require_gpu or bool(options.tracker)
+    with ExitStack() as stack:
+        turns = Turns()
+        jobs = options.jobs or min(_MOST_JOBS, usable_cores())
+        builder = stack.enter_context(closing(Builder(options.timeout, jobs)))
+        comparison = stack.enter_context(closing(LibraryComparison()))
+        if not all(isinstance(entry.workload, Program) for entry in entries):
+            builder.start()
+        tracker, keys = stack.enter_context(open_farm(options))
+
+        # Every key is tried first, so that a mistake in the last does not wait for hours.
+        ready: list[tuple[Pool, list[Task]]] = []
+        missing: list[Result] = []
+        for key in keys:
+            try:
+                pool = open_pool(tracker, key, entries, options, builder, turns)
+            except FarmError as error:
+                missing += [_not_tuned(entry, key, options, str(error)) for entry in entries]
+                continue
+            stack.callback(pool.close)
+            ready.append(
+                (pool, tasks := prepare(entries, options, pool.device, builder, must_run=must_run))
+            )
+            for task in tasks:
+                policies.require_fit(task.target)
+            if not backend.processor(pool.device) and not quiet:
+                archs = ", ".join(dict.fromkeys(task.target.mcpu for task in tasks))
+                absent = pool.device.gpu_trouble or f"no {backend.chip} found"
+                print(f"{absent}: nothing will be timed; building for {archs}", file=sys.stderr)
+            if for_bench and not pool.device.is_this_machine:
+                raise InputError(f"bench runs the libraries here, but {quote(key)} is elsewhere")
+            if for_bench and backend.on_gpu:
+                comparison.require_cuda()
+        for problem in dict.fromkeys(result.error for result in missing if ready):
+            logging.getLogger(__name__).warning("%s; going on with the other keys", problem)
+        yield from missing
+
+        pools = [pool for pool, _ in ready]
+        turns.leave({core for pool in pools for core in pool.cores_here})
+        is_apart = all(pool.cores_here.isdisjoint(turns.work_cores) for pool in pools)
+        shown = pools if options.tracker else []
+        view = stack.enter_context(closing(RunView(shown, quiet=quiet, animated=is_apart)))
+
+        def compare(result: PlainResult) -> PlainResult:
+            with turns.timing_here():
+                return comparison.add_library(result)
+
+        def tune_key(pool: Pool, tasks: list[Task]) -> Iterator[Result]:
+            prepare_folder(options.out)
+            # What one key teaches must not sway another.
+            own = POLICIES[backend.kind](options.policy)
+            compares = compare if pool.device.is_this_machine and not for_bench else None
+            with closing(Store(options.store)) as store, closing(pool):
+                context = TuningContext(options, store, builder, pool, pool.device, own, compares)
+                for result in _tune_key(context, *_with_budgets(tasks, options, quiet), view):
+                    yield result if keep_trials else replace(result, _history=())
+
+        def interrupt() -> None:
+            for pool in pools:
+                pool.interrupt()
+
+        streams = list(itertools.starmap(tune_key, ready))
+        # bench times each result as it comes, with nothing else running.
+        yield from itertools.chain(*streams) if for_bench else side_by_side(streams, interrupt)
+
+
+def _tune_key(
+    context: TuningContext, tasks: list[Task], seconds: dict[Entry, float], view: RunView
+) -> Iterator[Result]:
+    options, pool = context.options, context.pool
+
+    def pause() -> None:
+        pool.require_open()
+        time.sleep(0.2)
+
+    for number, task in enumerate(tasks, start=1):
+        settings = pool.key, task.target, task.fixed, context.policies.name, options.threads
+        title = str(task.workload)
+        with (
+            only_tuner(options.store, title, (settings, options.seed), pause),
+            pool.turns.working(),
+        ):
+            result = _tune_one(_for_layer(context, task, seconds), task, view)
+        yield result
+        if result.status == "interrupted":
+            return
+        if result.status == "device_lost":
+            for rest in tasks[number:]:
+                yield _not_tuned(rest.entry, pool.key, options, result.error)
+            return
+
+
+def _with_budgets(
+    tasks: list[Task], options: Options, quiet: bool
+) -> tuple[list[Task], dict[Entry, float]]:
+    """The tasks that get any time, and the seconds of those that are a model's layers."""
+    seconds: dict[Entry, float] = {}
+    for model in {task.entry.model for task in tasks if options.seconds < math.inf} - {""}:
+        own = [task for task in tasks if task.entry.model == model]
+        layers = [(task.workload, task.entry.repeats) for task in own]
+        shares = budgets.share(options.seconds, layers, own[0].target, options.threads)
+        seconds |= {task.entry: share for task, share in zip(own, shares, strict=True)}
+    kept = [task for task in tasks if seconds.get(task.entry) != 0]
+    if len(kept) < len(tasks) and not quiet:
+        left = len(tasks) - len(kept)
+        print(f"--budget leaves no time for {left} of the lightest layers", file=sys.stderr)
+    return kept, seconds
+
+
+def _for_layer(context: TuningContext, task: Task, seconds: dict[Entry, float]) -> TuningContext:
+    if not task.entry.model:
+        return context
+    options = context.options.model_copy(update={"budget": seconds.get(task.entry)})
+    return replace(context, options=options, compare=None)
+
+
+def _tune_one(context: TuningContext, task: Task, view: RunView) -> Result:
+    title = f"{context.pool.key}: " * (len(context.options.key) > 1) + str(task.workload)
+    if isinstance(task.workload, Program):
+        with view.bar(title) as update, open_program(task, context.options, context.pool) as runner:
+            return Result._of(ProgramJob(context, task, runner).run(update))
+    if not backend_of(task.target).processor(context.device):
+        bench = CandidateBuilder(context.builder, task.workload, task.target)
+        publisher = Publisher(bench, context.device, context.options, task.fixed)
+        return Result._of(survey(publisher, context.policies, context.store))
+    with view.bar(title) as update:
+        job = Job(context, task.workload, task.target, task.fixed)
+        result = job.run(lambda search: update(len(search.trials), search.progress))
+    return Result._of(result, job.steady_trials)
+
+
+def _not_tuned(entry: Entry, key: str, options: Options, error: str | None) -> Result:
+    backend = backend_of(target_request(entry, options))
+    return Result(
+        status="device_lost",
+        workload=str(entry.workload),
+        threads=options.threads,
+        target={"kind": backend.kind, backend.chip_field: None},
+        device={"key": key, **dict.fromkeys(("arch", "cpu", "emulated"))},
+        error=error,
+    )

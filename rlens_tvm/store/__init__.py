@@ -1,0 +1,1 @@
+"""The SQLite store of trials and results."""

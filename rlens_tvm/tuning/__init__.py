@@ -1,1 +1,0 @@
-"""The search, its trials and finals, and the store."""

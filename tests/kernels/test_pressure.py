@@ -1,0 +1,90 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from support import json_lines
+
+from rlens_tvm.backends import catalog
+from rlens_tvm.backends.cpu import pressure
+from rlens_tvm.ir.timing import Tie, Trial
+from rlens_tvm.learn import cpu_fit
+from rlens_tvm.learn.corpus import TRAINED_FAMILIES
+from rlens_tvm.ops.operators import parse_workload
+from rlens_tvm.search.ranking import Ranking
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_ranking_learns_what_the_estimates_miss(shop, seed):
+    """On this mock device two knobs matter, in a way that no estimate foresees."""
+    workload = parse_workload("matmul:M=256,N=256,K=256")
+    templates = catalog.templates(workload, shop.isa("avx2"), 1)
+
+    def speed(schedule):
+        knobs = dict(schedule.knobs)
+        return 1 + 0.2 * (knobs.get("unroll") == 2) + 0.2 * (knobs.get("copy_a") == 1)
+
+    ranking, trials = Ranking(templates, 1, seed), []
+    for _ in range(70):
+        schedule = ranking.propose(trials)
+        trials.append(Trial(schedule, None, Tie(speed(schedule))))
+    assert len({trial.schedule for trial in trials}) == 70
+    assert np.mean([trial.speedup for trial in trials[-15:]]) > 1.33  # a blind draw averages 1.17
+
+
+def test_a_small_space_runs_out(shop):
+    templates = catalog.templates(parse_workload("matmul:M=1,N=1,K=1"), shop.isa("avx2"), 1)
+    ranking, trials = Ranking(templates, 1, 0), []
+    while schedule := ranking.propose(trials):
+        trials.append(Trial(schedule, None, Tie()))
+    assert {trial.schedule for trial in trials} == {template.schedule for template in templates}
+
+
+@pytest.mark.long
+def test_the_shipped_model_beats_counting_registers(shop):
+    workload, drawn = parse_workload("matmul:M=210,N=288,K=96,const=1"), []
+    for target in map(shop.isa, ("avx512", "avx2", "neon")):
+        space = catalog.templates(workload, target, 1)
+        near = [t for t in space if abs(t.hot_loop.registers - target.registers) <= 4]
+        drawn += [near[number] for number in np.random.default_rng(0).choice(len(near), 25)]
+    built = [shop.builder.emit(shop.builder.lower(workload, t.target, t.schedule)) for t in drawn]
+    spills = np.array([b.registers.hot_spills > 0 for b in built])
+    excess = np.array([b.registers.hot_pressure - b.lowered.target.registers for b in built])
+    loops = pressure.loop_features(drawn)
+    predicted, spilling = pressure.shipped_model().registers.predict(loops)
+    assert np.mean((spilling > 0) == spills) > max(0.85, np.mean((loops[:, 0] > 0) == spills))
+    assert np.abs(predicted - excess).mean() < np.abs(loops[:, 0] - excess).mean()
+
+
+def test_strained_proposals_are_at_or_over_the_limit(shop):
+    workload, target = parse_workload("matmul:M=210,N=288,K=96,const=1"), shop.isa("avx2")
+    schedule = Ranking(catalog.templates(workload, target, 1), 1, 0).propose([], strained=True)
+    built = shop.builder.emit(shop.builder.lower(workload, target, schedule))
+    assert target.registers <= built.registers.hot_pressure <= target.registers + 6
+
+
+@pytest.mark.parametrize(("learnable", "low", "high"), [(True, 0.95, 1), (False, 0.4, 0.6)])
+def test_fitting_finds_a_planted_rule_and_scores_noise_as_chance(learnable, low, high):
+    """Here unrolling spills, which the formula in the first feature cannot know."""
+    random, count = np.random.default_rng(0), 600
+    loops = random.integers(1, 9, (count, len(pressure.LOOP_FEATURES))).astype(np.float32)
+    loops[:, 0] -= 5
+    excess = loops[:, 0] + 6 * (loops[:, 1] > 4) - 3 if learnable else random.normal(0, 3, count)
+    families = np.resize(TRAINED_FAMILIES, count)
+    data = cpu_fit.CompiledSchedules(families, loops, excess, excess > 0)
+    scores = cpu_fit._score_registers(data, [(family,) for family in TRAINED_FAMILIES])
+    assert low <= scores["model accuracy"] <= high
+    assert scores["formula accuracy"] < 0.8
+
+
+def test_fit_rebuilds_the_model(shop, tmp_path):
+    command = [sys.executable, "-m", "rlens_tvm.fit", "--compiles=48", "--workloads=2"]
+    (scores,) = json_lines(
+        subprocess.run([*command, "--out", tmp_path], capture_output=True, text=True)
+    )
+    assert scores["one family left out"]["schedules"] == 48
+    unseen = scores["one family left out"]
+    assert unseen["model accuracy"] > 0.65  # from only 40 compiles a fold
+    assert unseen["model pressure error"] < unseen["formula pressure error"]
+    files = ["excess.json", f"speed-{shop.target.mcpu}.json", "spilling.json"]
+    assert sorted(p.name for p in tmp_path.iterdir()) == files
