@@ -5,7 +5,7 @@ import tomllib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
-from rlens_tvm.support.errors import InputError, quote, suggest
+from rlens_tvm.support.errors import InputError, quote, require_format, suggest
 
 FORMAT = 1
 MAX_BYTES = 16 << 20
@@ -107,11 +107,12 @@ def read_hints(path: str) -> ProgramHints:
         data = _lower_keys(tomllib.loads(content.decode("utf-8-sig")))
         if not isinstance(version := data.pop("format", None), int):
             raise ValueError("it has no line `format = 1`")
-        if version <= FORMAT:
-            return ProgramHints.from_json(data)
+        require_format(path, "hints", version, FORMAT)
+        return ProgramHints.from_json(data)
+    except InputError:
+        raise
     except (ValueError, RecursionError) as error:
         raise InputError(f"{name} is damaged: {error}") from None
-    raise InputError(f"{name} is in format {version}, and this release reads {FORMAT}; upgrade it")
 
 
 def format_hints(hints: ProgramHints, heading: Sequence[str]) -> str:

@@ -17,7 +17,7 @@ from rlens_tvm.ir.target import Target
 from rlens_tvm.policy.header import KEY
 from rlens_tvm.policy.header import SHIPPED as _SHIPPED
 from rlens_tvm.policy.network import initial_weights
-from rlens_tvm.support.errors import InputError, quote, suggest
+from rlens_tvm.support.errors import InputError, quote, require_format, suggest
 from rlens_tvm.support.files import replace_file
 
 FORMAT = 2  # covers the features, the actions and the networks' shapes
@@ -64,11 +64,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
     try:
         with safe_open(path, "np") as file:
             header = json.loads((file.metadata() or {})[KEY])
-            if header["format"] > FORMAT:
-                raise InputError(
-                    f"{quote(path)} is in policy format {header['format']}, and this release reads "
-                    f"up to {FORMAT}; upgrade rlens_tvm"
-                )
+            require_format(path, "policy", header["format"], FORMAT)
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         about, models = dict(header["about"]), dict(header.get("models", {}))
         intact = header["digest"] == _digest(tensors, models)

@@ -17,7 +17,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from rlens_tvm.ir.report import Core, Counts
 from rlens_tvm.policy.actions import GROUP_CHOICES, SWITCH_CHOICES
 from rlens_tvm.policy.observation import FUNCTION_FEATURES, GROUP_FEATURES, MAX_GROUPS
-from rlens_tvm.support.errors import InputError, quote
+from rlens_tvm.support.errors import InputError, quote, require_format
 from rlens_tvm.support.files import locked, replace_files, require_ours
 
 FORMAT = 1
@@ -147,11 +147,7 @@ def read_measurements(path: Path) -> Measurements:
             content = file.read(MAX_BYTES + 1)
         if len(content) > MAX_BYTES:
             raise InputError(f"{quote(path)} unpacks to over the limit of 1 GiB")
-        if (version := _Header.model_validate_json(content).format) > FORMAT:
-            raise InputError(
-                f"{quote(path)} is in measurement format {version}, and this release reads up to "
-                f"{FORMAT}; upgrade rlens_tvm"
-            )
+        require_format(path, "measurement", _Header.model_validate_json(content).format, FORMAT)
         return Measurements.model_validate_json(content)
     except OSError as error:
         raise InputError(f"cannot read {quote(path)}: {error.strerror}") from None

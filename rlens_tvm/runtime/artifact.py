@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BaseModel, Field, ValidationError
 from rlens_tvm.ir.binary import Binary, Layout
 from rlens_tvm.ir.target import MAX_THREADS, Target
 from rlens_tvm.ir.tensor import MAX_RANK, MAX_TENSORS, Role, Tensor
-from rlens_tvm.support.errors import InputError, quote
+from rlens_tvm.support.errors import InputError, quote, require_format
 from rlens_tvm.support.files import locked, may_replace, replace_files, require_ours
 
 FORMAT = 1
@@ -93,11 +93,7 @@ def open_artifact(path: Path) -> Iterator[tuple[Manifest, Path]]:
     with locked(folder, shared=True):
         try:
             text = (folder / MANIFEST).read_bytes()
-            if (version := _Versioned.model_validate_json(text).format) > FORMAT:
-                raise InputError(
-                    f"{quote(folder)} is in artifact format {version}, and this release reads up "
-                    f"to {FORMAT}; upgrade rlens_tvm"
-                )
+            require_format(folder, "artifact", _Versioned.model_validate_json(text).format, FORMAT)
             manifest = Manifest.model_validate_json(text)
             library = folder.resolve() / f"{manifest.name}.so"
             intact = Binary(b"", library.read_bytes(), manifest.layout).name == manifest.name

@@ -22,7 +22,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from rlens_tvm.ir.dtypes import Array, DType
 from rlens_tvm.runtime.arrays import is_torch
-from rlens_tvm.support.errors import InputError, quote, suggest
+from rlens_tvm.support.errors import InputError, quote, require_format, suggest
 from rlens_tvm.support.files import IsOurs, locked
 
 FORMAT = 1
@@ -237,11 +237,7 @@ OWN_FILES: dict[str, IsOurs] = {
 def _read_manifest(folder: Path) -> ModelManifest:
     text = (folder / MANIFEST).read_bytes()
     try:
-        if (version := _Versioned.model_validate_json(text).format) > FORMAT:
-            raise InputError(
-                f"{quote(folder)} is in model format {version}, and this release reads up to "
-                f"{FORMAT}; upgrade rlens_tvm"
-            )
+        require_format(folder, "model", _Versioned.model_validate_json(text).format, FORMAT)
         return ModelManifest.model_validate_json(text)
     except ValidationError as error:
         raise InputError(

@@ -13,7 +13,7 @@ from rlens_tvm.ir.decisions import Hints, Schedule
 from rlens_tvm.ir.records import RunKey, StoredRun
 from rlens_tvm.ir.result import Result
 from rlens_tvm.ir.timing import Clock, Failure, Fault, Registers, Round, Tie, Timing, Trial
-from rlens_tvm.support.errors import InputError, quote
+from rlens_tvm.support.errors import InputError, quote, require_format
 
 FORMAT = 1
 _APPLICATION_ID = int.from_bytes(b"RLNS")
@@ -176,11 +176,7 @@ class Store:
             raise InputError(
                 f"{quote(self._path)} is another program's database; choose a new --db"
             )
-        elif version > FORMAT:
-            raise InputError(
-                f"{quote(self._path)} is in store format {version}, and this release reads up to "
-                f"{FORMAT}; upgrade rlens_tvm"
-            )
+        require_format(self._path, "store", version, FORMAT)
         self._query("COMMIT")
 
     def _insert(self, table: str, row: dict[str, Any], conflict: str = "") -> None:

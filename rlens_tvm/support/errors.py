@@ -17,6 +17,14 @@ def quote(text: object) -> str:
     return repr(shown if len(shown) <= 120 else shown[:117] + "...")
 
 
+def require_format(path: object, kind: str, found: int, newest: int) -> None:
+    if found > newest:
+        raise InputError(
+            f"{quote(path)} is in {kind} format {found}, and this release reads up to {newest}; "
+            "upgrade rlens_tvm"
+        )
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown word: its likely spelling, or the choices."""
     import difflib  # rlens-cc loads this module for every file

@@ -264,7 +264,7 @@ def test_a_hints_file_as_people_save_it_and_as_it_was_first_written(demo):
         (lambda text: "", "is damaged: it has no line `format"),
         (lambda text: text.replace("skip", "skp"), "unknown key 'skp'; did you mean skip"),
         (lambda text: text.replace('"slp"', '"spl"'), "cannot be used for words.c: unknown pass"),
-        (lambda text: text.replace("format = 1", "format = 9"), "is in format 9"),
+        (lambda text: text.replace("format = 1", "format = 9"), "is in hints format 9"),
     ],
 )
 def test_a_damaged_hints_file_is_named(demo, damage, cause):
