@@ -56,7 +56,7 @@ def for_this_cpu(shop, lowered):
     ir, count = re.subn(
         rf"(?m)^declare .*{_CALL}.*$", lambda f: _function(f[1], int(f[2]) // 32), lowered.ir
     )
-    assert count == 1
+    assert count == ("@llvm.x86." in lowered.ir)  # a filter may meet nothing but padding
     ir = re.sub(rf"(?m)^declare .*{_PAIRS}.*$", _saturating_pairs(), ir).replace(_PAIRS, "@pairs")
     ir = re.sub(rf"(?m)^declare .*{_WIDEN}.*$", _WIDENING, ir).replace(_WIDEN, "@widen")
     ir = re.sub(r'"target-(cpu|features)"="[^"]*"', "", re.sub(_CALL, r"@\1.\2", ir))

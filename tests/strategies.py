@@ -29,7 +29,7 @@ def _common(draw, types, residual):
 
     dtype, acts = draw(st.sampled_from(types)), ["none", "relu", "relu6", "gelu", "silu"]
     if dtype != "int8":
-        out, more = draw(st.sampled_from(FLOATS)), ""
+        out, more = draw(st.sampled_from(FLOATS)), f",b={draw(st.sampled_from([dtype, *types]))}"
     else:
         out = draw(st.sampled_from(["int32", "int32", "float32", "int8", "uint8"]))
         more = f",a={draw(st.sampled_from(['int8', 'uint8']))}{some('zero_a', 'zero_b', 'clip_b')}"
@@ -97,7 +97,7 @@ def attentions(draw):
 @st.composite
 def scheduled(draw, workloads, family):
     """A spec and any schedule of the family for it, sensible or not."""
-    spec = draw(workloads.filter(lambda spec: FAMILIES[family].applies(parse_workload(spec))))
+    spec = draw(workloads.filter(lambda s: family in FAMILIES[family].variants(parse_workload(s))))
     knobs = (
         f"{name}={draw(st.integers(low, min(high, SMALL_KNOBS.get(name, high))))}"
         for name, (low, high) in FAMILIES[family].knob_ranges().items()

@@ -1,4 +1,7 @@
-"""The one interface to CPUs and GPUs. Nothing above backends/ asks which of them it has."""
+"""The interface through which the search builds for CPUs and GPUs alike.
+
+What only one of them has, such as a pack or a model's driver, uses cpu/ or cuda/ directly.
+"""
 
 from __future__ import annotations
 

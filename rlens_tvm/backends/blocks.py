@@ -2,9 +2,10 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 
-def combinations(**options: Sequence[int]) -> Iterator[dict[str, int]]:
+def combinations(**options: Sequence[int]) -> Iterator[dict[str, Any]]:
     for values in itertools.product(*(dict.fromkeys(values) for values in options.values())):
         yield dict(zip(options, values, strict=True))
 

@@ -21,7 +21,7 @@ from rlens_tvm.ops.workload import Workload
 from rlens_tvm.support.errors import InputError
 
 BACKENDS: dict[str, Backend] = {backend.kind: backend for backend in (CpuBackend(), CudaBackend())}
-FAMILIES = {family.family: family for backend in BACKENDS.values() for family in backend.families}
+FAMILIES = {name: f for each in BACKENDS.values() for f in each.families for name in f.variants()}
 
 
 def backend_of(target: Target | TargetRequest) -> Backend:
@@ -29,14 +29,14 @@ def backend_of(target: Target | TargetRequest) -> Backend:
 
 
 def families(workload: Workload, kind: str) -> dict[str, type[Template[Any]]]:
-    return {f.family: f for f in BACKENDS[kind].families if f.applies(workload)}
+    return {name: f for f in BACKENDS[kind].families for name in f.variants(workload)}
 
 
 def templates(
     workload: Workload, target: Target, threads: int, *, winograd: bool = True
 ) -> list[Template[Any]]:
-    allowed = (f for f in families(workload, target.kind).values() if winograd or not f.rounds_more)
-    return [template for family in allowed for template in family.space(workload, target, threads)]
+    allowed = (f for f in backend_of(target).families if winograd or not f.rounds_more)
+    return [t for f in allowed if f.applies(workload) for t in f.space(workload, target, threads)]
 
 
 def family_for(workload: Workload, schedule: Schedule, kind: str) -> type[Template[Any]]:
@@ -50,7 +50,7 @@ def family_for(workload: Workload, schedule: Schedule, kind: str) -> type[Templa
 
 def instantiate(workload: Workload, target: Target, schedule: Schedule) -> Template[Any]:
     family = family_for(workload, schedule, target.kind)
-    return family(workload, target, **dict(schedule.knobs))
+    return family(workload, target, **family.variants()[schedule.family], **dict(schedule.knobs))
 
 
 def parse_schedule(text: str) -> Schedule:

@@ -13,7 +13,7 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from rlens_tvm.ir.dtypes import DType
+from rlens_tvm.ir.dtypes import INT4, DType
 
 Index = Any  # an int, or an integer expression
 _UNBOUNDED = (1 << 50,)
@@ -21,6 +21,8 @@ _UNBOUNDED = (1 << 50,)
 
 @dataclass(frozen=True)
 class Pointer:
+    """Its offset counts elements, and for int4 it must be even."""
+
     buffer: Any
     dtype: DType
     offset: Index = 0
@@ -31,7 +33,8 @@ class Pointer:
     @property
     def raw(self) -> "Pointer":
         """The same memory, read as its bits if its type is one that TVM's buffers lack."""
-        return Pointer(self.buffer, DType(self.dtype.storage), self.offset)
+        offset = self.offset >> 1 if self.dtype == INT4 else self.offset
+        return Pointer(self.buffer, DType(self.dtype.storage), offset)
 
 
 def pointer_type(dtype: str, scope: str = "global") -> Any:
@@ -114,7 +117,7 @@ class Statements:
         return tirx.IntImm(self._index_type, value) if isinstance(value, int) else value
 
     def _address(self, pointer: Pointer) -> Any:
-        return tirx.address_of(tirx.BufferLoad(pointer.buffer, [self._index(pointer.offset)]))
+        return tirx.address_of(tirx.BufferLoad(pointer.buffer, [self._index(pointer.raw.offset)]))
 
     def _allocate(self, elements: int, dtype: str, scope: str = "local") -> Any:
         buffer = tirx.decl_buffer(

@@ -32,6 +32,10 @@ class Packed(NamedTuple):
     elements: int = 0
     dtype: DType = FLOAT32
 
+    @property
+    def nbytes(self) -> int:
+        return self.dtype.size(self.elements)
+
 
 class HotLoop(NamedTuple):
     """The vector values in one step of a schedule's innermost loop."""
@@ -53,7 +57,6 @@ class Template(ABC, Generic[W]):
     """One schedule of one workload. Every knob value within its range gives correct code."""
 
     family: ClassVar[str]
-    space_file: ClassVar[str] = ""  # the family whose table of choices it shares
     rounds_more: ClassVar[bool] = False  # than a direct sum does; --no-winograd leaves it out
     can_vary: ClassVar[bool] = False  # it can read its sizes as it runs; see `Arguments.sizes`
 
@@ -104,14 +107,23 @@ class Template(ABC, Generic[W]):
     def knob_ranges(cls) -> Mapping[str, tuple[int, int]]:
         return _knob_ranges(cls)
 
+    @classmethod
+    def variants(cls, workload: Workload | None = None) -> dict[str, dict[str, Any]]:
+        """The names of its schedules, each with the fields that it stands for beside the knobs."""
+        return {cls.family: {}} if workload is None or cls.applies(workload) else {}
+
+    @property
+    def name(self) -> str:
+        return self.family
+
     @property
     def schedule(self) -> Schedule:
-        return Schedule(self.family, tuple((k, getattr(self, k)) for k in self.knob_ranges()))
+        return Schedule(self.name, tuple((k, getattr(self, k)) for k in self.knob_ranges()))
 
     @classmethod
     def choices(cls, target: Target) -> Mapping[str, Any]:
         """This family's table for the target's ISA, from schedules/<family>.toml."""
-        table = _read_space(cls.space_file or cls.family)
+        table = _read_space(cls.family)
         return {**table["any"], **table.get(target.isa, {})}
 
 

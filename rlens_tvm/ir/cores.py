@@ -1,4 +1,4 @@
-"""What we know of a CPU's core, for the reward model. The figures are from its maker's manuals."""
+"""What we know of a CPU's core, for the cycle and reward models, from its maker's manuals."""
 
 from typing import NamedTuple
 
@@ -38,6 +38,11 @@ def properties_of(core: Core) -> Properties:
     if core.name.startswith("x86-64"):
         return _ANY_X86
     return _KNOWN.get(core.name) or Properties(max(2, min(core.width, 6)), 2, 1, 1, 0.5)
+
+
+def adds_apart(cpu: str) -> bool:
+    """Whether it adds floats on pipes of their own, beside those that multiply."""
+    return cpu.startswith("znver")
 
 
 def distance(a: Properties, b: Properties) -> float:

@@ -1,4 +1,4 @@
-"""The number types. All that the rest of the package knows of one is in its row."""
+"""The number types of kernels, functions and models, a row for each."""
 
 from enum import StrEnum
 from typing import Any, Self
@@ -19,6 +19,7 @@ class DType(StrEnum):
     FLOAT16 = "float16", 16, 10, "half", "std::uint16_t", ("fp16", "f16", "half")
     BFLOAT16 = "bfloat16", 16, 7, "bfloat", "std::uint16_t", ("bf16",)
     FLOAT64 = "float64", 64, 52, "double"
+    INT4 = "int4", 4  # only weights have it; the first of two is a byte's low half
     INT8 = "int8", 8, 0, "", "std::int8_t", ("i8", "s8")
     INT16 = "int16", 16
     INT32 = "int32", 32, 0, "", "std::int32_t", ("i32", "s32")
@@ -42,16 +43,24 @@ class DType(StrEnum):
         cpp: str = "",
         aliases: tuple[str, ...] = (),
     ) -> None:
-        self.bits, self.nbytes, self.mantissa = bits, bits // 8, mantissa
+        self.bits, self.mantissa = bits, mantissa
+        self.nbytes = self.size(1)
         self.llvm, self.cpp, self.spellings = llvm or f"i{bits}", cpp, (name, *aliases)
         self.is_float, self.epsilon = mantissa > 0, 2.0**-mantissa if mantissa else 0.0
         self.bias = 2 ** (bits - mantissa - 2) - 1  # of a float's exponent
         self.is_narrow = self.is_float and bits < 32  # a kernel widens it, and sums in float32
         # What holds it in NumPy and in TVM's buffers: itself, or else its bits.
-        self.storage = name if hasattr(np, name) else f"uint{bits}"
+        self.storage = name if hasattr(np, name) else f"uint{8 * self.nbytes}"
 
     def __repr__(self) -> str:
         return repr(self.value)
+
+    def size(self, elements: int) -> int:
+        """In bytes."""
+        return -(-elements * self.bits // 8)
+
+    def held_by(self, nbytes: int) -> int:
+        return nbytes * 8 // self.bits
 
     @property
     def wide(self) -> "DType":
@@ -72,6 +81,6 @@ class DType(StrEnum):
 
 
 FLOAT32, FLOAT16, BFLOAT16 = DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16
-INT8, UINT8, INT32 = DType.INT8, DType.UINT8, DType.INT32
-SPELLINGS = {spelling: dtype for dtype in DType for spelling in dtype.spellings}
+INT4, INT8, UINT8, INT32 = DType.INT4, DType.INT8, DType.UINT8, DType.INT32
+SPELLINGS = {word: dtype for dtype in DType if dtype.bits >= 8 for word in dtype.spellings}
 FLOAT_DTYPES = FLOAT32, FLOAT16, BFLOAT16  # that kernels take; a C function may take any type

@@ -77,7 +77,7 @@ def _compile(builder: Builder, count: int, draw: random.Random) -> CompiledSched
     def near_the_limit() -> Iterator[Any]:
         for family in itertools.cycle(TRAINED_FAMILIES):
             target, workload = draw.choice(targets), draw_workload(family, draw)
-            space = catalog.FAMILIES[family].space(workload, target, 1)
+            space = [t for t in catalog.templates(workload, target, 1) if t.name == family]
             near = [t for t in space if abs(t.hot_loop.registers - target.registers) <= NEAR]
             yield from draw.sample(near, min(len(near), 3))
 
@@ -87,7 +87,7 @@ def _compile(builder: Builder, count: int, draw: random.Random) -> CompiledSched
         for t in counted(templates, "compiling")
     ]
     return CompiledSchedules(
-        np.array([template.family for template in templates]),
+        np.array([template.name for template in templates]),
         pressure.loop_features(templates),
         np.array(
             [r.hot_pressure - t.target.registers for r, t in zip(reports, templates, strict=True)]

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from rlens_tvm.ir.dtypes import Array
+from rlens_tvm.ir.dtypes import INT4, Array
 from rlens_tvm.ir.spec import MAX_NUMBER, Pair, choice, pair
 from rlens_tvm.ir.tensor import Tensor
 from rlens_tvm.ops.weighted_sum import WeightedSum
@@ -50,6 +50,8 @@ class Conv2d(WeightedSum):
         for name, channels in (("C", self.C), ("K", self.K)):
             if channels % self.groups:
                 raise InputError(f"groups={self.groups} does not divide {name}={channels}")
+        if self.b == INT4:
+            raise InputError("b=int4 is for matmul")
         if self.residual and self.layout != "nhwc":
             raise InputError("residual=1 needs layout=nhwc")
         if self.OH < 1 or self.OW < 1:
@@ -87,7 +89,7 @@ class Conv2d(WeightedSum):
 
         return self._arguments(
             Tensor("input", image(self.C, self.H, self.W), self.data_dtype),
-            Tensor("weights", (self.K, self.C // self.groups, self.R, self.S), self.dtype),
+            Tensor("weights", (self.K, self.C // self.groups, self.R, self.S), self.weights_dtype),
             Tensor("out", image(self.K, self.OH, self.OW), self.out),
         )
 

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
-from rlens_tvm.ir.dtypes import Array
+from rlens_tvm.ir.dtypes import INT4, Array
 from rlens_tvm.ir.spec import flag
 from rlens_tvm.ir.tensor import Tensor
 from rlens_tvm.ops.weighted_sum import WeightedSum
 from rlens_tvm.ops.workload import Reader, key
+from rlens_tvm.support.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,11 @@ class Matmul(WeightedSum):
     ta: bool = key(flag, False)
     tb: bool = key(flag, False)
 
+    def __post_init__(self) -> None:
+        if self.b == INT4 and (self.tb or self.N % 2):
+            raise InputError("b=int4 needs an even N, and B as [K,N]")
+        super().__post_init__()
+
     @property
     def tensors(self) -> tuple[Tensor, ...]:
         lead = (self.batch,) if self.batch > 1 else ()
@@ -27,7 +33,7 @@ class Matmul(WeightedSum):
         b = (self.N, self.K) if self.tb else (self.K, self.N)
         return self._arguments(
             Tensor("A", lead + a, self.data_dtype),
-            Tensor("B", lead + b, self.dtype),
+            Tensor("B", lead + b, self.weights_dtype),
             Tensor("out", (*lead, self.M, self.N), self.out),
         )
 

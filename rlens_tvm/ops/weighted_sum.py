@@ -9,7 +9,17 @@ from typing import Self
 
 import numpy as np
 
-from rlens_tvm.ir.dtypes import FLOAT32, FLOAT_DTYPES, INT8, INT32, SPELLINGS, UINT8, Array, DType
+from rlens_tvm.ir.dtypes import (
+    FLOAT32,
+    FLOAT_DTYPES,
+    INT4,
+    INT8,
+    INT32,
+    SPELLINGS,
+    UINT8,
+    Array,
+    DType,
+)
 from rlens_tvm.ir.spec import choice, flag
 from rlens_tvm.ir.tensor import Tensor
 from rlens_tvm.ops.reference import total
@@ -37,6 +47,7 @@ class WeightedSum(Operator):
 
     dtype: DType = key(_one_of(*FLOAT_DTYPES, INT8), FLOAT32)
     a: DType | None = key(_one_of(INT8, UINT8), None)  # the data's type, if it is not `dtype`
+    b: DType | None = key(_one_of(*FLOAT_DTYPES, INT8, INT4), None)  # and the weights'
     out: DType = key(_one_of(*FLOAT_DTYPES, INT32, INT8, UINT8), FLOAT32)
     bias: bool = key(flag, False)
     zero_a: bool = key(flag, False)
@@ -51,11 +62,13 @@ class WeightedSum(Operator):
     @classmethod
     def from_keys(cls, given: dict[str, str]) -> Self:
         dtype = SPELLINGS.get(given.get("dtype", FLOAT32), FLOAT32)
-        if dtype == INT8 == SPELLINGS.get(given.get("a", "")):
-            given = {name: text for name, text in given.items() if name != "a"}
+        implied = ("a", "b") if dtype == INT8 else ("b",)
+        given = {k: v for k, v in given.items() if k not in implied or SPELLINGS.get(v) != dtype}
         return super().from_keys({**given, "out": given.get("out", _usual_out(dtype))})
 
     def __post_init__(self) -> None:
+        if self.b and self.b.is_float == self.is_quantized:
+            raise InputError(f"b={self.b} cannot go with dtype={self.dtype}")
         if not self.is_quantized:
             for name in filter(partial(getattr, self), ("a", "clip_b", *_ZERO_POINTS)):
                 raise InputError(f"{name} needs dtype=int8")
@@ -91,6 +104,8 @@ class WeightedSum(Operator):
 
     @property
     def is_standard(self) -> bool:
+        if self.b:
+            return False
         if self.is_quantized:
             return len(self.tensors) == 3 and self.act == "none" and not (self.cold or self.clip_b)
         return not (self.residual or self.cold or self.act == "relu6")
@@ -108,6 +123,10 @@ class WeightedSum(Operator):
         return self.a or self.dtype
 
     @property
+    def weights_dtype(self) -> DType:
+        return self.b or self.dtype
+
+    @property
     def bounds(self) -> tuple[int, ...]:
         return tuple(1 << 14 if tensor.dtype == INT32 else 0 for tensor in self.tensors)
 
@@ -117,7 +136,8 @@ class WeightedSum(Operator):
         names = {tensor.name: number for number, tensor in enumerate(self.tensors)}
         if "scale" not in names:
             return {}
-        spread = 2.0**14 * math.sqrt(self.reduction)
+        bits = INT8.bits if self.zero_b else self.weights_dtype.bits
+        spread = 2.0 ** (6 + bits) * math.sqrt(self.reduction)
         if self.zero_a or self.a:  # then the sums of a channel lean one way
             spread += 2.0**13 * self.reduction * self.zero_b
         steps = np.linspace(0.5, 1, self.tensors[names["scale"]].size, dtype=np.float32)
@@ -138,7 +158,10 @@ class WeightedSum(Operator):
         def centred(number: int, *index: Array) -> Array:
             zero = optional("zero_b", channel) if number else optional("zero_a", first)
             reach = CLIPPED if number and self.clip_b else np.inf
-            return np.asarray(read(number, *index).clip(-reach, reach) - zero)
+            if not (number and self.b == INT4):
+                return np.asarray(read(number, *index).clip(-reach, reach) - zero)
+            halves = read(number, *index[:-1], index[-1] // 2) // 16 ** (index[-1] % 2)
+            return np.asarray((halves + 8) % 16 - 8 - zero)
 
         def terms(numbers: Array) -> Array:
             products = np.multiply(*self.factors(centred, at, numbers))
@@ -158,12 +181,14 @@ class WeightedSum(Operator):
 
     def _arguments(self, data: Tensor, weights: Tensor, out: Tensor) -> tuple[Tensor, ...]:
         channels = (out.shape[self.channel_axis],)
+        if weights.dtype == INT4:  # arrays hold it in bytes
+            weights = Tensor(weights.name, (*weights.shape[:-1], weights.shape[-1] // 2), UINT8)
         bias = INT32 if self.requantizes else self.out if self.is_quantized else self.dtype
         optional = [
             (self.bias, Tensor("bias", channels, bias)),
             (self.is_quantized and self.out != INT32, Tensor("scale", channels, FLOAT32)),
             (self.zero_a, Tensor("zero_a", (1,), data.dtype)),
-            (self.zero_b, Tensor("zero_b", channels, weights.dtype)),
+            (self.zero_b, Tensor("zero_b", channels, INT8)),
             (self.zero_out, Tensor("zero_out", (1,), out.dtype)),
             (self.residual, out._replace(name="residual")),
         ]

@@ -41,7 +41,7 @@ DEPTHWISE = "conv2d:N=2,C=24,H=9,W=7,K=24,R=3,S=3,pad=1,groups=24"
 
 def products(types):
     kinds = [matmuls(types), *(convs(k, types) for k in ("any", "pointwise", "depthwise"))]
-    return st.one_of(kinds).map(lambda spec: re.sub(",(zero_[ab]|clip_b)=1", "", spec))
+    return st.one_of(kinds).map(lambda spec: re.sub(r",(zero_[ab]|clip_b|b)=\w+", "", spec))
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ import torch
 from emulation import for_this_cpu
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from strategies import word_cases
+from strategies import INT8, matmuls, scheduled, word_cases
 from support import (
     assert_right_and_in_bounds,
     json_lines,
@@ -57,6 +57,28 @@ def build(shop, spec, schedule, cpu):
 def test_each_instruction_computes_any_workload(shop, cpu, data, threads):
     spec, schedule = data.draw(word_cases(SETS[cpu][0]))
     assert_right_and_in_bounds(shop, spec, build(shop, spec, schedule, cpu), threads)
+
+
+@pytest.mark.parametrize("cpu", ["x86-64", "x86-64-v3", "cascadelake"])
+@settings(max_examples=6)
+@given(case=scheduled(matmuls(INT8).filter(lambda spec: "tb=0" in spec), "narrow_gemm"))
+def test_weights_of_four_bits_compute_as_the_same_values_in_bytes(shop, cpu, case):
+    spec, schedule = re.sub(r"N=(\d+)", lambda n: f"N={2 * int(n[1])}", case[0]), case[1]
+    built, (a, _, *rest) = build(shop, f"{spec},b=int4", schedule, cpu), random_inputs(spec)
+    expected = expect(workload := parse_workload(f"{spec},b=int4"), 0)
+    assert isinstance(shop.harness(str(workload)).check(built.binary, expected), str)
+    b = np.random.default_rng(0).integers(-8, 8, parse_workload(spec).tensors[1].shape, np.int8)
+    halves = (b[..., ::2] & 15 | b[..., 1::2] << 4).view(np.uint8)
+    in_bytes = shop.load(spec, build(shop, spec, schedule, cpu))(a, b, *rest)
+    np.testing.assert_array_equal(shop.load(str(workload), built)(a, halves, *rest), in_bytes)
+
+
+@pytest.mark.parametrize("cpu", ["x86-64-v3", "cascadelake"])
+def test_weights_of_four_bits_may_stay_packed(shop, cpu):
+    spec = "matmul:M=1,N=64,K=64,dtype=int8,b=int4,a=uint8,const=1"
+    built = build(shop, spec, "narrow_gemm:mr=1,nv=2,pack_b=2", cpu)
+    assert built.binary.layout.packed_bytes == 64 * 64 // 2
+    assert isinstance(shop.harness(spec).check(built.binary, expect(parse_workload(spec), 0)), str)
 
 
 @pytest.mark.parametrize("cpu", SETS | ARM_SETS)
@@ -146,6 +168,9 @@ def test_every_bfloat16_converts_as_torch_does(shop):
     [
         ("a=uint8", "a needs dtype=int8"),
         ("zero_b=1,dtype=bf16", "zero_b needs dtype=int8"),
+        ("b=int4", "b=int4 needs an even N"),
+        ("b=int8", "b=int8 cannot go with dtype=float32"),
+        ("b=fp16,dtype=int8", "b=float16 cannot go with dtype=int8"),
         ("out=int32", "out=int32 needs dtype=int8"),
         ("dtype=uint8", "dtype cannot be 'uint8'"),
         ("dtype=int8,out=fp16", "not float16"),
@@ -162,7 +187,7 @@ def test_keys_that_cannot_be_honoured_are_refused(keys, complaint):
 
 def test_each_workload_has_one_spelling():
     plain = "matmul:M=1,N=2,K=3,dtype=int8"
-    assert str(parse_workload(f"{plain},a=S8,out=int32,zero_a=0")) == plain
+    assert str(parse_workload(f"{plain},a=S8,b=int8,out=int32,zero_a=0")) == plain
     assert str(parse_workload("attention:B=1,H=2,T=3,D=4,S=3,G=2")) == "attention:B=1,H=2,T=3,D=4"
 
 

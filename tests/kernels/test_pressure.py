@@ -56,6 +56,17 @@ def test_the_shipped_model_beats_counting_registers(shop):
     assert np.abs(predicted - excess).mean() < np.abs(loops[:, 0] - excess).mean()
 
 
+def test_the_speed_model_knows_a_family_by_name(shop):
+    """Only the planted speeds tell the two families apart."""
+    workload = parse_workload("conv2d:N=1,C=32,H=8,W=8,K=32,R=1,S=1,layout=nhwc")
+    pair = [catalog.instantiate(workload, shop.target, catalog.parse_schedule("direct"))] * 2
+    pair[0] = type("Newer", (type(pair[0]),), {"family": "newer"})(workload, shop.target)
+    measured = pressure.Measured(pair * 9, np.zeros(18), np.tile([0, -0.4], 9))
+    model = pressure.PressureModel.fit(pressure.shipped_model().registers, [measured])
+    slow, fast = model.predict(pair[::-1], np.zeros(2)).speed
+    assert fast - slow == pytest.approx(0.4, abs=0.02)
+
+
 def test_strained_proposals_are_at_or_over_the_limit(shop):
     workload, target = parse_workload("matmul:M=210,N=288,K=96,const=1"), shop.isa("avx2")
     schedule = Ranking(catalog.templates(workload, target, 1), 1, 0).propose([], strained=True)

@@ -9,7 +9,7 @@ from typing import Any
 from tvm import tirx
 
 from rlens_tvm.backends.statements import Index, Pointer, Statements, pointer_type
-from rlens_tvm.ir.dtypes import BFLOAT16, FLOAT32, INT32, DType
+from rlens_tvm.ir.dtypes import BFLOAT16, FLOAT32, INT4, INT8, INT32, DType
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ir.tensor import MAX_TENSORS, MOST_SIZES, Tensor
 
@@ -122,7 +122,7 @@ class Code(Statements):
     def scratch(self, elements: int, dtype: DType = FLOAT32) -> Pointer:
         """Claims some of the thread's scratch memory, aligned to a cache line."""
         assert self._scratch is not None
-        lines = -(-elements * dtype.nbytes // 64)
+        lines = -(-dtype.size(elements) // 64)
         self._scratch, claimed = self._scratch + lines * 16, self._scratch
         self.scratch_bytes = max(self.scratch_bytes, 4 * self._scratch.offset)
         if dtype == FLOAT32:
@@ -252,6 +252,9 @@ class Code(Statements):
         count = self.lanes if count is None else min(count, self.lanes)
         if count <= max(skip, 0):
             return self.constant(0, source.dtype.wide)
+        if source.dtype == INT4:
+            bytes_ = self.load(source.raw, count // 2)
+            return self._convert(self._halves(bytes_, self.lanes), INT8, INT32)
         if count == self.lanes and skip <= 0:
             value = tirx.BufferLoad(source.buffer, [self._ramp(source)])
         else:
@@ -281,7 +284,11 @@ class Code(Statements):
         """So many words of 32 bits, as int32. Each holds several values, widened to `element`."""
         element = element or source.dtype
         count = words * 4 // element.nbytes
-        value = tirx.BufferLoad(source.buffer, [self._ramp(source, count)])
+        if source.dtype == INT4:
+            bytes_ = tirx.BufferLoad(source.buffer, [self._ramp(source.raw, count // 2)])
+            value = self._halves(bytes_, count)
+        else:
+            value = tirx.BufferLoad(source.buffer, [self._ramp(source, count)])
         if element != source.dtype:
             value = tirx.Cast(f"{element}x{count}", value)
         return self.let(tirx.reinterpret(f"int32x{words}" if words > 1 else "int32", value))
@@ -291,6 +298,7 @@ class Code(Statements):
 
     def store_bits(self, to: Pointer, value: Vector, bits: int = 32) -> None:
         """Stores the low `bits` of each lane as they are, over as many elements as they fill."""
+        to = to.raw
         count = self.lanes * bits // to.dtype.bits
         value = tirx.Cast(f"int{bits}x{self.lanes}", value) if bits < 32 else value
         value = tirx.reinterpret(f"{to.dtype.storage}x{count}", value)
@@ -300,6 +308,15 @@ class Code(Statements):
         """Asks for a cache line in L1 or L2. The address need not be valid."""
         arguments = self._address(at), 0, 4 - level, 1
         self.add(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", *arguments)))
+
+    def _halves(self, bytes_: Vector, count: int) -> Vector:
+        """The first so many int4 values in some bytes, as int8."""
+        half = count // 2
+        pairs = self.let(tirx.Cast(f"int16x{half}", self.shuffle([bytes_], range(half))))
+        four, masks = (tirx.Broadcast(tirx.const(n, "int16"), half) for n in (4, 0x0F0F))
+        unsigned = tirx.reinterpret(f"int8x{count}", (pairs | pairs << four) & masks)
+        eight = tirx.Broadcast(tirx.const(8, "int8"), count)
+        return self.let((unsigned ^ eight) - eight)
 
     def _convert(self, value: Vector, have: DType, want: DType) -> Vector:
         if have == want:

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 
-from rlens_tvm.backends.cpu.templates import FAMILIES
 from rlens_tvm.backends.pressure import (
     SHIPPED,
     Prediction,
@@ -38,6 +37,7 @@ _SPEED_FEATURES = (
     *("modelled", "predicted_excess", "predicted_spilling", "family", "flops", "reduction"),
     *("weights_in_l2", "data_in_l2", "fixed", "half", "quantized", *_KNOBS, *LOOP_FEATURES),
 )
+_FAMILY = _SPEED_FEATURES.index("family")
 _SAME_VECTORS = 3  # how much more the measurements of a CPU with the target's vectors count
 
 
@@ -85,12 +85,15 @@ class PressureModel:
         features = np.concatenate(
             [_describe(registers, w.templates, w.modelled) for w in workloads]
         )
+        templates = [template for w in workloads for template in w.templates]
+        families = " ".join(dict.fromkeys(template.family for template in templates))
+        features[:, _FAMILY] = _numbers(templates, families)
         # Each workload has a baseline of its own, and how bad the bad schedules are is of no use.
         speeds = [np.maximum(w.speed - w.speed.max(), -0.5) for w in workloads]
         label = [s - np.median(s - w.modelled) for s, w in zip(speeds, workloads, strict=True)]
         trees = boost(features, np.concatenate(label), features[:, 0], 120)
-        target = workloads[0].templates[0].target
-        trees.set_attr(features=" ".join(_SPEED_FEATURES), isa=target.isa)
+        target = templates[0].target
+        trees.set_attr(features=" ".join(_SPEED_FEATURES), families=families, isa=target.isa)
         return cls(registers, {target.mcpu: trees})
 
     def predict(self, templates: Templates, modelled: Array) -> Prediction:
@@ -99,6 +102,7 @@ class PressureModel:
         for trees in self.speeds.values():
             # A CPU's trees outlive new features, since they can only be refitted on that CPU.
             columns = [_SPEED_FEATURES.index(name) for name in str(trees.attr("features")).split()]
+            features[:, _FAMILY] = _numbers(templates, str(trees.attr("families")))
             guesses.append(apply(trees, features[:, columns], features[:, 0]))
             weights.append(_SAME_VECTORS if trees.attr("isa") == isa else 1)
         speed = np.average(guesses, 0, weights)
@@ -121,16 +125,17 @@ def shipped_model() -> PressureModel:
     return PressureModel(RegisterModel(*load_trees(_FILES, SHIPPED)), speeds)
 
 
+def _numbers(templates: Templates, families: str) -> list[float]:
+    """Trees know the families that they were fitted to, by name. To them any other is missing."""
+    numbers = {name: number for number, name in enumerate(families.split())}
+    return [numbers.get(template.family, np.nan) for template in templates]
+
+
 def _describe(registers: RegisterModel, templates: Templates, modelled: Array) -> Array:
     w, l2 = templates[0].workload, templates[0].target.l2_bytes
     sizes = w.flops, w.reduction, w.tensors[1].nbytes / l2, w.tensors[0].nbytes / l2
     kind = w.const, w.tensors[0].dtype.is_narrow, w.is_quantized
     shared = [*(math.log2(size or 1) for size in sizes), *kind]
-    families = [family.family for family in FAMILIES]
-    rows = [
-        [families.index(t.space_file or t.family), *shared]
-        + [getattr(t, knob, np.nan) for knob in _KNOBS]
-        for t in templates
-    ]
+    rows = [[np.nan, *shared, *(getattr(t, knob, np.nan) for knob in _KNOBS)] for t in templates]
     loops = loop_features(templates)
     return np.column_stack([modelled, *registers.predict(loops), rows, loops]).astype(np.float32)

@@ -48,6 +48,8 @@ class CudaBackend(Backend):
         for name in ("zero_a", "zero_b", "clip_b"):
             if getattr(workload, name, False):
                 raise InputError(f"--target cuda takes int8 without {name}")
+        if getattr(workload, "b", None):
+            raise InputError("--target cuda takes weights of the workload's dtype, so without b")
         if not any(family.applies(workload) for family in self.families):
             raise InputError(
                 f"--target cuda takes matmul, conv2d and softmax, not {quote(workload)}"

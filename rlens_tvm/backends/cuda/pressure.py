@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from rlens_tvm.backends.cuda.template import GpuTemplate
-from rlens_tvm.backends.cuda.templates import FAMILIES
 from rlens_tvm.backends.pressure import SHIPPED, Prediction, RegisterModel, load_trees, save_trees
 from rlens_tvm.ir.dtypes import Array
 from rlens_tvm.ir.gpu import generation
@@ -22,7 +21,8 @@ _FEATURES = (
     *("generation", "family", "conv", "half"),
 )
 _FILES = dict.fromkeys(("cuda-excess.json", "cuda-spilling.json"), _FEATURES)
-_FIRST_FAMILY = 9  # its number when the shipped trees were fitted
+# The shipped trees know a family by this number, and to them any other is missing.
+_NUMBERS = {"tiled": 9, "tensor": 10, "lanes": 11, "skinny": 12, "strips": 13}
 
 
 def loop_features(templates: GpuTemplates) -> Array:
@@ -30,11 +30,7 @@ def loop_features(templates: GpuTemplates) -> Array:
     for t in templates:
         loop, limit, w = t.hot_loop, t.register_limit, t.workload
         counts = loop.chain, loop.accumulators, loop.held, loop.streamed, limit, *t.launch[1:]
-        kind = (
-            _FIRST_FAMILY + FAMILIES.index(type(t)),
-            w.kind == "conv2d",
-            w.tensors[0].dtype.nbytes < 4,
-        )
+        kind = _NUMBERS.get(t.family, np.nan), w.kind == "conv2d", w.tensors[0].dtype.nbytes < 4
         rows.append([loop.registers - limit, *counts, generation(t.target.mcpu), *kind])
     return np.array(rows, np.float32)
 

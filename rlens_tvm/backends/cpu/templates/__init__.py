@@ -8,7 +8,6 @@ from rlens_tvm.backends.cpu.templates.direct import Direct
 from rlens_tvm.backends.cpu.templates.dot import Dot
 from rlens_tvm.backends.cpu.templates.flash import Flash
 from rlens_tvm.backends.cpu.templates.gemm import Gemm
-from rlens_tvm.backends.cpu.templates.narrow import NarrowDirect, NarrowGemm
 from rlens_tvm.backends.cpu.templates.own import Own
 from rlens_tvm.backends.cpu.templates.planar import Planar
 from rlens_tvm.backends.cpu.templates.sampled import Sampled
@@ -16,7 +15,6 @@ from rlens_tvm.backends.cpu.templates.softmax import Rows
 from rlens_tvm.backends.cpu.templates.winograd import Winograd
 from rlens_tvm.backends.template import CpuTemplate
 
-# The pressure model knows a family by its position, so new ones go last.
 FAMILIES: tuple[type[CpuTemplate[Any]], ...] = (
     Gemm,
     Direct,
@@ -27,8 +25,6 @@ FAMILIES: tuple[type[CpuTemplate[Any]], ...] = (
     Own,
     Rows,
     Sampled,
-    NarrowGemm,
-    NarrowDirect,
     Flash,
     Decode,
 )

@@ -10,18 +10,18 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from rlens_tvm.backends.blocks import ceil_div, combinations, even_block, imbalance, round_up
 from rlens_tvm.backends.cpu.templates import online_softmax, tile
+from rlens_tvm.backends.cpu.templates.microkernel import Microkernel
 from rlens_tvm.backends.cpu.templates.moves import Block, across, clear, totals
-from rlens_tvm.backends.cpu.templates.tile import Tile
-from rlens_tvm.backends.template import CpuTemplate, HotLoop, knob
+from rlens_tvm.backends.cpu.templates.tiled import Tiled
+from rlens_tvm.backends.template import knob
 from rlens_tvm.ir.dtypes import INT32
-from rlens_tvm.ir.target import Target
 from rlens_tvm.ops.attention import Attention
 from rlens_tvm.ops.workload import Workload
 
@@ -43,7 +43,7 @@ class _Strip(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Decode(CpuTemplate[Attention]):
+class Decode(Tiled[Attention]):
     family = "decode"
 
     mr: int = knob(4, high=16)
@@ -52,26 +52,21 @@ class Decode(CpuTemplate[Attention]):
     prefetch: int = knob(0, low=0, high=1)
 
     @classmethod
-    def applies(cls, workload: Workload) -> bool:
+    def computes(cls, workload: Workload, loop: type[Microkernel]) -> bool:
         return isinstance(workload, Attention)
 
-    @classmethod
-    def space(cls, workload: Attention, target: Target, threads: int) -> Iterator[Self]:
-        w, choices = workload, cls.choices(target)
+    def schedules(self, choices: Mapping[str, Any], threads: int) -> Iterator[Self]:
+        w, target = self.workload, self.target
         if 2 * target.lanes <= w.T:
             return
-        for mr, nv in tile.shapes(choices, target, w.sharing * w.T, w.D):
+        for mr, nv in self.shapes(choices, w.sharing * w.T, w.D):
             blocks = [even_block(w.S, most, target.lanes) for most in choices["kc"]]
             for knobs in combinations(kc=blocks, prefetch=[0, 1]):
-                yield cls(w, target, mr=mr, nv=nv, **knobs)
+                yield replace(self, mr=mr, nv=nv, **knobs)
 
     @property
     def block(self) -> int:
         return round_up(min(self.kc, self.workload.S), self.target.lanes)
-
-    @property
-    def hot_loop(self) -> HotLoop:
-        return tile.hot_loop(self.mr, self.nv, 1)
 
     def estimate(self, threads: int) -> float:
         w, lanes, rows = self.workload, self.target.lanes, self.workload.sharing * self.workload.T
@@ -80,7 +75,7 @@ class Decode(CpuTemplate[Attention]):
             0.6 * ceil_div(w.D, lanes) + 1.5 + online_softmax.EXPONENTIAL_CYCLES / lanes
         )
         cycles = rows * (scoring + 60 * blocks)
-        cycles += tile.step_cycles(rows, w.D, self.mr, self.nv, lanes) * (w.S + 5 * blocks)
+        cycles += self.microkernel.step_cycles(rows, w.D) * (w.S + 5 * blocks)
         cycles *= 1.05 if 8 * self.block * w.D > self.target.l1_bytes else 1
         cycles += strips * 8 * w.S * w.D * (0.015 if self.prefetch else 0.03)
         return w.B * w.G * cycles * imbalance(w.B * w.G * strips, threads)
@@ -209,7 +204,7 @@ class Decode(CpuTemplate[Attention]):
 
         Even a weight of 0 would spread a NaN among their values.
         """
-        w, sums = self.workload, Tile(code, height, width)
+        w, sums = self.workload, self.microkernel.tile(code, height, width)
 
         def seen(query: Index) -> Index:
             return code.maximum(code.minimum(query + w.S - w.T + 1 - key, count), 0)

@@ -9,21 +9,21 @@ for each part of the output channels, image, band of output rows and group, shar
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, NamedTuple, Self
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from rlens_tvm.backends.blocks import ceil_div, combinations, even_block, imbalance, round_up
 from rlens_tvm.backends.cpu.templates import image, tile
-from rlens_tvm.backends.cpu.templates.arithmetic import Arithmetic
 from rlens_tvm.backends.cpu.templates.epilogue import Quantization, residual_for, store_tile
 from rlens_tvm.backends.cpu.templates.image import Image
+from rlens_tvm.backends.cpu.templates.microkernel import Microkernel, Packs
 from rlens_tvm.backends.cpu.templates.moves import Block, clear, copy, pack_panel
 from rlens_tvm.backends.cpu.templates.tile import Ahead
+from rlens_tvm.backends.cpu.templates.tiled import Tiled
 from rlens_tvm.backends.cpu.templates.window import Axis, Run
-from rlens_tvm.backends.template import CpuTemplate, HotLoop, Packed, knob
-from rlens_tvm.ir.target import Target
+from rlens_tvm.backends.template import Packed, knob
 from rlens_tvm.ops.conv2d import Conv2d
 from rlens_tvm.ops.workload import Workload
 
@@ -46,8 +46,8 @@ class _Site(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Direct(CpuTemplate[Conv2d]):
-    family = "direct"
+class Direct(Tiled[Conv2d]):
+    family, packs = "direct", Packs.WEIGHTS
 
     mr: int = knob(6, high=32)
     nv: int = knob(2, high=16)
@@ -59,17 +59,16 @@ class Direct(CpuTemplate[Conv2d]):
     split: int = knob(1)  # parts of the output channels
 
     @classmethod
-    def applies(cls, workload: Workload) -> bool:
-        return isinstance(workload, Conv2d) and not workload.is_quantized
+    def computes(cls, workload: Workload, loop: type[Microkernel]) -> bool:
+        return isinstance(workload, Conv2d)
 
-    @classmethod
-    def space(cls, workload: Conv2d, target: Target, threads: int) -> Iterator[Self]:
-        w, choices, probe = workload, cls.choices(target), cls(workload, target, skip=1)
-        row_bytes = probe.arithmetic.data.nbytes * w.stride[0] * w.W * w.C // w.groups
+    def schedules(self, choices: Mapping[str, Any], threads: int) -> Iterator[Self]:
+        w, target, probe = self.workload, self.target, replace(self, skip=1)
+        row_bytes = probe.microkernel.data.nbytes * w.stride[0] * w.W * w.C // w.groups
         bands = [int(target.l2_bytes * part) // row_bytes for part in choices["band_in_l2"]]
         bands += [min(bands[-1], ceil_div(w.OH, threads))]
         may_skip = probe.skips and 0 < max(*w.pad, *w.trail) <= _WIDEST_SKIP
-        for mr, nv in tile.shapes(choices, target, w.OW, w.K // w.groups):
+        for mr, nv in self.shapes(choices, w.OW, w.K // w.groups):
             for knobs in combinations(
                 band=[even_block(w.OH, most) for most in bands],
                 unroll=choices["unroll"],
@@ -78,30 +77,22 @@ class Direct(CpuTemplate[Conv2d]):
                 skip=[0, int(may_skip)],
                 split=[1, min(threads, ceil_div(w.K // w.groups, nv * target.lanes))],
             ):
-                template = cls(w, target, mr=mr, nv=nv, **knobs)
+                template = replace(self, mr=mr, nv=nv, **knobs)
                 if template.staged == template.stage:
                     yield template
 
     @property
-    def nr(self) -> int:
-        return self.nv * self.target.lanes
-
-    @cached_property
-    def arithmetic(self) -> Arithmetic:
-        return Arithmetic(self.nr)
-
-    @property
     def channels(self) -> int:
         """Those of one group, filled up to whole steps of the sum."""
-        return round_up(self.workload.C // self.workload.groups, self.arithmetic.depth)
+        return round_up(self.workload.C // self.workload.groups, self.microkernel.depth)
 
     @property
     def skips(self) -> bool:
-        return bool(self.skip) and not self.arithmetic.head  # which counts every tap
+        return bool(self.skip) and not self.microkernel.head  # which counts every tap
 
     @property
     def staged(self) -> bool:
-        w, own = self.workload, self.arithmetic
+        w, own = self.workload, self.microkernel
         whole_steps = own.depth == 1 or (w.layout == "nhwc" and self.channels * w.groups == w.C)
         usable = w.data_dtype == own.data and whole_steps
         return bool(self.stage) or not usable or (w.padded != (w.H, w.W) and not self.skips)
@@ -113,16 +104,12 @@ class Direct(CpuTemplate[Conv2d]):
 
     @property
     def panel_elements(self) -> int:
-        return self.arithmetic.panel_elements(self.workload.R * self.workload.S * self.channels)
-
-    @property
-    def hot_loop(self) -> HotLoop:
-        return self.arithmetic.hot_loop(self.mr, self.nv, self.unroll)
+        return self.microkernel.panel_elements(self.workload.R * self.workload.S * self.channels)
 
     @property
     def packed(self) -> Packed:
         elements = self.workload.groups * self.panels * self.panel_elements
-        return Packed(elements, self.arithmetic.weights)
+        return Packed(elements, self.microkernel.weights)
 
     @property
     def adds_in_place(self) -> bool:
@@ -130,13 +117,13 @@ class Direct(CpuTemplate[Conv2d]):
 
     def estimate(self, threads: int) -> float:
         w, target, band = self.workload, self.target, min(self.band, self.workload.OH)
-        bands, own, filters = ceil_div(w.OH, band), self.arithmetic, w.K // w.groups
+        bands, own, filters = ceil_div(w.OH, band), self.microkernel, w.K // w.groups
         parts = ceil_div(filters, image.part_width(filters, self.split, self.nr))
-        step = w.OH * tile.step_cycles(w.OW, filters, self.mr, self.nv, target.lanes)
-        terms = w.R * w.S * self.channels * own.effort
+        step = w.OH * own.step_cycles(w.OW, filters)
+        steps = w.R * w.S * self.channels / own.depth
         if self.skips:
-            terms *= 1.01 * Axis.down(w).share_inside() * Axis.across(w).share_inside()
-        cycles = step * (terms * (1 + 0.01 / self.unroll + 0.005 * self.prefetch) + 6)
+            steps *= 1.01 * Axis.down(w).share_inside() * Axis.across(w).share_inside()
+        cycles = step * (steps * (1 + 0.01 / self.unroll + 0.005 * self.prefetch) + 6)
         panel_bytes = own.weights.nbytes * self.panel_elements
         staged = ((band - 1) * w.stride[0] + w.span[0]) * w.W * self.channels
         if panel_bytes > target.l1_bytes * 0.7:
@@ -155,7 +142,7 @@ class Direct(CpuTemplate[Conv2d]):
 
     def pack(self, code: Code, arguments: Arguments) -> None:
         """Lays the weights out as [group][panel][r][s][channel][nr]."""
-        w, nr, own = self.workload, self.nr, self.arithmetic
+        w, nr, own = self.workload, self.nr, self.microkernel
         filters, channels, taps = w.K // w.groups, w.C // w.groups, w.R * w.S
         turned = code.scratch(w.reduction * nr, own.weights)
         with code.share(w.groups * self.panels, arguments) as task:
@@ -171,7 +158,7 @@ class Direct(CpuTemplate[Conv2d]):
                 own.pack(code, to, tap * self.channels, source, channels, nr)
 
     def run(self, code: Code, arguments: Arguments) -> None:
-        w, band, own = self.workload, min(self.band, self.workload.OH), self.arithmetic
+        w, band, own = self.workload, min(self.band, self.workload.OH), self.microkernel
         bands, filters, channels = ceil_div(w.OH, band), w.K // w.groups, w.C // w.groups
         reach, pitch = (
             (band - 1) * w.stride[0] + w.span[0],
@@ -218,7 +205,7 @@ class Direct(CpuTemplate[Conv2d]):
         y: Index,
         width: int,
     ) -> None:
-        w, own, across = self.workload, self.arithmetic, Axis.across(self.workload)
+        w, own, across = self.workload, self.microkernel, Axis.across(self.workload)
         following = band.weights._replace(start=band.weights.start + self.panel_elements)
         first, filter_rows = image.filter_rows(code, w, top + y) if self.skips else (0, w.R)
         skipped = first * (w.S * self.channels)
@@ -251,7 +238,7 @@ class Direct(CpuTemplate[Conv2d]):
             )
 
     def _tile(self, code: Code, run: Run, width: int, site: _Site, filter_rows: Index) -> None:
-        w, source, own = self.workload, site.source, self.arithmetic
+        w, source, own = self.workload, site.source, self.microkernel
         sums = own.tile(code, run.outputs, width)
         if site.residual:
             sums.prefetch(site.residual)

@@ -80,7 +80,7 @@ class Dot(CpuTemplate[WeightedSum]):
         p, (many, few), lanes = self.product, self.sides, self.target.lanes
         step = max(self.mr * few / 2, self.mr + few / 2, 4)
         cycles = ceil_div(many, self.mr) * (ceil_div(p.k, lanes) * step + 2 * self.mr * few + 15)
-        streamed = many * p.k * self.workload.dtype.nbytes
+        streamed = (p.a if _streams_a(p) else p.b).dtype.size(many * p.k)
         if streamed * p.batch > self.target.l2_bytes / 2:
             cycles += streamed * (0.05 if self.prefetch else 0.06) * (1 + max(0, self.mr - 8) / 8)
         return p.batch * cycles * imbalance(p.batch * ceil_div(many, self.mc), threads)

@@ -12,19 +12,19 @@ So the softmax needs no sum across lanes, and keys and values are read where the
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from rlens_tvm.backends.blocks import ceil_div, combinations, even_block, imbalance, round_up
 from rlens_tvm.backends.cpu.templates import online_softmax, tile
+from rlens_tvm.backends.cpu.templates.microkernel import Microkernel
 from rlens_tvm.backends.cpu.templates.moves import Block, clear
 from rlens_tvm.backends.cpu.templates.query_panel import Fixed, Varying
-from rlens_tvm.backends.cpu.templates.tile import Tile
-from rlens_tvm.backends.template import CpuTemplate, HotLoop, knob
+from rlens_tvm.backends.cpu.templates.tiled import Tiled
+from rlens_tvm.backends.template import knob
 from rlens_tvm.ir.dtypes import INT32
-from rlens_tvm.ir.target import Target
 from rlens_tvm.ops.attention import Attention
 from rlens_tvm.ops.workload import Workload
 
@@ -54,7 +54,7 @@ class _Panel(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Flash(CpuTemplate[Attention]):
+class Flash(Tiled[Attention]):
     family, can_vary = "flash", True
 
     mr: int = knob(6, high=32)
@@ -64,36 +64,27 @@ class Flash(CpuTemplate[Attention]):
     prefetch: int = knob(0, low=0, high=1)
 
     @classmethod
-    def applies(cls, workload: Workload) -> bool:
+    def computes(cls, workload: Workload, loop: type[Microkernel]) -> bool:
         return isinstance(workload, Attention)
 
-    @classmethod
-    def space(cls, workload: Attention, target: Target, threads: int) -> Iterator[Self]:
-        w, choices = workload, cls.choices(target)
-        for mr, nv in tile.shapes(choices, target, max(w.S, w.D), w.T):
+    def schedules(self, choices: Mapping[str, Any], threads: int) -> Iterator[Self]:
+        w = self.workload
+        for mr, nv in self.shapes(choices, max(w.S, w.D), w.T):
             for knobs in combinations(
                 kc=[even_block(w.S, most, mr) for most in choices["kc"]],
                 unroll=choices["unroll"],
                 prefetch=[0, 1],
             ):
-                yield cls(w, target, mr=mr, nv=nv, **knobs)
-
-    @property
-    def nr(self) -> int:
-        return self.nv * self.target.lanes
+                yield replace(self, mr=mr, nv=nv, **knobs)
 
     @property
     def block(self) -> int:
         return round_up(min(self.kc, self.workload.S), self.mr)
 
-    @property
-    def hot_loop(self) -> HotLoop:
-        return tile.hot_loop(self.mr, self.nv, self.unroll)
-
     def estimate(self, threads: int) -> float:
         w, lanes, kc = self.workload, self.target.lanes, self.block
         vectors = ceil_div(w.T, lanes)
-        scoring, mixing = (tile.step_cycles(n, w.T, self.mr, self.nv, lanes) for n in (w.S, w.D))
+        scoring, mixing = (self.microkernel.step_cycles(n, w.T) for n in (w.S, w.D))
         cycles = scoring * (w.D + 4) + mixing * (w.S + 5 * ceil_div(w.S, kc))
         cycles *= 1 + 0.01 / self.unroll
         cycles += vectors * w.S * (online_softmax.EXPONENTIAL_CYCLES + 3 * len(w.masks))
@@ -205,7 +196,7 @@ class Flash(CpuTemplate[Attention]):
         values: Pointer,
         blind: Index,
     ) -> None:
-        w, sums = self.workload, Tile(code, height, width)
+        w, sums = self.workload, self.microkernel.tile(code, height, width)
         for offset in range(0, height * w.D * self.prefetch, tile.LINE_BYTES // 4):
             code.prefetch(values + offset)
             code.prefetch(keys.at(self.block, offset), level=2)
@@ -246,7 +237,7 @@ class Flash(CpuTemplate[Attention]):
     def _mix(
         self, code: Code, height: int, width: int, panel: _Panel, values: Block, count: Index
     ) -> None:
-        sums = Tile(code, height, width)
+        sums = self.microkernel.tile(code, height, width)
         sums.multiply(values, panel.scores, code.steps(count, self.unroll))
         sums.add_faded(panel.results, Block(panel.fade, 0))
 

@@ -10,22 +10,21 @@ for each block of the output, mc rows by nc columns, shared among threads
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from rlens_tvm.backends.blocks import ceil_div, combinations, even_block, imbalance, round_up
 from rlens_tvm.backends.cpu.templates import tile
-from rlens_tvm.backends.cpu.templates.arithmetic import Arithmetic
 from rlens_tvm.backends.cpu.templates.epilogue import Quantization, residual_for, store_tile
-from rlens_tvm.backends.cpu.templates.moves import Block, clear, copy
+from rlens_tvm.backends.cpu.templates.microkernel import Microkernel, Packs
+from rlens_tvm.backends.cpu.templates.moves import Block, copy
 from rlens_tvm.backends.cpu.templates.product import Product, as_product
 from rlens_tvm.backends.cpu.templates.tile import Ahead
-from rlens_tvm.backends.template import CpuTemplate, HotLoop, Packed, knob
-from rlens_tvm.ir.dtypes import FLOAT32
-from rlens_tvm.ir.target import Target
+from rlens_tvm.backends.cpu.templates.tiled import Tiled
+from rlens_tvm.backends.template import Packed, knob
 from rlens_tvm.ops.weighted_sum import WeightedSum
 from rlens_tvm.ops.workload import Workload
 
@@ -44,8 +43,8 @@ class PackB(IntEnum):
 
 
 @dataclass(frozen=True)
-class Gemm(CpuTemplate[WeightedSum]):
-    family, can_vary = "gemm", True
+class Gemm(Tiled[WeightedSum]):
+    family, can_vary, packs = "gemm", True, Packs.BOTH
 
     mr: int = knob(6, high=32)
     nv: int = knob(2, high=16)
@@ -58,38 +57,38 @@ class Gemm(CpuTemplate[WeightedSum]):
     prefetch: int = knob(0, low=0, high=1)
 
     @classmethod
-    def applies(cls, workload: Workload) -> bool:
-        return as_product(workload) is not None and not workload.is_quantized
+    def computes(cls, workload: Workload, loop: type[Microkernel]) -> bool:
+        p = as_product(workload)
+        return p is not None and not (p.bias_per_row and loop.packs == Packs.WEIGHTS)
 
-    @classmethod
-    def space(cls, workload: WeightedSum, target: Target, threads: int) -> Iterator[Self]:
-        probe, choices = cls(workload, target), cls.choices(target)
-        p, packing, item_bytes = probe.product, probe.packings, probe.arithmetic.data.nbytes
+    def schedules(self, choices: Mapping[str, Any], threads: int) -> Iterator[Self]:
+        p, target, packing = self.product, self.target, self.packings
+        item_bytes = self.microkernel.data.nbytes
         # A skinny product is bound by reading B, and thin slices read it row by row.
         skinny = PackB.NEVER in packing and p.m <= choices["skinny_rows"]
         depths = choices["kc"] + (choices["kc_skinny"] if skinny else [])
-        if not workload.is_quantized:  # each slice costs a rounding of the whole sum
+        if not self.workload.is_quantized:  # each slice costs a rounding of the whole sum
             depths = [max(most, min(p.k // _MOST_SLICES, math.isqrt(p.k))) for most in depths]
-        for mr, nv in tile.shapes(choices, target, p.m, p.n):
+        for mr, nv in self.shapes(choices, p.m, p.n):
             nr = nv * target.lanes
             for kc in dict.fromkeys(even_block(p.k, most, min(most, 16)) for most in depths):
                 rows = [
                     int(target.l2_bytes * part) // (item_bytes * kc) for part in choices["a_in_l2"]
                 ]
-                if not (p.b_fixed or probe.sums_apart):  # then B is packed once for each block
+                if not (p.b_fixed or self.sums_apart):  # then B is packed once for each block
                     rows += [choices["a_in_l3"] // (item_bytes * kc)]
                 rows += [min(rows[-1], ceil_div(p.m, threads))]
-                widest = choices["nc_partial"] if kc < p.k and probe.sums_apart else p.n
+                widest = choices["nc_partial"] if kc < p.k and self.sums_apart else p.n
                 columns = [widest, min(widest, ceil_div(p.n, threads))]
                 for knobs in combinations(
                     mc=[even_block(p.m, most, mr) for most in rows],
                     nc=[even_block(p.n, most, nr) for most in columns],
                     unroll=choices["unroll"],
-                    copy_a=[0, 1] if probe.reads_a_in_place else [1],
+                    copy_a=[0, 1] if self.reads_a_in_place else [1],
                     pack_b=[int(mode) for mode in packing],
-                    prefetch=[0, 1],
+                    prefetch=[0, 1] if p.b_fixed or not self.loop.packs else [0],
                 ):
-                    yield cls(workload, target, mr=mr, nv=nv, kc=kc, **knobs)
+                    yield replace(self, mr=mr, nv=nv, kc=kc, **knobs)
 
     @cached_property
     def product(self) -> Product:
@@ -98,34 +97,41 @@ class Gemm(CpuTemplate[WeightedSum]):
         return product
 
     @property
-    def nr(self) -> int:
-        return self.nv * self.target.lanes
+    def keeps_type(self) -> bool:
+        return self.pack_b == PackB.FUSED and self.packs_whole_panels
 
-    @cached_property
-    def arithmetic(self) -> Arithmetic:
-        keeps_type = self.product.b_fixed and self.pack_b == PackB.FUSED
-        return Arithmetic(self.nr, self.workload.dtype if keeps_type else FLOAT32)
+    @property
+    def packs_whole_panels(self) -> bool:
+        """Whether no tile reads B as it lies."""
+        return self.product.b_fixed or bool(self.loop.packs)
 
     @property
     def packings(self) -> list[PackB]:
         """Those worth trying."""
-        if self.product.b_fixed:
-            return [PackB.PANEL, PackB.FUSED] if self.workload.dtype.is_narrow else [PackB.PANEL]
-        return list(PackB) if self.product.b.column == 1 else [PackB.PANEL]
+        if not self.packs_whole_panels:
+            return list(PackB) if self.product.b.column == 1 else [PackB.PANEL]
+        wide, narrow = (replace(self, pack_b=mode) for mode in (PackB.PANEL, PackB.FUSED))
+        return [PackB.PANEL, PackB.FUSED][: 1 + (wide.microkernel != narrow.microkernel)]
 
     @property
     def widens_a_once(self) -> bool:
         """An NCHW convolution has its weights as A."""
-        return self.workload.const and not self.product.b_fixed and self.workload.dtype.is_narrow
+        return self.workload.const and not self.product.b_fixed and self.product.a.dtype.is_narrow
 
     @property
     def reads_a_in_place(self) -> bool:
         """Whether that is worth trying."""
-        return self.widens_a_once or not self.workload.dtype.is_narrow
+        is_wide = self.widens_a_once or self.product.a.dtype == self.microkernel.data
+        return is_wide and not self.must_copy_a
+
+    @property
+    def must_copy_a(self) -> bool:
+        p = self.product
+        return not self.microkernel.reads_in_place(p.a.dtype, p.a.column == 1, p.k)
 
     @property
     def copies_a(self) -> bool:
-        return bool(self.copy_a)
+        return bool(self.copy_a) or self.must_copy_a
 
     @property
     def sums_apart(self) -> bool:
@@ -136,13 +142,13 @@ class Gemm(CpuTemplate[WeightedSum]):
     def block(self) -> tuple[int, int, int]:
         """mc, nc and kc as whole tiles, and no larger than the product."""
         p = self.product
-        kc = min(round_up(self.kc, self.unroll * self.arithmetic.depth), p.k)
+        kc = min(round_up(self.kc, self.unroll * self.microkernel.depth), p.k)
         return round_up(min(self.mc, p.m), self.mr), round_up(min(self.nc, p.n), self.nr), kc
 
     @cached_property
     def packed_per_column(self) -> int:
         """Fixed weights lie panel by panel, and each slice of a panel has a head of its own."""
-        own, k = self.arithmetic, self.product.k
+        own, k = self.microkernel, self.product.k
         elements = own.panel_elements(k) + (ceil_div(k, self.block[2]) - 1) * own.head
         return round_up(ceil_div(elements, self.nr), own.depth)
 
@@ -151,14 +157,10 @@ class Gemm(CpuTemplate[WeightedSum]):
         """How B that is not fixed reaches the tiles. Only B in row order can be read in place."""
         if self.product.b_fixed:
             return PackB.NEVER
-        if self.product.b.column != 1:
+        if self.product.b.column != 1 or self.loop.packs:
             return PackB.PANEL
         one_strip = self.block[0] == self.mr
         return PackB.NEVER if self.pack_b == PackB.FUSED and one_strip else PackB(self.pack_b)
-
-    @property
-    def hot_loop(self) -> HotLoop:
-        return self.arithmetic.hot_loop(self.mr, self.nv, self.unroll)
 
     @property
     def packed(self) -> Packed:
@@ -166,7 +168,7 @@ class Gemm(CpuTemplate[WeightedSum]):
         if not p.b_fixed:
             return Packed(p.m * p.k * self.widens_a_once)
         columns = p.batch * round_up(p.n, self.nr)
-        return Packed(columns * self.packed_per_column, self.arithmetic.weights)
+        return Packed(columns * self.packed_per_column, self.microkernel.weights)
 
     @property
     def adds_in_place(self) -> bool:
@@ -175,24 +177,24 @@ class Gemm(CpuTemplate[WeightedSum]):
     def estimate(self, threads: int) -> float:
         p, (mc, nc, kc), lanes = self.product, self.block, self.target.lanes
         row_blocks, column_blocks, slices = ceil_div(p.m, mc), ceil_div(p.n, nc), ceil_div(p.k, kc)
-        step = tile.step_cycles(p.m, p.n, self.mr, self.nv, lanes)
-        effort, item_bytes = self.arithmetic.effort, self.arithmetic.data.nbytes
-        cycles = step * p.k * effort * (1 + 0.01 / self.unroll)
+        step = self.microkernel.step_cycles(p.m, p.n)
+        steps, item_bytes = p.k / self.microkernel.depth, self.microkernel.data.nbytes
+        cycles = step * steps * (1 + 0.01 / self.unroll)
         cycles += step * slices * (6 if slices == 1 else 9)  # each tile's start and end
         b_vectors = p.k * ceil_div(p.n, lanes)
         strips = ceil_div(p.m, self.mr)
         if strips > 1 and item_bytes * kc * self.nr > self.target.l1_bytes * 0.7:
-            cycles += 0.06 * b_vectors * strips * effort
+            each = self.microkernel.ports(self.mr, self.nv).multiply / (self.mr * self.nv)
+            cycles += 0.06 * b_vectors * strips * each / self.microkernel.depth
         if item_bytes * kc * (mc + 2 * self.nr) > self.target.l2_bytes * 0.7:
             cycles *= 1.05
-        stored = self.packed.dtype if p.b_fixed else self.workload.dtype
-        b_bytes = p.k * p.n * stored.nbytes
+        b_bytes = (self.packed.dtype if p.b_fixed else p.b.dtype).size(p.k * p.n)
         far = self.workload.cold or b_bytes * p.batch > self.target.l2_bytes / 2
         hidden = self.prefetch and p.m >= 4  # fewer rows leave no work to hide a fetch behind
         cycles += row_blocks * b_bytes * far * (0.015 if hidden else 0.04)
         if far and p.b_fixed and p.m < 4:  # then waiting for B is most of the time
             cycles += b_bytes * (0.15 if self.prefetch else 0.2)
-        cycles += step * p.k * effort * 0.005 * self.prefetch
+        cycles += step * steps * 0.005 * self.prefetch
         if self.mode == PackB.NEVER and not p.b_fixed:
             cycles += b_vectors * strips * (0.6 if far and kc > _STREAMS else 0.15)
         elif not p.b_fixed:
@@ -204,7 +206,7 @@ class Gemm(CpuTemplate[WeightedSum]):
         return p.batch * cycles * imbalance(p.batch * row_blocks * column_blocks, threads)
 
     def pack(self, code: Code, arguments: Arguments) -> None:
-        p, panels, own = self.product, ceil_div(self.product.n, self.nr), self.arithmetic
+        p, panels, own = self.product, ceil_div(self.product.n, self.nr), self.microkernel
         if self.widens_a_once:
             with code.share(p.m, arguments) as row:
                 to = Block(arguments.packed + row * p.k, p.k)
@@ -245,7 +247,7 @@ class _Nest:
         self.gemm, self.code, self.arguments, self.p = gemm, code, arguments, gemm.product
         self.mc, self.nc, self.kc = gemm.block
         self.m, self.sliced = (*arguments.sizes, self.p.m)[0], self.kc < self.p.k
-        self.arithmetic = own = gemm.arithmetic
+        self.microkernel = own = gemm.microkernel
         # An odd number of cache lines between rows spreads a strip over the cache's sets.
         line = tile.LINE_BYTES // own.data.nbytes
         self.pitch = round_up(self.kc, line) | line
@@ -280,7 +282,7 @@ class _Nest:
             return Block(self.arguments.packed + ((self.row + i) * self.p.k + self.k), self.p.k)
         if not copied:
             return self.p.a.block(self.arguments, self.item, self.row + i, self.k)
-        along_rows = self.p.a.column == 1 or self.arithmetic.depth > 1
+        along_rows = self.p.a.column == 1 or self.microkernel.depth > 1
         strides = (self.pitch, 1) if along_rows else (1, self.gemm.mr)
         return Block(self.a_copy + i * self.pitch, *strides)
 
@@ -288,17 +290,15 @@ class _Nest:
         for _, count in self.code.tiles(self.p.k, self.kc, self.depth):
             for i, height in self.code.tiles(self.m, self.gemm.mr, self.rows):
                 to, source = self._strip(i, copied=True), self._strip(i, copied=False)
-                copy(self.code, to, source, height, count, self.arithmetic.shift)
-                if unfilled := -count % self.arithmetic.depth:
-                    clear(self.code, to._replace(start=to.at(0, count)), height, unfilled)
+                self.microkernel.pack_data(self.code, to, source, height, count)
 
     def _source_panel(self, j: Index) -> Block:
         p, nr = self.p, self.gemm.nr
         if not p.b_fixed:
             return p.b.block(self.arguments, self.item, self.k, self.column + j)
         before = (self.item * round_up(p.n, nr) + self.column + j) * self.gemm.packed_per_column
-        before += self.k * self.arithmetic.pitch + self.slice * self.arithmetic.head
-        return self.arithmetic.panel(self.arguments.packed + before)
+        before += self.k * self.microkernel.pitch + self.slice * self.microkernel.head
+        return self.microkernel.panel(self.arguments.packed + before)
 
     def _use_panel(self, j: Index, width: int) -> None:
         code, p, gemm = self.code, self.p, self.gemm
@@ -307,9 +307,9 @@ class _Nest:
         if not p.b_fixed:
             following = following._replace(start=following.start + 15)
         if gemm.mode == PackB.PANEL:
-            self.arithmetic.open_panel(code, self.panel)
+            self.microkernel.open_panel(code, self.panel)
             for _, count in code.tiles(p.k, self.kc, self.depth):
-                self.arithmetic.pack(code, self.panel, 0, source, count, width)
+                self.microkernel.pack(code, self.panel, 0, source, count, width)
         for i, height in code.tiles(self.m, gemm.mr, self.rows):
             out = p.output(self.arguments, self.item, self.row + i, self.column + j)
             site = _Site(
@@ -324,8 +324,8 @@ class _Nest:
                 ahead=None,
                 quantization=Quantization.at(self.arguments, self.column + j),
             )
-            if gemm.prefetch and source.column == self.arithmetic.depth:
-                strip, step = code.divide(i, gemm.mr)[0], self.arithmetic.pitch * source.column
+            if gemm.prefetch and source.column == self.microkernel.depth:
+                strip, step = code.divide(i, gemm.mr)[0], self.microkernel.pitch * source.column
                 ahead = tile.share_ahead(code, following, step, self.mc // gemm.mr, strip)
                 site = site._replace(ahead=ahead)
             self._fetch_next_slice(i, height, code.divide(j, gemm.nr)[0])
@@ -342,7 +342,7 @@ class _Nest:
     def _fetch_next_slice(self, i: Index, height: int, panel: Index) -> None:
         """Copying a slice of A from main memory is all waiting, so each tile asks for one row."""
         code, p, gemm = self.code, self.p, self.gemm
-        item_bytes = gemm.workload.dtype.nbytes
+        item_bytes = p.a.dtype.nbytes
         far = p.m * p.k * item_bytes > _FAR * gemm.target.l2_bytes
         if far and gemm.prefetch and gemm.copies_a and self.sliced and p.a.column == 1:
             line = tile.LINE_BYTES // item_bytes
@@ -354,7 +354,7 @@ class _Nest:
         code, p, gemm = self.code, self.p, self.gemm
 
         def body(site: _Site, k: Index) -> None:
-            sums = self.arithmetic.tile(code, height, width)
+            sums = self.microkernel.tile(code, height, width)
             between = site.partial or site.out
             if self.sliced:
                 sums.prefetch(between)
@@ -364,7 +364,7 @@ class _Nest:
             sums.multiply(
                 site.a,
                 site.b,
-                code.tiles(p.k, gemm.unroll * self.arithmetic.depth, depth),
+                code.tiles(p.k, gemm.unroll * self.microkernel.depth, depth),
                 padded=role == "panel" or p.b_fixed,
                 keep=site.keep,
                 ahead=site.ahead,

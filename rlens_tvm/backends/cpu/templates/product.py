@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from rlens_tvm.backends.cpu.templates.moves import Block
+from rlens_tvm.ir.dtypes import DType
 from rlens_tvm.ops.conv2d import Conv2d
 from rlens_tvm.ops.matmul import Matmul
 from rlens_tvm.ops.workload import Workload
@@ -21,10 +23,12 @@ class Operand(NamedTuple):
     item: int
     row: int
     column: int
+    dtype: DType  # of its values, which its tensor may hold as bytes
 
     def block(self, arguments: Arguments, item: Index, row: Index, column: Index) -> Block:
         offset = item * self.item + row * self.row + column * self.column
-        return Block(arguments.tensors[self.tensor] + offset, self.row, self.column)
+        start = arguments.tensors[self.tensor] + offset
+        return Block(replace(start, dtype=self.dtype), self.row, self.column)
 
 
 class Product(NamedTuple):
@@ -40,27 +44,29 @@ class Product(NamedTuple):
     bias_per_row: bool = False
 
     def output(self, arguments: Arguments, item: Index, row: Index, column: Index) -> Block:
-        return Operand(-1, self.m * self.n, self.n, 1).block(arguments, item, row, column)
+        offset = item * (self.m * self.n) + row * self.n + column
+        return Block(arguments.tensors[-1] + offset, self.n)
 
     def bias(self, arguments: Arguments, row: Index, column: Index) -> Block | None:
         if arguments.bias is None:
             return None
         strides = (1, 0) if self.bias_per_row else (0, 1)
-        return Operand(2, 0, *strides).block(arguments, 0, row, column)
+        return Block(Block(arguments.bias, *strides).at(row, column), *strides)
 
 
 @cache
 def as_product(w: Workload) -> Product | None:
     if isinstance(w, Matmul):
         # With an extent of 1 both orders are the same memory; row order is the faster to read.
-        a = Operand(0, w.M * w.K, *((1, w.M) if w.ta and w.M > 1 else (w.K, 1)))
-        b = Operand(1, w.K * w.N, *((1, w.K) if w.tb and w.N > 1 else (w.N, 1)))
+        a = Operand(0, w.M * w.K, *((1, w.M) if w.ta and w.M > 1 else (w.K, 1)), w.data_dtype)
+        b = Operand(1, w.K * w.N, *((1, w.K) if w.tb and w.N > 1 else (w.N, 1)), w.weights_dtype)
         return Product(w.batch, w.M, w.N, w.K, a, b, w.const)
     if not (isinstance(w, Conv2d) and w.is_pointwise and w.groups == 1):
         return None
     pixels = w.H * w.W
     if w.layout == "nhwc" or pixels == 1:
-        image, weights = Operand(0, 0, w.C, 1), Operand(1, 0, 1, w.C)
+        image, weights = Operand(0, 0, w.C, 1, w.data_dtype), Operand(1, 0, 1, w.C, w.weights_dtype)
         return Product(1, w.N * pixels, w.K, w.C, image, weights, w.const)
-    weights, image = Operand(1, 0, w.C, 1), Operand(0, w.C * pixels, pixels, 1)
+    weights = Operand(1, 0, w.C, 1, w.weights_dtype)
+    image = Operand(0, w.C * pixels, pixels, 1, w.data_dtype)
     return Product(w.N, w.K, pixels, w.C, weights, image, False, bias_per_row=True)

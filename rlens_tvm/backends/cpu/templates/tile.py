@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
 
 from rlens_tvm.backends.blocks import ceil_div
 from rlens_tvm.backends.cpu.templates.moves import Block
-from rlens_tvm.backends.template import HotLoop
 from rlens_tvm.ir.dtypes import FLOAT32, DType
-from rlens_tvm.ir.target import Target
 
 if TYPE_CHECKING:
     from rlens_tvm.backends.cpu.code import Code, Index, Pointer, Vector
@@ -29,7 +26,7 @@ class Ahead(NamedTuple):
 
 def share_ahead(code: Code, panel: Block, width: int, tiles: int, tile: Index) -> Ahead:
     """The columns of the next panel that fall to one of the `tiles` that use this panel."""
-    line = LINE_BYTES // panel.start.dtype.nbytes
+    line = panel.start.dtype.held_by(LINE_BYTES)
     lines = ceil_div(width, line)
     each = ceil_div(lines, tiles)
     first = code.minimum(tile * each, lines - each)
@@ -79,7 +76,10 @@ class Tile:
                 for i in rows or range(len(self._sums)):
                     scalar = code.broadcast(a.at(i, k))
                     for cell, vector in zip(self._sums[i], vectors, strict=True):
-                        code.assign(cell, code.fma(scalar, vector, cell.value))
+                        code.assign(cell, self.add_product(cell.value, scalar, vector))
+
+    def add_product(self, sums: Vector, data: Vector, weights: Vector) -> Vector:
+        return self._code.fma(data, weights, sums)
 
     def finish(self, panel: Block, quantization: Quantization) -> None:
         """Follows the last `multiply` by a packed panel. Sums of floats are whole already."""
@@ -109,37 +109,3 @@ class Tile:
             for column, cell in zip(self._columns, row, strict=True):
                 at = results.at(i, column)
                 code.store(at, code.fma(code.load(at), code.load(fade.at(i, column)), cell.value))
-
-
-def hot_loop(rows: int, vectors: int, unroll: int) -> HotLoop:
-    return HotLoop(rows * vectors, vectors, rows, unroll, chain=unroll)
-
-
-def shapes(
-    choices: Mapping[str, Any], target: Target, rows: int, width: int
-) -> list[tuple[int, int]]:
-    """Tiles (rows, vectors) for an output of that size, up to a few registers over the limit."""
-    most = ceil_div(width, target.lanes)
-    found = {
-        (min(mr, rows), min(nv, most))
-        for nv in choices["nv"]
-        for mr in range(1, choices["most_rows"] + 1)
-        if target.registers // 2 <= mr * nv + nv + 1 <= target.registers + choices["over_limit"]
-        or (mr == choices["most_rows"] and nv == 1)
-    }
-    return sorted(found)
-
-
-@cache
-def step_cycles(rows: int, width: int, mr: int, nv: int, lanes: int) -> float:
-    """Cycles for one step of the sum over a whole output, on two FMA pipes and two load ports."""
-
-    def pieces(total: int, step: int) -> list[tuple[int, int]]:
-        return [(step, total // step), (total % step, 1 if total % step else 0)]
-
-    cycles = 0.0
-    for height, strips in pieces(rows, mr):
-        for vectors, panels in pieces(ceil_div(width, lanes), nv):
-            loads = height + vectors
-            cycles += strips * panels * (max(height * vectors / 2, loads / 2, 4) + loads / 25 + 0.1)
-    return cycles

@@ -13,11 +13,11 @@ An m x m patch of output takes (m + 2)**2 products for each pair of channels in 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -25,11 +25,12 @@ from rlens_tvm.backends.blocks import ceil_div, combinations, even_block, imbala
 from rlens_tvm.backends.cpu.templates import image, patch_guard, tile
 from rlens_tvm.backends.cpu.templates.epilogue import store_tile
 from rlens_tvm.backends.cpu.templates.image import Image
+from rlens_tvm.backends.cpu.templates.microkernel import Microkernel
 from rlens_tvm.backends.cpu.templates.moves import Block, copy, pack_panel
 from rlens_tvm.backends.cpu.templates.patch_guard import Filters, Guard
 from rlens_tvm.backends.cpu.templates.tile import Ahead, Tile
-from rlens_tvm.backends.template import CpuTemplate, HotLoop, Packed, knob
-from rlens_tvm.ir.target import Target
+from rlens_tvm.backends.cpu.templates.tiled import Tiled
+from rlens_tvm.backends.template import Packed, knob
 from rlens_tvm.ops.conv2d import Conv2d
 from rlens_tvm.ops.workload import Workload
 
@@ -141,7 +142,7 @@ class _Outputs(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Winograd(CpuTemplate[Conv2d]):
+class Winograd(Tiled[Conv2d]):
     family, rounds_more = "winograd", True
 
     m: int = knob(4, low=2, high=4)  # 3 counts as 2
@@ -153,25 +154,24 @@ class Winograd(CpuTemplate[Conv2d]):
     split: int = knob(1)  # parts of the output channels; each transforms the input for itself
 
     @classmethod
-    def applies(cls, w: Workload) -> bool:
-        if not isinstance(w, Conv2d) or w.is_quantized:
+    def computes(cls, w: Workload, loop: type[Microkernel]) -> bool:
+        if not isinstance(w, Conv2d):
             return False
         return (w.R, w.S) == (3, 3) and {w.groups, *w.stride, *w.dilation} == {1}
 
-    @classmethod
-    def space(cls, workload: Conv2d, target: Target, threads: int) -> Iterator[Self]:
-        w, choices = workload, cls.choices(target)
+    def schedules(self, choices: Mapping[str, Any], threads: int) -> Iterator[Self]:
+        w, target = self.workload, self.target
         for m in _POINTS:
             down, across = ceil_div(w.OH, m), ceil_div(w.OW, m)
             bands = [max(1, round(patches / across)) for patches in choices["patches"]]
             bands += [min(bands[-1], ceil_div(down, threads))]
             for band in dict.fromkeys(even_block(down, most) for most in bands):
-                for mr, nv in tile.shapes(choices, target, band * across, w.K):
+                for mr, nv in self.shapes(choices, band * across, w.K):
                     splits = [1, min(threads, ceil_div(w.K, nv * target.lanes))]
                     for knobs in combinations(
                         unroll=choices["unroll"], prefetch=[0, 1], split=splits
                     ):
-                        yield cls(w, target, m=m, mr=mr, nv=nv, band=band, **knobs)
+                        yield replace(self, m=m, mr=mr, nv=nv, band=band, **knobs)
 
     @property
     def patch(self) -> int:
@@ -188,14 +188,6 @@ class Winograd(CpuTemplate[Conv2d]):
         return down, ceil_div(self.workload.OW, self.patch), min(self.band, down)
 
     @property
-    def nr(self) -> int:
-        return self.nv * self.target.lanes
-
-    @property
-    def hot_loop(self) -> HotLoop:
-        return tile.hot_loop(self.mr, self.nv, self.unroll)
-
-    @property
     def packed(self) -> Packed:
         w, filters = self.workload, round_up(self.workload.K, self.nr)
         each = self.positions * w.C + w.reduction + len(Filters._fields)
@@ -208,7 +200,7 @@ class Winograd(CpuTemplate[Conv2d]):
     def estimate(self, threads: int) -> float:
         w, lanes, (down, across, band) = self.workload, self.target.lanes, self.grid
         bands, patches = ceil_div(down, band), band * across
-        step = tile.step_cycles(patches, w.K, self.mr, self.nv, lanes) * down / band
+        step = self.microkernel.step_cycles(patches, w.K) * down / band
         cycles = (
             self.positions * step * (w.C * (1 + 0.01 / self.unroll + 0.005 * self.prefetch) + 6)
         )
@@ -348,7 +340,7 @@ class Winograd(CpuTemplate[Conv2d]):
         channels, nr = self.workload.C, self.nr
 
         def body(height: int, a: Block, b: Block, out: Block, ahead: Ahead | None) -> None:
-            sums = Tile(code, height, width)
+            sums = self.microkernel.tile(code, height, width)
             sums.multiply(a, b, code.tiles(channels, self.unroll), ahead=ahead)
             store_tile(code, sums.values, out, round_up(width, code.lanes))
 

@@ -14,16 +14,16 @@ import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, partial, reduce
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from rlens_tvm.backends.blocks import ceil_div
 from rlens_tvm.backends.cpu.dots import PLAIN, PMADDUBSW, Dots, dots_for
-from rlens_tvm.backends.cpu.templates.arithmetic import Arithmetic
 from rlens_tvm.backends.cpu.templates.epilogue import clipped
+from rlens_tvm.backends.cpu.templates.microkernel import Microkernel, Packs, Ports
 from rlens_tvm.backends.cpu.templates.moves import Block, clear, copy
 from rlens_tvm.backends.cpu.templates.tile import Ahead, Tile
 from rlens_tvm.backends.template import HotLoop
-from rlens_tvm.ir.dtypes import BFLOAT16, INT8, INT32, UINT8
+from rlens_tvm.ir.dtypes import BFLOAT16, INT8, INT32, UINT8, DType
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ops.weighted_sum import WeightedSum
 from rlens_tvm.ops.workload import Workload
@@ -36,34 +36,65 @@ if TYPE_CHECKING:
 _TURNED = 64  # terms that are transposed at a time
 
 
-def has_words(w: Workload) -> bool:
-    return isinstance(w, WeightedSum) and w.dtype in (INT8, BFLOAT16)
-
-
-@cache
-def words_for(w: WeightedSum, target: Target, mr: int, nv: int, widened: bool) -> Words:
-    """Where the instruction takes 16 bits, weights are `widened` as they are packed, or as read."""
-    if not (dots := dots_for(w, target, mr)):
-        raise InputError(f"{target.mcpu} has no dot product of {w.dtype}; use gemm or direct")
-    shift = {(INT8, UINT8): 128, (UINT8, INT8): -128}.get((w.data_dtype, dots.data), 0)
-    pitch, weights = (nv + w.zero_b) * target.lanes, dots.weights if widened else w.dtype
-    head = pitch * INT32.nbytes // weights.nbytes if shift or w.zero_a else 0
-    effort = (1 + (weights != dots.weights) * 0.7 / mr) * (1 + w.zero_b / nv) / dots.depth
-    effort *= 1.5 if dots == PMADDUBSW else 1
-    return Words(
-        pitch, weights, dots.data, dots.depth, shift, head, effort, dots, w.zero_b, w.clip_b
-    )
-
-
 @dataclass(frozen=True)
-class Words(Arithmetic):
+class Words(Microkernel):
+    prefix, packs = "narrow_", Packs.WEIGHTS
+
     dots: Dots = PLAIN
+    has_head: bool = False
     ones: bool = False
     clips: bool = False
 
+    @classmethod
+    def takes(cls, w: Workload) -> bool:
+        is_sum = isinstance(w, WeightedSum)
+        return is_sum and (w.is_quantized or all(t.dtype == BFLOAT16 for t in w.tensors[:2]))
+
+    @classmethod
+    def suits(cls, w: WeightedSum, target: Target) -> bool:
+        return dots_for(w, target) is not None
+
+    @classmethod
+    @cache
+    def make(cls, w: WeightedSum, target: Target, mr: int, nv: int, keeps_type: bool) -> Self:
+        if not (dots := dots_for(w, target, mr)):
+            raise InputError(f"{target.mcpu} has no dot product of {w.dtype}; use gemm or direct")
+        shift = {(INT8, UINT8): 128, (UINT8, INT8): -128}.get((w.data_dtype, dots.data), 0)
+        fills_bytes = dots.depth * w.weights_dtype.bits >= 8
+        weights = w.weights_dtype if keeps_type and fills_bytes else dots.weights
+        own = dots, bool(shift or w.zero_a), w.zero_b, w.clip_b
+        return cls(target, mr, nv, weights, dots.data, dots.depth, shift, *own)
+
+    def tile(self, code: Code, rows: int, width: int) -> Tile:
+        return _WordTile(code, rows, width, self)
+
+    def hot_loop(self, unroll: int) -> HotLoop:
+        vectors, pair = self.nv + self.ones, self.dots.rows
+        spare = (not self.dots.accumulates) + 2 * (pair - 1)  # a pair of rows is joined from two
+        spare += self.dots == PMADDUBSW  # its vector of ones
+        return HotLoop(self.mr * vectors, vectors * pair, self.mr // pair, unroll, unroll, spare)
+
+    def ports(self, rows: int, vectors: int) -> Ports:
+        widening = 0.7 * (self.weights != self.dots.weights) * INT8.bits / self.weights.bits
+        # A step of pmaddubsw has three instructions, and takes half as long again throughout.
+        scale, vectors = 1.5 if self.dots == PMADDUBSW else 1, vectors + self.ones
+        return Ports(multiply=(rows + widening) * vectors * scale, load=(rows + vectors) * scale)
+
+    @property
+    def pitch(self) -> int:
+        return (self.nv + self.ones) * self.target.lanes
+
+    @property
+    def head(self) -> int:
+        return self.weights.held_by(INT32.size(self.pitch)) * self.has_head
+
+    def reads_in_place(self, dtype: DType, is_row_major: bool, terms: int) -> bool:
+        return dtype == self.data and is_row_major and terms % self.depth == 0
+
     def open_panel(self, code: Code, panel: Block) -> None:
         if self.head:
-            clear(code, Block(panel.start + -self.head, 0), 1, self.head)
+            head = (panel.start + -self.head).raw
+            clear(code, Block(head, 0), 1, head.dtype.held_by(INT32.size(self.pitch)))
 
     def pack(
         self, code: Code, panel: Block, first: Index, source: Block, terms: int, width: int
@@ -78,7 +109,7 @@ class Words(Arithmetic):
             f"pack_{terms}x{width}_{source.row}",
             partial(self._pack, code, terms, width),
             panel._replace(start=panel.at(first)),
-            source._replace(start=source.start.raw),
+            source._replace(start=source.start.raw) if self.data.is_float else source,
             panel.start + -self.head if self.head else None,
         )
 
@@ -86,21 +117,12 @@ class Words(Arithmetic):
         shift = code.constant(self.shift, self.data.wide)
         return code.broadcast(quantization.zero_a) + shift if quantization.zero_a else shift
 
-    def tile(self, code: Code, rows: int, width: int) -> Tile:
-        return _WordTile(code, rows, width, self)
-
-    def hot_loop(self, rows: int, vectors: int, unroll: int) -> HotLoop:
-        vectors, pair = vectors + self.ones, self.dots.rows
-        spare = (not self.dots.accumulates) + 2 * (pair - 1)  # a pair of rows is joined from two
-        spare += self.dots == PMADDUBSW  # its vector of ones
-        return HotLoop(rows * vectors, vectors * pair, rows // pair, unroll, unroll, spare)
-
     def columns(self, code: Code, width: int) -> list[int]:
         """Where the vectors of a panel of that width start."""
         return [*range(0, width, code.lanes), *[self.pitch - code.lanes] * self.ones]
 
     def in_head(self, head: Pointer, column: int) -> Pointer:
-        return head + column * INT32.nbytes // self.weights.nbytes
+        return (head + self.weights.held_by(INT32.size(column))).raw
 
     def _pack(
         self, code: Code, terms: int, width: int, to: Block, source: Block, head: Pointer | None
@@ -168,7 +190,7 @@ class _WordTile(Tile):
                 for i in range(rows.start // dots.rows * dots.rows, rows.stop, dots.rows):
                     data = self._data([a.at(n, k) if n in rows else None for n in (i, i + 1)])
                     for cell, vector in zip(self._dots[i // dots.rows], vectors, strict=True):
-                        code.assign(cell, self._add(cell.value, data, vector))
+                        code.assign(cell, self.add_product(cell.value, data, vector))
 
     def finish(self, panel: Block, quantization: Quantization) -> None:
         code, words = self._code, self._words
@@ -213,7 +235,7 @@ class _WordTile(Tile):
         absent = code.shuffle([code.constant(0, INT32)], range(2))
         return code.shuffle([code.load_words(at, 2) if at else absent for at in rows], range(4))
 
-    def _add(self, sums: Vector, data: Vector, weights: Vector) -> Vector:
+    def add_product(self, sums: Vector, data: Vector, weights: Vector) -> Vector:
         if self._words.dots == PLAIN:
             return sums + data * weights
         return self._code.instruction(self._words.dots.symbol, sums, data, weights)

@@ -1,0 +1,87 @@
+"""What the families with a register tile share: each takes any inner loop that it can feed."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from rlens_tvm.backends.blocks import ceil_div
+from rlens_tvm.backends.cpu.templates.microkernel import Microkernel, Packs
+from rlens_tvm.backends.cpu.templates.words import Words
+from rlens_tvm.backends.template import CpuTemplate, HotLoop, W
+from rlens_tvm.ir.target import Target
+from rlens_tvm.ops.workload import Workload
+
+MICROKERNELS: tuple[type[Microkernel], ...] = (Microkernel, Words)
+
+
+@dataclass(frozen=True)
+class Tiled(CpuTemplate[W]):
+    packs: ClassVar[Packs] = Packs.NOTHING  # the operands that it lets its loop lay out
+
+    loop: type[Microkernel] = field(default=Microkernel, kw_only=True)
+    if TYPE_CHECKING:  # each family has these among its knobs
+        mr: int = 0
+        nv: int = 0
+
+    @classmethod
+    @abstractmethod
+    def computes(cls, workload: Workload, loop: type[Microkernel]) -> bool: ...
+
+    @abstractmethod
+    def schedules(self, choices: Mapping[str, Any], threads: int) -> Iterator[Self]:
+        """Those worth ranking, for this one's workload, target and loop."""
+
+    @classmethod
+    def variants(cls, workload: Workload | None = None) -> dict[str, dict[str, Any]]:
+        return {
+            loop.prefix + cls.family: {"loop": loop}
+            for loop in MICROKERNELS
+            if loop.packs <= cls.packs
+            and (workload is None or (loop.takes(workload) and cls.computes(workload, loop)))
+        }
+
+    @classmethod
+    def applies(cls, workload: Workload) -> bool:
+        return bool(cls.variants(workload))
+
+    @classmethod
+    def space(cls, workload: W, target: Target, threads: int) -> Iterator[Self]:
+        for fields in cls.variants(workload).values():
+            if (probe := cls(workload, target, **fields)).loop.suits(workload, target):
+                yield from probe.schedules(cls.choices(target), threads)
+
+    @property
+    def name(self) -> str:
+        return self.loop.prefix + self.family
+
+    @property
+    def nr(self) -> int:
+        return self.nv * self.target.lanes
+
+    @property
+    def keeps_type(self) -> bool:
+        return False
+
+    @cached_property
+    def microkernel(self) -> Microkernel:
+        return self.loop.make(self.workload, self.target, self.mr, self.nv, self.keeps_type)
+
+    @property
+    def hot_loop(self) -> HotLoop:
+        return self.microkernel.hot_loop(getattr(self, "unroll", 1))
+
+    def shapes(self, choices: Mapping[str, Any], rows: int, width: int) -> list[tuple[int, int]]:
+        """Tiles (mr, nv) for an output of that size, up to a few registers over the limit."""
+        registers, most = self.target.registers, ceil_div(width, self.target.lanes)
+        found = {
+            (min(mr, rows), min(nv, most))
+            for nv in choices["nv"]
+            for mr in range(1, choices["most_rows"] + 1)
+            if registers // 2 <= mr * nv + nv + 1 <= registers + choices["over_limit"]
+            or (mr == choices["most_rows"] and nv == 1)
+        }
+        return sorted(found)
