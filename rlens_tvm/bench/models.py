@@ -18,7 +18,8 @@ from rlens_tvm.ir.spec import whole_number
 from rlens_tvm.models import checks
 from rlens_tvm.models.codegen.loaded import LoadedModel
 from rlens_tvm.models.compiler import compile_program, read_model
-from rlens_tvm.models.frontend.probes import TOLERANCE, Probe, agrees, probes, tells
+from rlens_tvm.models.frontend import probes
+from rlens_tvm.models.frontend.probes import Probe
 from rlens_tvm.models.graph.leeway import distance
 from rlens_tvm.models.graph.nodes import Graph, evaluate
 from rlens_tvm.models.graph.sizes import Binding
@@ -107,8 +108,8 @@ def _entrants(
     inputs, allowed = list(trial[0].values()), checks.tolerance(graph, precision)
     feeds = {name: x.numpy() for name, x in zip(graph.inputs, inputs, strict=True)}
     got, theirs = model(inputs), list(map(torch.from_numpy, runners["ONNX Runtime"](feeds)))
-    wanted = theirs if allowed == TOLERANCE else trial[1]
-    if not all(agrees(*pair, allowed) for pair in zip(got, wanted, strict=True)):
+    wanted = theirs if allowed == probes.TOLERANCE else trial[1]
+    if not all(probes.agrees(*pair, allowed) for pair in zip(got, wanted, strict=True)):
         raise FarmError(f"our results for {quote(path)} differ from the model's")
     peers = [Peer(name, "", partial(runner, feeds)) for name, runner in runners.items()]
     apart = max(float(distance(*pair).max()) for pair in zip(got, theirs, strict=True))
@@ -116,7 +117,9 @@ def _entrants(
 
 
 def _telling_trials(graph: Graph, binding: Binding) -> Iterator[tuple[Probe, list[torch.Tensor]]]:
-    for probe in probes(list(graph.inputs.values()), binding, plain=True):
+    for probe in probes.for_model(graph, binding):
         with suppress(IndexError):
-            if all(map(tells, wanted := evaluate(list(graph.outputs.values()), probe, binding))):
+            if all(
+                map(probes.tells, wanted := evaluate(list(graph.outputs.values()), probe, binding))
+            ):
                 yield probe, wanted

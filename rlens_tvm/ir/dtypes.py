@@ -11,23 +11,24 @@ Array = np.typing.NDArray[Any]
 class DType(StrEnum):
     """It is also its own name, as NumPy, torch, TVM and our files spell it.
 
-    A row gives the name, the bits in all and in the mantissa, LLVM's name for a float, the type in
-    an exported class if kernels can take it, and other spellings.
+    A row gives the name, the bits in all and in the mantissa, LLVM's name unless it is a plain
+    integer, the types in an exported class and in a model's own loops, and other spellings.
     """
 
-    FLOAT32 = "float32", 32, 23, "float", "float", ("fp32", "f32")
-    FLOAT16 = "float16", 16, 10, "half", "std::uint16_t", ("fp16", "f16", "half")
-    BFLOAT16 = "bfloat16", 16, 7, "bfloat", "std::uint16_t", ("bf16",)
+    FLOAT32 = "float32", 32, 23, "float", "float", "float", ("fp32", "f32")
+    FLOAT16 = "float16", 16, 10, "half", "std::uint16_t", "", ("fp16", "f16", "half")
+    BFLOAT16 = "bfloat16", 16, 7, "bfloat", "std::uint16_t", "unsigned short", ("bf16",)
     FLOAT64 = "float64", 64, 52, "double"
     INT4 = "int4", 4  # only weights have it; the first of two is a byte's low half
-    INT8 = "int8", 8, 0, "", "std::int8_t", ("i8", "s8")
-    INT16 = "int16", 16
-    INT32 = "int32", 32, 0, "", "std::int32_t", ("i32", "s32")
-    INT64 = "int64", 64
-    UINT8 = "uint8", 8, 0, "", "std::uint8_t", ("u8",)
+    INT8 = "int8", 8, 0, "", "std::int8_t", "signed char", ("i8", "s8")
+    INT16 = "int16", 16, 0, "", "std::int16_t", "short"
+    INT32 = "int32", 32, 0, "", "std::int32_t", "int", ("i32", "s32")
+    INT64 = "int64", 64, 0, "", "std::int64_t", "long"
+    UINT8 = "uint8", 8, 0, "", "std::uint8_t", "unsigned char", ("u8",)
     UINT16 = "uint16", 16
     UINT32 = "uint32", 32
     UINT64 = "uint64", 64
+    BOOL = "bool", 8, 0, "i1", "bool", "unsigned char"  # only models have it
 
     def __new__(cls, name: str, *_: Any) -> Self:
         member = str.__new__(cls, name)
@@ -41,6 +42,7 @@ class DType(StrEnum):
         mantissa: int = 0,
         llvm: str = "",
         cpp: str = "",
+        c: str = "",
         aliases: tuple[str, ...] = (),
     ) -> None:
         self.bits, self.mantissa = bits, mantissa
@@ -49,6 +51,7 @@ class DType(StrEnum):
         self.is_float, self.epsilon = mantissa > 0, 2.0**-mantissa if mantissa else 0.0
         self.bias = 2 ** (bits - mantissa - 2) - 1  # of a float's exponent
         self.is_narrow = self.is_float and bits < 32  # a kernel widens it, and sums in float32
+        self.c, self.is_carried = c, bool(c) and not self.is_narrow  # between a model's steps
         # What holds it in NumPy and in TVM's buffers: itself, or else its bits.
         self.storage = name if hasattr(np, name) else f"uint{8 * self.nbytes}"
 
@@ -82,5 +85,6 @@ class DType(StrEnum):
 
 FLOAT32, FLOAT16, BFLOAT16 = DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16
 INT4, INT8, UINT8, INT32 = DType.INT4, DType.INT8, DType.UINT8, DType.INT32
-SPELLINGS = {word: dtype for dtype in DType if dtype.bits >= 8 for word in dtype.spellings}
+INT16, INT64, BOOL = DType.INT16, DType.INT64, DType.BOOL
+SPELLINGS = {word: d for d in DType if d.bits >= 8 and d != BOOL for word in d.spellings}
 FLOAT_DTYPES = FLOAT32, FLOAT16, BFLOAT16  # that kernels take; a C function may take any type

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -21,14 +21,15 @@ from rlens_tvm.backends.targets import NO_WHOLE_MODELS, parse_cpu_target, parse_
 from rlens_tvm.config.entries import Entry
 from rlens_tvm.config.options import Options
 from rlens_tvm.config.suites import models_among
+from rlens_tvm.ir.result import Result
 from rlens_tvm.ir.target import Target
 from rlens_tvm.models.codegen.driver import Library
 from rlens_tvm.models.codegen.library import Choices, build_program
 from rlens_tvm.models.codegen.program import Program
 from rlens_tvm.models.frontend.selection import Selection
-from rlens_tvm.models.frontend.torch import importer
+from rlens_tvm.models.frontend.torch import files, importer
 from rlens_tvm.models.graph.nodes import Graph
-from rlens_tvm.models.graph.refusals import TYING
+from rlens_tvm.models.graph.refusals import UntiedSizes
 from rlens_tvm.models.passes.planner import plan
 from rlens_tvm.policy.policies import Policies
 from rlens_tvm.search.records import best_known
@@ -39,20 +40,15 @@ from rlens_tvm.support.process import WorkerError
 _TIES = 8  # that are tried; each is a whole import
 
 
-class CompiledModel(NamedTuple):
-    library: Library
-    choices: list[Choices]  # the best target's first
-
-
 def read_model(model: Any, options: Options, example_inputs: Sequence[Any] = ()) -> Graph:
     """`model` is a file, a torch module with its example inputs, or an exported program."""
     parse_cpu_target(options.target, NO_WHOLE_MODELS)
     selection = Selection.of(options)
     try:
         return _read(model, selection, example_inputs)
-    except InputError as error:
+    except UntiedSizes:
         # A file may name a mask's length, and not say that it is the cache's and the tokens'.
-        for name, formula in selection.likely_ties()[:_TIES] if TYING in str(error) else ():
+        for name, formula in selection.likely_ties()[:_TIES]:
             with suppress(InputError):
                 tied = replace(selection, dims={**selection.dims, name: formula})
                 graph = _read(model, tied, example_inputs)
@@ -72,7 +68,7 @@ def _read(model: Any, selection: Selection, example_inputs: Sequence[Any]) -> Gr
         return importer.read_program(model, selection)
     (path,) = models_among([model])
     if path.suffix.lower() == ".pt2":
-        return importer.read_pt2(path, selection)
+        return importer.read_program(files.load(path), selection)
     if not all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
         raise InputError("ONNX models need onnx and onnxruntime: pip install 'rlens_tvm[onnx]'")
     from rlens_tvm.models.frontend.onnx.importer import read_onnx
@@ -100,10 +96,11 @@ def compile_program(
     quiet: bool,
     portable: bool = False,
     targets: Sequence[str] = (),
-) -> CompiledModel:
+) -> tuple[Library, list[Choices]]:
     """Tunes the layers unless the budget is 0, and then builds from the store's best.
 
-    Several `targets` take the place of the options' one, and share the budget.
+    Several `targets` take the place of the options' one, and share the budget. The best one's
+    choices come first.
     """
     entries, targets = layer_entries(program, name), targets or [options.target]
     requests = list(map(parse_target, targets))
@@ -124,12 +121,10 @@ def compile_program(
         chosen = dict.fromkeys(offline_target(request, builder.llc) for request in requests)
         best_first = sorted(chosen, key=lambda target: (-target.lanes, -len(target.features)))
         choices = [choose(program, target, builder, options) for target in best_first]
+        settings: Any = {"threads": options.threads, "portable": portable}
+        settings["policy"] = Policies(options.policy).checkpoint
         try:
-            settings: Any = {"threads": options.threads, "portable": portable}
-            settings["policy"] = Policies(options.policy).checkpoint
-            return CompiledModel(
-                build_program(program, choices, builder, name, **settings), choices
-            )
+            return build_program(program, choices, builder, name, **settings), choices
         except WorkerError as error:
             raise FarmError(f"cannot build the model: {error}") from None
 
@@ -140,16 +135,19 @@ def choose(program: Program, target: Target, builder: Builder, options: Options)
     return Choices(target, layers)
 
 
+def tune_or_raise(entries: list[Entry], options: Options, quiet: bool) -> Result:
+    """Gives the last entry's result."""
+    with closing(tune_each(entries, options, quiet=quiet)) as results:
+        for result in results:
+            if result.status == "interrupted":
+                raise KeyboardInterrupt
+            if result.error:
+                raise FarmError(result.error)
+    return result
+
+
 def _tune(entries: list[Entry], options: Options, quiet: bool) -> TargetRequest:
     """Gives the target as the device had it."""
-    request = parse_target(options.target)
     with tempfile.TemporaryDirectory(prefix="rlens-") as artifacts:
         tuning = options.model_copy(update={"out": Path(artifacts), "db": options.store})
-        with closing(results := tune_each(entries, tuning, quiet=quiet)):
-            for result in results:
-                if result.status == "interrupted":
-                    raise KeyboardInterrupt
-                if result.error:
-                    raise FarmError(result.error)
-                request = parse_target(json.dumps(result.target))
-    return request
+        return parse_target(json.dumps(tune_or_raise(entries, tuning, quiet).target))

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from rlens_tvm.backends.catalog import backend_of
-from rlens_tvm.backends.linker import LOADED, link, sections, write_archive, write_data_object
+from rlens_tvm.backends.linker import LOADED, link, sections, write_data_object
 from rlens_tvm.backends.targets import NO_WHOLE_MODELS, parse_cpu_target
 from rlens_tvm.config.options import EXPORT, ExportOptions, Options, prepare_folder, takes
 from rlens_tvm.config.suites import is_model
@@ -71,11 +71,8 @@ def export_with(
     quiet: bool = False,
 ) -> Export:
     (options, targets), is_path = given.split(), isinstance(model, str | os.PathLike)
-    name = (
-        ClassName.after(Path(model).stem if is_path else "")
-        if cpp_class is None
-        else ClassName.parse(cpp_class)
-    )
+    stem = Path(model).stem if is_path else ""
+    name = ClassName.after(stem) if cpp_class is None else ClassName.parse(cpp_class)
     if len(options.key) > 1:
         raise InputError("a library is for one kind of device; give one --key")
     if options.tracker and options.budget == 0:
@@ -143,7 +140,7 @@ def _export_artifact(path: Path, name: ClassName, folder: Path) -> Export:
     if backend_of(target).on_gpu:  # its class only queues work, and needs no driver of ours
         code, layout = renamed(code, manifest.layout, str(name))
         text = header.cuda_header(name, layout, manifest.tensors, target)
-        files = _write(folder, name, text, [code], {})
+        files = write_export(folder, name, text, [code], {})
         return Export(**files, target=target.to_json(), targets=[target.to_json()])
     return Export(**_write_library(folder, name, build_artifact(manifest, code, str(name))))
 
@@ -174,20 +171,9 @@ def _write_library(folder: Path, name: ClassName, library: Library) -> dict[str,
         runtime.MANIFEST: manifest_of(library, shared).model_dump_json(indent=1).encode(),
     }
     text, objects = header.cpu_header(name, library), [*library.objects, data]
-    return _write(folder, name, text, objects, for_python) | {
+    return write_export(folder, name, text, objects, for_python) | {
         "target": targets[0],
         "targets": targets,
-        "weight_bytes": library.weight_bytes,
+        "weight_bytes": library.weights.nbytes,
         "scratch_bytes": library.arena_bytes + library.thread_bytes,
     }
-
-
-def _write(
-    folder: Path, name: ClassName, text: str, objects: Any, for_python: dict[str, Content]
-) -> dict[str, Any]:
-    for_cpp: dict[str, Content] = {
-        "library": partial(write_archive, objects),
-        "header": text.encode(),
-        "cmake": header.cmake_package(name).encode(),
-    }
-    return write_export(folder, name, for_cpp, for_python)

@@ -217,3 +217,15 @@ def test_drawn_programs_agree_with_torch(builder, tmp_path):
         comparison.compare(seed)
     assert comparison.counts["exported"] >= 2
     assert comparison.counts["libraries"] >= 8
+
+
+@pytest.mark.parametrize(("place", "divisor", "error"), [(4, 2, IndexError), (3, 0, RuntimeError)])
+def test_a_failed_run_raises_what_torch_would(runs, m, place, divisor, error):
+    def model(x, places, divisors):
+        return m(x)[places], places // divisors
+
+    given = torch.randn(4, 16), torch.tensor([0, place]), torch.tensor([1, divisor])
+    for run in (model, compiled(model)):
+        with pytest.raises(error):
+            run(*given)
+    assert len(runs) == 1

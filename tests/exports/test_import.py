@@ -13,13 +13,12 @@ from torch.nn import functional as f
 
 from rlens_tvm import InputError
 from rlens_tvm.config.options import Options
+from rlens_tvm.models import operators as ops
 from rlens_tvm.models.codegen import memory
 from rlens_tvm.models.codegen.views import Buffer
 from rlens_tvm.models.compiler import read_model
 from rlens_tvm.models.frontend.onnx import operators as onnx_operators
 from rlens_tvm.models.frontend.torch import aten
-from rlens_tvm.models.graph import composites
-from rlens_tvm.models.graph.nodes import apply
 from rlens_tvm.models.passes.planner import plan
 
 torch.manual_seed(0)
@@ -281,7 +280,7 @@ def test_an_argument_that_a_translator_lacks_must_have_its_default(monkeypatch):
 
 
 def test_so_must_an_attribute(monkeypatch, tmp_path):
-    monkeypatch.setitem(onnx_operators.TRANSLATORS, "Softmax", lambda x: composites.softmax(x, -1))
+    monkeypatch.setitem(onnx_operators.TRANSLATORS, "Softmax", lambda x: ops.softmax(x, -1))
     read(onnx_file(tmp_path / "m.onnx", [node("Softmax", "x", "y", axis=-1)], {"x": IMAGE}))
     with pytest.raises(InputError, match="axis=3 is not supported"):
         read(onnx_file(tmp_path / "m.onnx", [node("Softmax", "x", "y", axis=3)], {"x": IMAGE}))
@@ -291,8 +290,8 @@ def test_so_must_an_attribute(monkeypatch, tmp_path):
     ("name", "wrong", "model"),
     [
         ("sub", lambda x, other, alpha: x - other, lambda x: x.sub((x - 1e6).relu(), alpha=2)),
-        ("log", lambda x: apply("log", x) * 2, lambda x: (-1 - x * x).log()),
-        ("hardtanh", lambda x, min_val, max_val: apply("relu", x), lambda x: f.hardtanh(x, 0, 20)),
+        ("log", lambda x: ops.LOG(x) * 2, lambda x: (-1 - x * x).log()),
+        ("hardtanh", lambda x, min_val, max_val: ops.RELU(x), lambda x: f.hardtanh(x, 0, 20)),
     ],
 )
 def test_the_second_guard_finds_a_fault_that_the_models_own_values_hide(

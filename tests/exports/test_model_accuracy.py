@@ -16,7 +16,7 @@ from rlens_tvm.backends.builder import Builder
 from rlens_tvm.config.options import Options
 from rlens_tvm.models import checks
 from rlens_tvm.models.compiler import read_model
-from rlens_tvm.models.frontend.original import FileGraph
+from rlens_tvm.models.graph.nodes import Graph
 from rlens_tvm.models.passes.planner import plan
 
 LOWEST = torch.finfo(torch.float32).min
@@ -180,7 +180,7 @@ def test_exports_check_judges_each_output_against_its_own_size(fault, found):
 
 def test_exports_check_also_asks_the_users_own_file():
     graph = graph_of(torch.tanh, torch.zeros(9))
-    misread = FileGraph(graph.inputs, graph.outputs, (), lambda: lambda xs: [xs[0].sigmoid()])
+    misread = Graph(graph.inputs, graph.outputs, (), lambda: lambda xs: [xs[0].sigmoid()])
     with pytest.raises(rlens_tvm.FarmError, match="the file"):
         checks.compare(misread, lambda xs: [xs[0].tanh()], "float32")
 

@@ -1,6 +1,8 @@
 """Integers, indices, resizes and the other operators beyond plain networks."""
 
 import math
+import re
+from importlib import resources
 
 import conformance
 import numpy as np
@@ -12,7 +14,10 @@ from torch.nn import functional as f
 
 from rlens_tvm import InputError
 from rlens_tvm.config.options import Options
+from rlens_tvm.models import operators as ops
 from rlens_tvm.models.compiler import read_model
+from rlens_tvm.models.graph.nodes import Elementwise
+from rlens_tvm.models.operators import quantized
 
 torch.manual_seed(0)
 IMAGE = (2, 4, 6, 7)
@@ -142,3 +147,11 @@ def test_a_sample_of_onnxs_own_cases():
     counted = {name: outcome for name, outcome in outcomes.items() if outcome[0]}
     assert not {k: v for k, v in counted.items() if v[0] not in ("right", "refused")}
     assert np.mean([outcome == "right" for outcome, _ in counted.values()]) > 0.8
+
+
+def test_every_element_wise_operator_has_its_c():
+    header = (resources.files("rlens_tvm.native") / "model/elementwise.h").read_text()
+    in_c = set(re.findall(r"(?:ARY\(|FROM_LIBC\(|INLINE \w+ (?:op_|int_)?)(\w+)", header))
+    defined = [*vars(ops).values(), *vars(quantized).values()]
+    names = {op.name for op in defined if isinstance(op, Elementwise)}
+    assert names - in_c == {"cast"}  # which is C's own

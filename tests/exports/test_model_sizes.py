@@ -17,9 +17,10 @@ from support import ROOT, refusal, run_command
 
 import rlens_tvm
 from rlens_tvm.config.options import Options
+from rlens_tvm.models import operators as ops
 from rlens_tvm.models.codegen.views import View
 from rlens_tvm.models.compiler import read_model
-from rlens_tvm.models.graph import composites, sizes
+from rlens_tvm.models.graph import sizes
 from rlens_tvm.models.graph.nodes import evaluate, new_input
 from rlens_tvm.models.graph.refusals import Unsupported
 
@@ -68,7 +69,7 @@ ENDS = st.none() | st.integers(-9, 9)
 def test_a_slice_of_a_size_that_varies_is_pythons(start, end, step):
     x = new_input("x", [B.size + 3])
     try:
-        part = composites.along(x, 0, start, end, step)
+        part = ops.along(x, 0, start, end, step)
     except Unsupported:
         assert not range(6)[start:end:step]
         return

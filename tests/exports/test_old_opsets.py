@@ -9,7 +9,6 @@ from models import loaded, node, onnx_answer, onnx_file, weights
 from rlens_tvm import InputError
 from rlens_tvm.config.options import Options
 from rlens_tvm.models.compiler import read_model
-from rlens_tvm.models.frontend.original import original_of
 from rlens_tvm.models.graph.nodes import evaluate
 
 X = torch.from_numpy(weights(2, 3, 4, 3))
@@ -204,19 +203,19 @@ def test_the_original_is_the_users_file_or_the_chosen_part(tmp_path):
     whole, part = read(save("Sin")), read(tmp_path / "m.onnx", input="m", output=["y", "s"])
     save("Cos")  # which our graphs know nothing of
     scaled, plain = (x.flatten(1).softmax(1).view_as(X) for x in (X * CHANNELS, X))
-    torch.testing.assert_close(original_of(whole)([X]), [scaled.cos()])
-    torch.testing.assert_close(original_of(part)([X]), [plain.cos(), plain])
+    torch.testing.assert_close(whole.open_original()([X]), [scaled.cos()])
+    torch.testing.assert_close(part.open_original()([X]), [plain.cos(), plain])
 
 
 def test_the_originals_integer_sums_are_exact(tmp_path):
     nodes, b = [node("MatMulInteger", "x,b", "y")], np.full((64, 16), 127, np.int8)
     path = onnx_file(tmp_path / "m.onnx", nodes, {"x": (np.uint8, [4, 64])}, {"b": b}, 10)
-    (got,) = original_of(read(path))([torch.full((4, 64), 255, dtype=torch.uint8)])
+    (got,) = read(path).open_original()([torch.full((4, 64), 255, dtype=torch.uint8)])
     assert got.unique().tolist() == [64 * 127 * 255]
 
 
 def test_a_file_that_no_runtime_takes_has_no_original(write):
-    assert original_of(read(write(6, "PRelu", X, CHANNELS)))([X]) is None
+    assert read(write(6, "PRelu", X, CHANNELS)).open_original()([X]) is None
 
 
 @pytest.fixture
@@ -239,7 +238,7 @@ def test_weights_may_be_links_as_in_a_cache(model, tmp_path, store, both):
     for number, file in enumerate([model.with_name("w.bin"), *[model] * both]):
         move_and_link(file, tmp_path / store / f"{number}f0c")
     torch.testing.assert_close(ours(model, X), 3 * X + CHANNELS)
-    torch.testing.assert_close(original_of(read(model))([X]), [3 * X + CHANNELS])
+    torch.testing.assert_close(read(model).open_original()([X]), [3 * X + CHANNELS])
 
 
 def test_weights_do_not_come_from_just_anywhere(model, tmp_path):

@@ -1,1 +1,1 @@
-"""From steps to a library: loops, the driver, the header and the weights."""
+"""A model as steps over buffers, and from those a library: loops, driver, header, weights."""

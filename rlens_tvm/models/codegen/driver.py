@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 from rlens_tvm.backends.linker import compile_c
 from rlens_tvm.ir import cpu
+from rlens_tvm.ir.dtypes import DType
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ir.tensor import MAX_TENSORS, MOST_SIZES
 from rlens_tvm.models.codegen import memory
 from rlens_tvm.models.codegen.views import Buffer
 from rlens_tvm.models.codegen.weights import Stored, Weights
 from rlens_tvm.models.graph import sizes
-from rlens_tvm.models.graph.meanings import Shape
-from rlens_tvm.models.graph.sizes import Dim, Extent
+from rlens_tvm.models.graph.sizes import Dim, Extent, Shape
 from rlens_tvm.support.errors import quote
 
 _ALWAYS_SHARED = 1 << 30
@@ -45,7 +45,7 @@ class Call(NamedTuple):
 class Port(NamedTuple):
     name: str
     shape: Shape
-    dtype: str
+    dtype: DType
     buffer: Buffer
 
 
@@ -71,10 +71,6 @@ class Library:
     packing_calls: int  # the first ones, which need not be repeated while the weights stay the same
     arena_bytes: int
     thread_bytes: int
-
-    @property
-    def weight_bytes(self) -> int:
-        return self.weights.nbytes
 
 
 def literal(text: str) -> str:
@@ -108,9 +104,8 @@ def assemble(
     every_port = [port for side in ports for port in side]
     values = _Values([dim.size for dim in dims] + [n for port in every_port for n in port.shape])
     spaces = {port.buffer: (f"FIRST_PORT + {n}", 0) for n, port in enumerate(every_port)}
-    tables, arenas = zip(
-        *(_table(n, v, spaces, values) for n, v in enumerate(variants)), strict=True
-    )
+    laid_out = (_table(n, variant, spaces, values) for n, variant in enumerate(variants))
+    tables, arenas = zip(*laid_out, strict=True)
     port_offsets = [max(arenas)]
     for port in every_port:
         port_offsets.append(port_offsets[-1] + memory.aligned(port.buffer.nbytes))
@@ -154,9 +149,8 @@ def _table(
     spaces = {**ports, **{buffer: ("ARENA", offset) for buffer, offset in offsets.items()}}
 
     def cell(at: Place) -> str:
-        space, start = (
-            spaces[at.home] if isinstance(at.home, Buffer) else ("WEIGHTS", at.home.start)
-        )
+        home = at.home
+        space, start = spaces[home] if isinstance(home, Buffer) else ("WEIGHTS", home.start)
         fixed, shift = (at.offset, 0) if isinstance(at.offset, int) else (0, at.offset)
         return f"{{{start + fixed}, {space}, {values.number(shift)}, {values.number(at.step)}}}"
 

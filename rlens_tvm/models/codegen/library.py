@@ -30,7 +30,7 @@ from rlens_tvm.models.codegen.driver import Call, Library, Place, Port, Variant,
 from rlens_tvm.models.codegen.program import Kind, Layer, Program, Routine
 from rlens_tvm.models.codegen.views import Buffer, View
 from rlens_tvm.models.codegen.weights import Stored, Weights
-from rlens_tvm.models.graph.nodes import type_name
+from rlens_tvm.models.graph.torch_types import TORCH_TYPES
 from rlens_tvm.ops.matmul import Matmul
 from rlens_tvm.policy import one_pass
 from rlens_tvm.policy.checkpoint import Checkpoint
@@ -64,9 +64,7 @@ def build_program(
     """
     prefix, constants, variants = _prefix(name), _Constants(), []
     for number, (target, layers) in enumerate(choices):
-        kernels = {
-            k: _Kernel(k, own, builder, prefix, threads, policy) for k, own in layers.items()
-        }
+        kernels = {k: _Kernel(k, layers[k], builder, prefix, threads, policy) for k in layers}
         calls, bodies = list[Call](), dict[str, tuple[str, Routine]]()
         for step in program.steps:
             if isinstance(step, Layer):
@@ -84,7 +82,7 @@ def build_program(
         objects = [*(kernel.code for kernel in kernels.values()), steps.code]
         variants.append(Variant(target, objects, [call.moved(homes) for call in calls]))
     arguments, results = (
-        [Port(name, view.shape, type_name(view.dtype), view.buffer) for name, view in side.items()]
+        [Port(name, view.shape, view.dtype, view.buffer) for name, view in side.items()]
         for side in (program.arguments, program.results)
     )
     return assemble(prefix, variants, constants.weights, (arguments, results), program.dims)
@@ -116,7 +114,7 @@ class _Constants:
         self.weights, self._stored = Weights(), dict[Buffer, Stored]()
 
     def place(self, view: View) -> Place:
-        buffer, offset = view.buffer, view.dtype.itemsize * view.offset
+        buffer, offset = view.buffer, view.dtype.nbytes * view.offset
         if buffer.content is not None and buffer not in self._stored:
             self._stored[buffer] = self.weights.add(buffer.content)
         return Place(self._stored.get(buffer, buffer), offset)
@@ -172,16 +170,17 @@ class _Kernel:
         given += [*(layer.more[t.name] for t in tensors[len(given) : -1]), layer.out]
         packed = None
         for number, (operand, tensor) in enumerate(zip(given, tensors, strict=True)):
-            if isinstance(operand, Tensor):
-                values = operand.to(getattr(torch, tensor.dtype)).contiguous()
-                if number == 1 and layout.packed_bytes:
-                    packed = Place(constants.weights.add(self._pack(values)))
-                places.append(
-                    None if number == 1 and packed else Place(constants.weights.add(values))
-                )
+            if isinstance(operand, View):
+                step = layer.step(operand, tensor.name)
+                places.append(constants.place(operand)._replace(step=step))
                 continue
             assert operand is not None
-            places.append(constants.place(operand)._replace(step=layer.step(operand, tensor.name)))
+            values = operand.to(TORCH_TYPES[tensor.dtype]).contiguous()
+            if number == 1 and layout.packed_bytes:
+                packed = Place(constants.weights.add(self._pack(values)))
+                places.append(None)
+            else:
+                places.append(Place(constants.weights.add(values)))
         call = Call(layout.run, str(layer.workload), places, packed, layout.scratch_bytes)
         call = call._replace(sizes=layer.sizes, times=layer.times)
         return [call] if packed else _calls(layout, call)

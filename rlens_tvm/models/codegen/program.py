@@ -11,6 +11,7 @@ from rlens_tvm.models.graph.sizes import Dim, Extent, product
 from rlens_tvm.ops.workload import Operator
 
 Op = TypeVar("Op", bound=Operator)
+TYPICAL = 128  # rows or tokens, that a kernel is tuned for when their number varies
 
 
 class Kind(NamedTuple):
@@ -41,7 +42,7 @@ class Layer(Generic[Op]):
         """The bytes from one item of the batch to the next. Filters serve every item."""
         if self.times == 1 or name not in ("A", "B", "input", "residual", "out"):
             return 0
-        return operand.dtype.itemsize * product(operand.shape) // self.times
+        return operand.dtype.nbytes * product(operand.shape) // self.times
 
     @property
     def residual(self) -> View | None:
@@ -56,6 +57,10 @@ class Routine(NamedTuple):
     tensors: Sequence[View]
     work: Extent  # about the elements that it touches
     complaint: str = ""  # why the run has failed, if the step sets `*fault`
+
+    @property
+    def out(self) -> View:
+        return self.tensors[-1]
 
 
 @dataclass

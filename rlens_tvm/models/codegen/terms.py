@@ -5,25 +5,15 @@ from typing import NamedTuple
 
 import torch
 
+from rlens_tvm.ir.dtypes import BFLOAT16, BOOL, FLOAT32, DType
 from rlens_tvm.models.codegen.views import View
 from rlens_tvm.models.graph import sizes
 from rlens_tvm.models.graph.sizes import Extent
 
-C_TYPES = {
-    torch.float32: "float",
-    torch.bfloat16: "unsigned short",
-    torch.bool: "unsigned char",
-    torch.uint8: "unsigned char",
-    torch.int8: "signed char",
-    torch.int16: "short",
-    torch.int32: "int",
-    torch.int64: "long",
-}
-
 
 class Literal(NamedTuple):
     value: float | Extent
-    dtype: torch.dtype
+    dtype: DType
 
 
 class Formula(NamedTuple):
@@ -31,8 +21,8 @@ class Formula(NamedTuple):
 
     op: str
     operands: tuple["Term", ...]
-    takes: tuple[torch.dtype, ...]
-    dtype: torch.dtype
+    takes: tuple[DType, ...]
+    dtype: DType
 
 
 class Lookup(NamedTuple):
@@ -43,14 +33,14 @@ class Lookup(NamedTuple):
     order: list[int]  # in which it is best written
 
     @property
-    def dtype(self) -> torch.dtype:
+    def dtype(self) -> DType:
         return self.base.dtype
 
 
 Term = Formula | Lookup | View | Literal
 
 
-def converted(term: Term, dtype: torch.dtype) -> Term:
+def converted(term: Term, dtype: DType) -> Term:
     return term if term.dtype == dtype else Formula("", (term,), (dtype,), dtype)
 
 
@@ -78,28 +68,28 @@ def text(term: Term, places: Iterator[tuple[str, str]]) -> str:
         arguments = ", ".join(_as(text(each, places), each.dtype, want) for each, want in pairs)
         if not term.op:
             return arguments
-        kind = "op" if torch.float32 in term.takes else "int"
-        return f"({C_TYPES[term.dtype]}){kind}_{term.op}({arguments})"
+        kind = "op" if FLOAT32 in term.takes else "int"
+        return f"({term.dtype.c}){kind}_{term.op}({arguments})"
     array, position = next(places)
     for index, stride in term.indices if isinstance(term, Lookup) else ():
         position += f" + {text(index, places)} * {sizes.text(stride)}"
     return f"{array}[{position}]"
 
 
-def _as(value: str, have: torch.dtype, want: torch.dtype) -> str:
+def _as(value: str, have: DType, want: DType) -> str:
     if have == want:
         return value
-    if want == torch.bool:
+    if want == BOOL:
         return f"({value} != 0)"
-    if want == torch.bfloat16:
+    if want == BFLOAT16:
         return f"to_bfloat16({value})"
-    return f"({C_TYPES[want]}){'to_integer' * have.is_floating_point}({value})"
+    return f"({want.c}){'to_integer' * have.is_float}({value})"
 
 
 def _literal(literal: Literal) -> str:
     if isinstance(literal.value, sizes.Size):
-        return f"({C_TYPES[literal.dtype]})({sizes.text(literal.value)})"
-    if not literal.dtype.is_floating_point:
-        return f"({C_TYPES[literal.dtype]}){int(literal.value) % 2**64:#x}ul"
+        return f"({literal.dtype.c})({sizes.text(literal.value)})"
+    if not literal.dtype.is_float:
+        return f"({literal.dtype.c}){int(literal.value) % 2**64:#x}ul"
     bits = int(torch.tensor(literal.value, dtype=torch.float32).view(torch.int32)) % 2**32
     return f"from_bits({bits:#x}u)"

@@ -4,11 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-import torch
 from torch import Tensor
 
-from rlens_tvm.models.graph.meanings import SHAPES, Shape, changed
-from rlens_tvm.models.graph.sizes import Extent, largest, product
+from rlens_tvm.ir.dtypes import FLOAT32, DType
+from rlens_tvm.models.graph.nodes import Node
+from rlens_tvm.models.graph.sizes import Extent, Shape, changed, largest, product
+from rlens_tvm.models.graph.torch_types import dtype_of
+
+Order = Sequence[int] | None  # the axes from the outermost in memory, if not as they come
+CHANNELS_LAST = (0, 2, 3, 1)
 
 
 @dataclass(eq=False)
@@ -26,24 +30,25 @@ class View:
     """Strides and the offset are in elements."""
 
     buffer: Buffer
-    dtype: torch.dtype
+    dtype: DType
     shape: tuple[Extent, ...]
     strides: tuple[Extent, ...]
     offset: Extent = 0
 
     @classmethod
-    def new(
-        cls, shape: Shape, order: Sequence[int] | None = None, dtype: torch.dtype = torch.float32
-    ) -> Self:
-        """`order` lists the axes from the outermost in memory."""
+    def new(cls, shape: Shape, order: Order = None, dtype: DType = FLOAT32) -> Self:
         strides = _dense_strides(shape, range(len(shape)) if order is None else order)
-        return cls(Buffer(dtype.itemsize * product(shape)), dtype, tuple(shape), strides)
+        return cls(Buffer(dtype.nbytes * product(shape)), dtype, tuple(shape), strides)
+
+    @classmethod
+    def like(cls, node: Node, order: Order = None) -> Self:
+        return cls.new(node.shape, order, node.dtype)
 
     @classmethod
     def of(cls, value: Tensor) -> "View":
         """What a constant only repeats is stored once."""
         own = value[tuple(slice(None if stride else 1) for stride in value.stride())]
-        view = cls.new(own.shape, None, value.dtype)
+        view = cls.new(own.shape, None, dtype_of(value.dtype))
         view.buffer.content = own
         return view.broadcast(tuple(value.shape))
 
@@ -79,14 +84,8 @@ class View:
 
     def broadcast(self, shape: Shape) -> Self:
         own = (0 if n == 1 else stride for n, stride in zip(self.shape, self.strides, strict=True))
-        return replace(
-            self, shape=tuple(shape), strides=(*[0] * (len(shape) - len(self.shape)), *own)
-        )
-
-    def windows(self, axis: int, taps: int, step: int, gap: int) -> Self:
-        shape, stride = SHAPES["windows"](self.shape, axis, taps, step, gap), self.strides[axis]
-        strides = *changed(self.strides, axis, stride * step), stride * gap
-        return replace(self, shape=tuple(shape), strides=strides)
+        added = [0] * (len(shape) - len(self.shape))
+        return replace(self, shape=tuple(shape), strides=(*added, *own))
 
     def reshape(self, shape: Shape) -> Self | None:
         """None if the elements would have to move."""

@@ -31,9 +31,8 @@ class Weights:
         write_file(self.path, b"")
 
     def add(self, values: torch.Tensor) -> Stored:
-        content = (
-            values.contiguous().as_strided([values.numel()], [1]).view(torch.uint8).numpy().data
-        )
+        flat = values.contiguous().as_strided([values.numel()], [1])
+        content = flat.view(torch.uint8).numpy().data
         if (digest := hashlib.sha256(content).digest()) not in self._known:
             self._known[digest], size = Stored(self.nbytes), aligned(len(content))
             if (total := self.nbytes + size) > MAX_WEIGHT_BYTES:

@@ -21,7 +21,7 @@ from rlens_tvm.models.codegen.loaded import LoadedModel
 from rlens_tvm.models.compiler import compile_program
 from rlens_tvm.models.dynamo.partition import Loader, Untraceable, partition
 from rlens_tvm.models.dynamo.symbolic import Symbolic
-from rlens_tvm.models.frontend.torch.nodes import changes_expanded_memory, idle_dropouts_as_aliases
+from rlens_tvm.models.frontend.torch import aliases
 from rlens_tvm.models.graph.nodes import Graph
 from rlens_tvm.models.passes.planner import plan
 from rlens_tvm.search.budgets import FEWEST_SECONDS
@@ -54,7 +54,7 @@ def backend(
     tensors = [value for value in examples if isinstance(value, Tensor)]
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         return partial(_with_gradients, module)
-    if changes_expanded_memory(module):
+    if aliases.changes_expanded_memory(module):
         return module
     changed: list[int] = []
 
@@ -64,10 +64,13 @@ def backend(
         load = partial(_load, settings, _MODES[mode])
         return _Specialising(graph, Symbolic.of(graph, fakes), load, settings.freeze, changed)
 
-    compilers = {"fw_compiler": _as_it_is, "inference_compiler": compile_functional}
-    trace = aot_autograd(**compilers, keep_inference_input_mutations=False)
+    trace = aot_autograd(
+        fw_compiler=lambda graph, _: make_boxed_func(graph),  # if it turns gradients on itself
+        inference_compiler=compile_functional,
+        keep_inference_input_mutations=False,
+    )
     try:
-        with idle_dropouts_as_aliases(module):
+        with aliases.for_idle_dropouts(module):
             functional = trace(module, examples)
     except RestartAnalysis:  # torch's way to trace again
         raise
@@ -80,11 +83,6 @@ def backend(
     if _overlap(examples, range(len(examples))) or any(type(t) not in _PLAIN for t in tensors):
         return module
     return lambda *given: (module if _overlap(given, changed) else functional)(*given)
-
-
-def _as_it_is(graph: fx.GraphModule, _: Any) -> Callable[..., Any]:
-    """For a graph that turns gradients on itself."""
-    return make_boxed_func(graph)
 
 
 def _with_gradients(module: fx.GraphModule, *arguments: Any) -> Any:
@@ -129,10 +127,8 @@ class _Specialising:
     def __call__(self, arguments: list[Any]) -> Any:
         frozen = [n for n, a in enumerate(arguments) if self._freeze and self._may_freeze(n, a)]
         if (key := tuple(arguments[n].data_ptr() for n in frozen)) not in self._built:
-            self._built[key] = (
-                {n: (arguments[n].detach(), _version(arguments[n])) for n in frozen},
-                {},
-            )
+            kept = {n: (arguments[n].detach(), _version(arguments[n])) for n in frozen}
+            self._built[key] = kept, {}
         weights, by_sizes = self._built[key]
         # The promise was broken where torch can see it, so those weights are read from now on.
         if stale := {n for n, (_, was) in weights.items() if _version(arguments[n]) != was}:
@@ -149,9 +145,8 @@ class _Specialising:
 
     def _may_freeze(self, number: int, value: Any) -> bool:
         """A module's parameter or buffer."""
-        is_own = isinstance(value, torch.nn.Parameter) or hasattr(
-            value, "_dynamo_static_input_type"
-        )
+        is_buffer = hasattr(value, "_dynamo_static_input_type")
+        is_own = is_buffer or isinstance(value, torch.nn.Parameter)
         return is_own and number not in self._changed and value.layout == torch.strided
 
     def _compile(
@@ -180,6 +175,5 @@ def _load(options: Options, tune_all: bool, graph: Graph) -> LoadedModel | None:
     if tune_all:
         distinct = len({layer.workload for layer in program.layers})
         options = options.model_copy(update={"budget": FEWEST_SECONDS * distinct})
-    return LoadedModel(
-        compile_program(program, options, "torch", quiet=True).library, options.threads
-    )
+    library, _ = compile_program(program, options, "torch", quiet=True)
+    return LoadedModel(library, options.threads)

@@ -17,9 +17,11 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from rlens_tvm.models.codegen.loaded import LoadedModel
 from rlens_tvm.models.frontend.torch.nodes import Symbols, import_node, size_of
 from rlens_tvm.models.graph import sizes
-from rlens_tvm.models.graph.nodes import CARRIED, Graph, Node, constant, in_order, new_input
+from rlens_tvm.models.graph.nodes import Graph, Node, constant, evaluate, in_order, new_input
 from rlens_tvm.models.graph.refusals import Unsupported
 from rlens_tvm.models.graph.sizes import Dim
+from rlens_tvm.models.graph.torch_types import CARRIED, dtype_of
+from rlens_tvm.models.operators import indexing
 from rlens_tvm.support.errors import InputError
 
 Loader = Callable[[Graph], LoadedModel | None]
@@ -49,7 +51,7 @@ class _Stretch(dict[fx.Node, Any]):
         if not _is_plain(value, self.symbols) or value.dtype not in CARRIED:
             raise InputError(f"{source.name} is no tensor that we take")
         shape = [size_of(size, self.symbols) for size in value.shape]
-        return self.inputs.setdefault(source, new_input(source.name, shape, value.dtype))
+        return self.inputs.setdefault(source, new_input(source.name, shape, dtype_of(value.dtype)))
 
     def take(self, node: fx.Node) -> bool:
         results = [self.traced.get(each) for each in _parts(node) or [node]]
@@ -146,6 +148,7 @@ def _compile(
     outputs = [node for node in stretch if node in needed and node not in again]
     results = {node.name: stretch[node] for node in outputs}
     read = set(in_order(list(results.values())))
+    indices = [node for node in read if node.op is indexing.INDEX]
     inputs = {source: node for source, node in stretch.inputs.items() if node in read}
     arguments = {source.name: node for source, node in inputs.items()}
     if not outputs or not (model := load(Graph(arguments, results, list(dims.values())))):
@@ -159,7 +162,12 @@ def _compile(
         try:
             made = model(tensors, lengths)
         except ValueError as error:  # torch has kinds of its own for these
-            raise (IndexError if "an index" in str(error) else RuntimeError)(error) from None
+            try:
+                values = {x: own.detach() for x, own in zip(inputs.values(), tensors, strict=True)}
+                evaluate(indices, values, binding)
+            except IndexError:
+                raise IndexError(error) from None
+            raise RuntimeError(error) from None
         return [
             _with_strides(x, sizes.at(own, binding)) for x, own in zip(made, strides, strict=True)
         ]

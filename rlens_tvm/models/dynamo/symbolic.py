@@ -24,10 +24,8 @@ class Symbolic:
         self.module, self._ends = module, dict[str, int]()
         self._symbols: dict[str, tuple[int, fx.Node]] = {}
         for number, node in enumerate(module.graph.find_nodes(op="placeholder")):
-            if (
-                isinstance(value := node.meta.get("val"), torch.SymInt)
-                and value.node.expr.is_Symbol
-            ):
+            value = node.meta.get("val")
+            if isinstance(value, torch.SymInt) and value.node.expr.is_Symbol:
                 self._symbols.setdefault(value.node.expr.name, (number, node))
         own = ((name, node.meta["val"].node) for name, (_, node) in self._symbols.items())
         self._limits = {name: each.shape_env.var_to_range[each.expr] for name, each in own}
@@ -38,9 +36,8 @@ class Symbolic:
         kinds = {type(value) for value in examples}
         if torch.SymInt not in kinds or kinds & {torch.SymFloat, torch.SymBool}:
             return None
-        if not (mode := detect_fake_mode(examples)) or any(
-            map(_needs_fixed_sizes, graph.graph.nodes)
-        ):
+        mode = detect_fake_mode(examples)
+        if not mode or any(map(_needs_fixed_sizes, graph.graph.nodes)):
             return None
         try:
             with mode, enable_python_dispatcher():

@@ -3,7 +3,6 @@
 import os
 import threading
 from collections.abc import Callable
-from contextlib import closing
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -13,14 +12,15 @@ from torch import Tensor
 
 from rlens_tvm.config.entries import Entry
 from rlens_tvm.config.options import ModelOptions
-from rlens_tvm.ir.dtypes import FLOAT_DTYPES, DType
+from rlens_tvm.ir.dtypes import FLOAT_DTYPES
+from rlens_tvm.models.compiler import tune_or_raise
+from rlens_tvm.models.graph.torch_types import TORCH_TYPES, dtype_of, type_name
 from rlens_tvm.ops.matmul import Matmul
 from rlens_tvm.ops.softmax import Softmax
 from rlens_tvm.ops.workload import Workload
 from rlens_tvm.runtime.loader import load
-from rlens_tvm.search.tuner import tune_each
-from rlens_tvm.support.errors import FarmError
 
+_FLOATS = [TORCH_TYPES[dtype] for dtype in FLOAT_DTYPES]
 _Kernels = Callable[[Workload, str], Any]
 
 
@@ -39,10 +39,9 @@ class TorchOps:
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
         """Like `torch.matmul`, for float32, float16 or bfloat16 with two or more dimensions."""
         a, b = _autocast(a), _autocast(b)
-        if a.dtype != b.dtype or _dtype(a) not in FLOAT_DTYPES:
-            raise ValueError(
-                f"both must be one of {', '.join(FLOAT_DTYPES)}, not {_dtype(a)} and {_dtype(b)}"
-            )
+        if a.dtype != b.dtype or a.dtype not in _FLOATS:
+            given = f"{type_name(a.dtype)} and {type_name(b.dtype)}"
+            raise ValueError(f"both must be one of {', '.join(FLOAT_DTYPES)}, not {given}")
         if min(a.ndim, b.ndim) < 2 or a.shape[-1] != b.shape[-2] or not a.numel() * b.numel():
             raise ValueError(f"cannot multiply matrices of {tuple(a.shape)} and {tuple(b.shape)}")
         lead = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
@@ -55,11 +54,9 @@ class TorchOps:
 
     def softmax(self, x: Tensor, dim: int = -1) -> Tensor:
         """Like `torch.softmax`, for float32, float16 or bfloat16. It computes in float32."""
-        if _dtype(x) not in FLOAT_DTYPES or not x.ndim * x.numel():
-            raise ValueError(
-                f"expected {', '.join(FLOAT_DTYPES)} values, "
-                f"not {_dtype(x)} of shape {tuple(x.shape)}"
-            )
+        if x.dtype not in _FLOATS or not x.ndim * x.numel():
+            given = f"{type_name(x.dtype)} of shape {tuple(x.shape)}"
+            raise ValueError(f"expected {', '.join(FLOAT_DTYPES)} values, not {given}")
         rows = x.float().movedim(dim, -1)
         result: Tensor = _Softmax.apply(self._kernels, rows.reshape(-1, rows.shape[-1]))
         stays_wide = x.is_cuda and torch.is_autocast_enabled("cuda")  # but not under the CPU's
@@ -70,25 +67,15 @@ class TorchOps:
         if device == "cuda":
             changes |= {"target": "cuda", "require_gpu": True, "threads": 1}
         options = self._options.model_copy(update=changes)
-        with (
-            self._lock,
-            closing(tune_each([Entry(workload, model="torch")], options, quiet=True)) as run,
-        ):
-            result = next(run)
-        if result.status == "interrupted":
-            raise KeyboardInterrupt
-        if result.error or not result.artifact:
-            raise FarmError(result.error)
+        with self._lock:
+            result = tune_or_raise([Entry(workload, model="torch")], options, quiet=True)
+        assert result.artifact
         return load(result.artifact)
-
-
-def _dtype(x: Tensor) -> str:
-    return str(x.dtype).removeprefix("torch.")
 
 
 def _autocast(x: Tensor) -> Tensor:
     """An operand as `torch.autocast` would give it to a product."""
-    is_cast = _dtype(x) in FLOAT_DTYPES and torch.is_autocast_enabled(x.device.type)
+    is_cast = x.dtype in _FLOATS and torch.is_autocast_enabled(x.device.type)
     return x.to(torch.get_autocast_dtype(x.device.type)) if is_cast else x
 
 
@@ -100,7 +87,7 @@ class _Matmul(torch.autograd.Function):
         # A transposed view is read as it lies.
         ta, tb = (not x.is_contiguous() and x.mT.is_contiguous() for x in (a, b))
         workload = Matmul(a.shape[-2], b.shape[-1], a.shape[-1], a.shape[:-2].numel(), ta, tb)
-        workload = replace(workload, dtype=DType(_dtype(a)), out=DType(_dtype(a)))
+        workload = replace(workload, dtype=dtype_of(a.dtype), out=dtype_of(a.dtype))
         pairs = zip((a.mT if ta else a, b.mT if tb else b), workload.tensors, strict=False)
         out = a.new_empty((*a.shape[:-1], b.shape[-1]))
         operands = (x.reshape(tensor.shape) for x, tensor in pairs)

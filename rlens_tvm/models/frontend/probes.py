@@ -1,17 +1,15 @@
 """Inputs on which a wrong translation shows, and what counts as agreement."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 import torch
 from torch import Tensor
 
-from rlens_tvm.models.graph import sizes
-from rlens_tvm.models.graph.nodes import Node
+from rlens_tvm.models.graph.nodes import Graph, Node
+from rlens_tvm.models.graph.sizes import Binding, at
 
 TOLERANCE = 1e-3  # of the largest value
-# In a quantized model or in bfloat16, a value that rounds the other way moves all after it.
-COARSE_TOLERANCE = 0.1
 VARIED = 3  # the probes after these are for integers that must be valid indices
 FEW_TERMS = 1 << 14  # a framework may sum more than these less well than TOLERANCE
 
@@ -55,25 +53,26 @@ HARD: dict[str, Change] = {
 }
 
 
-def probes(
-    inputs: Sequence[Node],
-    binding: sizes.Binding | None = None,
-    changes: Iterable[Change] = USUAL,
-    *,
-    plain: bool = False,
-) -> Iterator[Probe]:
-    """They never come from a user's call, whose zeros could hide any fault.
+def for_node(operands: Collection[Node]) -> Iterator[Probe]:
+    return _probes(operands, {}, USUAL, 0)
 
-    `plain` integers are 0 or 1, which suits masks as well as token ids.
-    """
+
+def for_model(graph: Graph, binding: Binding, changes: Iterable[Change] = USUAL) -> Iterator[Probe]:
+    """Its integers are 0 or 1, which suits masks as well as token ids."""
+    return _probes(graph.inputs.values(), binding, changes, VARIED)
+
+
+def _probes(
+    inputs: Collection[Node], binding: Binding, changes: Iterable[Change], least_turn: int
+) -> Iterator[Probe]:
+    """They never come from a user's call, whose zeros could hide any fault."""
     generator = torch.Generator().manual_seed(0)
-    shapes = {x: sizes.at(x.shape, binding or {}) for x in inputs}
+    shapes = {x: at(x.shape, binding) for x in inputs}
     normal = {x: torch.randn(shapes[x], generator=generator, dtype=torch.float32) for x in inputs}
     for turn, change in enumerate(changes):
-        kind = max(turn, VARIED) if plain else turn
         yield {
-            x: change(values) if x.dtype.is_floating_point else _whole(values, x.dtype, kind)
-            for x, values in normal.items()
+            x: change(v) if x.dtype.is_float else _whole(v, x.value.dtype, max(turn, least_turn))
+            for x, v in normal.items()
         }
 
 
@@ -107,9 +106,8 @@ def agrees(got: Tensor, want: Tensor, tolerance: float = TOLERANCE, least: float
         return got.shape == want.shape
     if want.dtype in (torch.int8, torch.uint8):  # it may have been rounded from a near tie
         apart = (got.int() - want.int()).abs()
-        return bool(
-            apart.max() <= max(1, 255 * tolerance) and apart.sum() <= 20 * tolerance * apart.numel()
-        )
+        is_near = apart.max() <= max(1, 255 * tolerance)
+        return bool(is_near and apart.sum() <= 20 * tolerance * apart.numel())
     if not want.is_floating_point():
         return got.equal(want)
     return bool(got.allclose(want, 0, tolerance * max(least, magnitude(want)), equal_nan=True))

@@ -10,13 +10,12 @@ from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Any, Self
 
-import torch
-
 from rlens_tvm.config.options import Options
+from rlens_tvm.ir.dtypes import DType
 from rlens_tvm.ir.spec import MAX_LENGTH, whole_number
-from rlens_tvm.models.graph.meanings import Shape
-from rlens_tvm.models.graph.nodes import CARRIED, Node, new_input
-from rlens_tvm.models.graph.sizes import Dim, Extent, bounds
+from rlens_tvm.models.graph.nodes import Node, new_input
+from rlens_tvm.models.graph.sizes import Dim, Extent, Shape, bounds
+from rlens_tvm.models.graph.torch_types import CARRIED, WHAT_IS_CARRIED, type_name
 from rlens_tvm.support.errors import InputError, quote, suggest
 
 MAX_DIMS = 8
@@ -104,7 +103,7 @@ class Dimensions:
             self._given |= {
                 n: (size, size) for n, size in pairs if isinstance(n, str) and n != UNNAMED
             }
-        texts = list(self._texts(declared))
+        texts = _texts(declared.values())
         names = {*texts, *(name for text in texts if _is_formula(text) for name in _names_in(text))}
         by_lower = {name.lower(): name for name in names - {UNNAMED}}
         for name, value in selection.dims.items():
@@ -175,7 +174,7 @@ class Dimensions:
             ) from None
 
     def _ranges_wanted(self, inputs: Sequence[str]) -> str:
-        texts = self._texts({name: self._declared[name] for name in inputs})
+        texts = _texts(self._declared[name] for name in inputs)
         formulas = (self._given.get(text, text) for text in texts)
         names = (
             name
@@ -188,11 +187,9 @@ class Dimensions:
         flags = shlex.join(word for each in ranges for word in ("--dim", each))
         return f", or let it vary, as with {flags}" if flags else ""
 
-    @staticmethod
-    def _texts(declared: Mapping[str, Declared | None]) -> Iterable[str]:
-        return (
-            size for shape in declared.values() for size in shape or () if isinstance(size, str)
-        )
+
+def _texts(shapes: Iterable[Declared | None]) -> list[str]:
+    return [size for shape in shapes for size in shape or () if isinstance(size, str)]
 
 
 def _is_formula(text: str) -> bool:
@@ -204,9 +201,7 @@ def _is_formula(text: str) -> bool:
 
 
 def typed_input(name: str, dtype: str, shape: Shape) -> Node:
-    if (kind := getattr(torch, dtype, None)) not in CARRIED:
-        raise InputError(
-            f"the input {quote(name)} is {dtype}, and models are compiled in float32, bool, uint8 "
-            "and signed integers; --input can start from a later tensor"
-        )
-    return new_input(quote(name), shape, kind)
+    if dtype not in map(type_name, CARRIED):
+        way_round = "--input can start from a later tensor"
+        raise InputError(f"the input {quote(name)} is {dtype}, and {WHAT_IS_CARRIED}; {way_round}")
+    return new_input(quote(name), shape, DType(dtype))

@@ -11,19 +11,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from rlens_tvm.models.frontend.probes import (
-    FEW_TERMS,
-    VARIED,
-    Probe,
-    agrees,
-    magnitude,
-    probes,
-    thinned,
-)
+from rlens_tvm.models.frontend import probes
+from rlens_tvm.models.frontend.probes import Probe
 from rlens_tvm.models.graph.leeway import longest_sum
-from rlens_tvm.models.graph.nodes import Node, evaluate, unsupported_type
-from rlens_tvm.models.graph.refusals import TYING, Refusal, Unsupported
+from rlens_tvm.models.graph.nodes import INPUT, SIZES, Node, evaluate
+from rlens_tvm.models.graph.refusals import Mismatch, Refusal, Unsupported
 from rlens_tvm.models.graph.sizes import varies
+from rlens_tvm.models.graph.torch_types import dtype_of, unsupported_type
 
 # Gives the node's first result, or a list of them all. It may ask for `results`, the positions of
 # those that are used, and for the first one's `result_type` and `result_shape`. That shape is the
@@ -50,44 +44,42 @@ def translate(translator: Translator | None, call: Call, reference: Reference) -
 
     def holds(probe: Probe, wanted: Mapping[int, Tensor]) -> bool:
         pairs = zip(evaluate(list(found.values()), probe), found, strict=True)
-        return all(agrees(got, wanted[n], least=floors.get(n, 0)) for got, n in pairs)
+        return all(probes.agrees(got, wanted[n], least=floors.get(n, 0)) for got, n in pairs)
 
     try:
         for probe, expected in _answers(call, reference):
             if translator is None:
                 raise Unsupported
             found = found or _results(translator, call, expected)
-            floors = floors or {n: min(1e-2, magnitude(x)) for n, x in expected.items()}
+            floors = floors or {n: min(1e-2, probes.magnitude(x)) for n, x in expected.items()}
             if holds(probe, expected):
                 continue
-            is_long = longest_sum(list(found.values()), call.operands) > FEW_TERMS
-            if not (is_long and holds(thin := thinned(probe), reference(thin))):
+            is_long = longest_sum(list(found.values()), call.operands) > probes.FEW_TERMS
+            if not (is_long and holds(thin := probes.thinned(probe), reference(thin))):
                 raise Unsupported("our result for it differs from its framework's")
     except Exception as error:  # torch and ONNX Runtime have no common base for theirs
-        cause = str(error).strip().rpartition("\n")[2]
-        reason = cause if isinstance(error, Unsupported) else f"it cannot be run ({cause:.200})"
-        if (
-            not found
-            and not isinstance(error, Unsupported)
-            and varies([x.shape for x in call.operands])
-        ):
-            shapes = " and ".join(str(list(x.shape)) for x in call.operands)
-            reason += f" on the shapes {shapes}; {TYING}"
-        refusal = Refusal(call.what, call.operator, reason if translator else None)
-        if not any(varies(x.shape) or x.op == "sizes" for x in call.operands):
-            refusal.stand_ins = {n: Node("input", x, tuple(x.shape)) for n, x in expected.items()}
+        cause = error if isinstance(error, Unsupported) else _cannot_run(error, call, bool(found))
+        refusal = Refusal(call.what, call.operator, cause if translator else None)
+        if not any(varies(x.shape) or x.op is SIZES for x in call.operands):
+            refusal.stand_ins = {n: Node(INPUT, x, tuple(x.shape)) for n, x in expected.items()}
         raise refusal from None
     return found
 
 
-def _answers(
-    call: Call, reference: Reference
-) -> Iterator[tuple[dict[Node, Tensor], Mapping[int, Tensor]]]:
+def _cannot_run(error: Exception, call: Call, is_translated: bool) -> Unsupported:
+    said, shapes = str(error).strip().rpartition("\n")[2], [list(x.shape) for x in call.operands]
+    reason = f"it cannot be run ({said:.200})"
+    if is_translated or not varies(shapes):
+        return Unsupported(reason)
+    return Mismatch(f"{reason} on the shapes {' and '.join(map(str, shapes))}")
+
+
+def _answers(call: Call, reference: Reference) -> Iterator[tuple[Probe, Mapping[int, Tensor]]]:
     """For each probe that the framework accepts; it may not take an integer as an index."""
     varying = [operand for operand in dict.fromkeys(call.operands) if not operand.is_known]
     answered, errors = False, []
-    for turn, probe in enumerate(probes(varying)):
-        if answered and turn >= (VARIED if varying else 1):
+    for turn, probe in enumerate(probes.for_node(varying)):
+        if answered and turn >= (probes.VARIED if varying else 1):
             return
         try:
             expected = reference(probe)
@@ -106,15 +98,15 @@ def _results(translator: Translator, call: Call, expected: Mapping[int, Tensor])
         if name not in parameters and (name not in call.offered or value != call.offered[name]):
             raise Unsupported(f"{name}={value} is not supported")
     first = expected[min(expected)]
-    known = {"results": list(expected), "result_shape": first.shape, "result_type": first.dtype}
-    named = {**known, **call.offered, **call.named}
+    known = {"results": list(expected), "result_shape": first.shape}
+    named = {**known, "result_type": dtype_of(first.dtype), **call.offered, **call.named}
     made = translator(*call.positional, **{k: v for k, v in named.items() if k in parameters})
     results = dict(enumerate(made if isinstance(made, list) else [made]))
     found = {}
     for position, want in expected.items():
         if not (node := results.get(position)):
             raise Unsupported(f"its result number {position + 1} is not supported")
-        if node.dtype != want.dtype:
-            raise unsupported_type(want)
+        if node.value.dtype != want.dtype:
+            raise unsupported_type(want.dtype)
         found[position] = node
     return found

@@ -1,1 +1,1 @@
-"""A model as nodes, its sizes, and what each operator means."""
+"""A model as nodes, with their sizes and types, and what defines an operator."""

@@ -1,84 +1,116 @@
-"""A model in the few operators that we compile; meanings.py defines them.
+"""A model as nodes, and what defines an operator. models/operators/ has most definitions.
 
 Every node carries a value. A constant's is its own; any other's gives only its type, and its shape
 at the dimensions' example sizes.
 """
 
+from __future__ import annotations
+
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rlens_tvm.ir.dtypes import BOOL, FLOAT32, INT32, INT64, DType
 from rlens_tvm.models.graph import sizes
-from rlens_tvm.models.graph.meanings import COMPARISONS, MEANINGS, SHAPES, Shape
 from rlens_tvm.models.graph.refusals import Unsupported
-from rlens_tvm.models.graph.sizes import Binding, Dim, Extent, Size, varies
+from rlens_tvm.models.graph.rounding import Rounding, as_function, exact
+from rlens_tvm.models.graph.sizes import Binding, Dim, Extent, Shape, Size, varies
+from rlens_tvm.models.graph.torch_types import CARRIED, TORCH_TYPES, dtype_of, unsupported_type
 from rlens_tvm.support.errors import InputError
 
-# The types of what is not constant.
-CARRIED = torch.float32, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
-_FLOAT_ONLY = "conv", "matmul", "pool", "softmax", "layer_norm"
-_ON_TRUTHS = {"add": "logical_or", "bitwise_not": "logical_not"}
+if TYPE_CHECKING:
+    from rlens_tvm.models.codegen.places import Lowering
 
 
-def type_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+@dataclass(frozen=True, eq=False, repr=False)
+class Operator:
+    """All that we know of one kind of node. Calling it with operands and settings makes a node."""
+
+    name: str
+    meaning: Callable[..., Tensor]  # in torch, from the operands and the settings; it sets the type
+    shape: Callable[..., Shape]  # from the operands' shapes and the settings, where a size varies
+    lower: Lowering
+    rounding: Rounding
+    _: KW_ONLY
+    terms: Callable[[Node], int] = lambda _: 1  # about how many its longest sum has
+    float_only: bool = False
+    narrows: bool = False  # with --precision bfloat16, it may round its operands to that
+    may_fail: bool = False  # it checks its operand's values as the model runs
+    on_truths: Operator | None = None  # takes its place where the result is a bool
+    # Exporters work out shapes with ordinary operators. These follow that for every size.
+    on_sizes: Callable[..., Any] | None = None  # gives one element
+    compares: bool = False  # then that is a bool
+    moves: slice | None = None  # the operands whose elements it only rearranges
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __call__(self, /, *operands: Operand, **attrs: Any) -> Node:
+        return _apply(self, operands, attrs)
+
+    def compute(self, values: Sequence[Tensor], attrs: Mapping[str, Any], at: Binding) -> Tensor:
+        return self.meaning(*values, **{name: sizes.at(own, at) for name, own in attrs.items()})
 
 
-def unsupported_type(value: Tensor) -> Unsupported:
-    if not value.numel():
-        return Unsupported("a tensor of it is empty")
-    return Unsupported(
-        f"a tensor of it is {type_name(value.dtype)}, and models are compiled in float32, "
-        "bool, uint8 and signed integers"
-    )
+@dataclass(frozen=True, eq=False, repr=False)
+class Elementwise(Operator):
+    """native/model/elementwise.h has it as op_<name> for floats, and int_<name> for the rest."""
+
+    shape: Callable[..., Shape] = lambda *shapes, **_: sizes.broadcast_shape(*shapes)
+    lower: Lowering = lambda places, node: places.formula(node)
+    rounding: Rounding = as_function
+
+
+def first_shape(shape: Shape, *_: Shape, **__: Any) -> Shape:
+    return shape
 
 
 @dataclass(eq=False)
 class Node:
-    op: str
+    op: Operator
     value: Tensor
     shape: tuple[Extent, ...]
-    inputs: tuple["Node", ...] = ()
+    inputs: tuple[Node, ...] = ()
     attrs: dict[str, Any] = field(default_factory=dict)
 
     @staticmethod
-    def of(operand: "Operand", like: torch.dtype = torch.int64) -> "Node":
+    def of(operand: Operand, like: DType = INT64) -> Node:
         """A whole number takes the type `like`."""
         if isinstance(operand, Node):
             return operand
         if isinstance(operand, Size):
             return size_tensor([operand], ())
-        kinds = {bool: torch.bool, int: like}
-        return constant(torch.tensor(operand, dtype=kinds.get(type(operand), torch.float32)))
+        dtype = {bool: BOOL, int: like}.get(type(operand), FLOAT32)
+        return constant(torch.tensor(operand, dtype=TORCH_TYPES[dtype]))
 
-    def __add__(self, other: "Operand") -> "Node":
-        return apply("add", self, other)
+    def __add__(self, other: Operand) -> Node:
+        return ADD(self, other)
 
-    def __sub__(self, other: "Operand") -> "Node":
-        return apply("subtract", self, other)
+    def __sub__(self, other: Operand) -> Node:
+        return SUBTRACT(self, other)
 
-    def __mul__(self, other: "Operand") -> "Node":
-        return apply("multiply", self, other)
+    def __mul__(self, other: Operand) -> Node:
+        return MULTIPLY(self, other)
 
-    def __truediv__(self, other: "Operand") -> "Node":
-        return apply("divide", self, other)
+    def __truediv__(self, other: Operand) -> Node:
+        return DIVIDE(self, other)
 
-    def __neg__(self) -> "Node":
-        return apply("negative", self)
+    def __neg__(self) -> Node:
+        return NEGATIVE(self)
 
     @property
     def rank(self) -> int:
         return len(self.shape)
 
     @property
-    def dtype(self) -> torch.dtype:
-        return self.value.dtype
+    def dtype(self) -> DType:
+        return dtype_of(self.value.dtype)
 
     @property
     def elements(self) -> Extent:
@@ -86,12 +118,12 @@ class Node:
 
     @property
     def is_constant(self) -> bool:
-        return self.op == "constant"
+        return self.op is CONSTANT
 
     @property
     def is_known(self) -> bool:
         """Whether the dimensions alone decide its values, and it has them as `entries`."""
-        return self.op in ("constant", "sizes")
+        return self.op in (CONSTANT, SIZES)
 
     @property
     def entries(self) -> list[Any]:
@@ -106,6 +138,27 @@ class Node:
 
 
 Operand = Node | float | Size
+# From the inputs to the outputs, both in order; None if the file's own runtime cannot run it.
+Original = Callable[[Sequence[Tensor]], list[Tensor] | None]
+
+# What a node's own methods need. A constant and an input are given their values and their places.
+CONSTANT, INPUT = (
+    Operator(name, torch.clone, first_shape, lambda places, node: places[node], exact)
+    for name in ("constant", "input")
+)
+SIZES = Operator(
+    "sizes",
+    lambda entries, shape, dtype: torch.tensor(entries, dtype=TORCH_TYPES[dtype]).view(shape),
+    lambda entries, shape, dtype: shape,
+    lambda places, node: places.numbers(node),
+    exact,
+)
+LOGICAL_OR = Elementwise("logical_or", torch.logical_or)
+ADD = Elementwise("add", torch.add, on_sizes=operator.add, on_truths=LOGICAL_OR)
+SUBTRACT = Elementwise("subtract", torch.subtract, on_sizes=operator.sub)
+MULTIPLY = Elementwise("multiply", torch.multiply, on_sizes=operator.mul)
+DIVIDE = Elementwise("divide", torch.divide)
+NEGATIVE = Elementwise("negative", torch.negative, rounding=exact, on_sizes=operator.neg)
 
 
 @dataclass(frozen=True)
@@ -113,6 +166,9 @@ class Graph:
     inputs: dict[str, Node]
     outputs: dict[str, Node]
     dims: Sequence[Dim] = ()
+    # Its file, to compare a library with. That holds a copy of the weights, and may crash on
+    # inputs that the library would refuse.
+    open_original: Callable[[], Original] = lambda: lambda _: None
 
 
 def in_order(outputs: Sequence[Node], given: Collection[Node] = ()) -> list[Node]:
@@ -140,128 +196,79 @@ def evaluate(
     last_user = {source: node for node in order for source in node.inputs}
     for node in order:
         inputs = [values[source] for source in node.inputs]
-        is_leaf = node.op in ("constant", "input")
-        value = node.value if is_leaf else _compute(node.op, inputs, node.attrs, binding)
+        is_leaf = node.op in (CONSTANT, INPUT)
+        value = node.value if is_leaf else node.op.compute(inputs, node.attrs, binding or {})
         values[node] = change(node, inputs, value)
         for source in {s for s in node.inputs if last_user[s] is node}.difference(outputs):
             del values[source]
     return [values[node] for node in outputs]
 
 
-def _compute(op: str, inputs: Sequence[Tensor], attrs: Any, binding: Binding | None) -> Tensor:
-    return MEANINGS[op](*inputs, **{k: sizes.at(v, binding or {}) for k, v in attrs.items()})
-
-
 def constant(value: Any) -> Node:
-    return Node("constant", tensor := torch.as_tensor(value), tuple(tensor.shape))
+    return Node(CONSTANT, tensor := torch.as_tensor(value), tuple(tensor.shape))
 
 
-def size_tensor(entries: Sequence[Any], shape: Shape, dtype: torch.dtype = torch.int64) -> Node:
+def size_tensor(entries: Sequence[Any], shape: Shape, dtype: DType = INT64) -> Node:
     attrs = {"entries": tuple(entries), "shape": tuple(shape), "dtype": dtype}
-    value = _compute("sizes", (), attrs, None)
-    return Node("sizes", value, tuple(shape), (), attrs) if varies(entries) else constant(value)
+    value = SIZES.compute((), attrs, {})
+    return Node(SIZES, value, tuple(shape), (), attrs) if varies(entries) else constant(value)
 
 
-def new_input(name: str, shape: Shape, dtype: torch.dtype = torch.float32) -> Node:
+def new_input(name: str, shape: Shape, dtype: DType = FLOAT32) -> Node:
     if not 0 < (count := sizes.largest(sizes.product(shape))) < 1 << 29:
         raise InputError(f"the input {name} must have from 1 to 2^29 elements, not {count}")
-    value = torch.zeros((), dtype=dtype).expand(sizes.at(tuple(shape), {}))
-    return Node("input", value, tuple(shape))
+    value = torch.zeros((), dtype=TORCH_TYPES[dtype]).expand(sizes.at(tuple(shape), {}))
+    return Node(INPUT, value, tuple(shape))
 
 
-def apply(op: str, *operands: Operand, **attrs: Any) -> Node:
-    types = (x.dtype for x in operands[::-1] if isinstance(x, Node) and x.dtype != torch.bool)
-    like = next(types, torch.int64)
+def _apply(op: Operator, operands: Sequence[Operand], attrs: dict[str, Any]) -> Node:
+    types = (x.dtype for x in operands[::-1] if isinstance(x, Node) and x.dtype != BOOL)
+    like = next(types, INT64)
     inputs = tuple(Node.of(x, like) for x in operands)
     is_sized = varies(list(attrs.values()))
     if not is_sized and all(node.is_constant for node in inputs):
-        return _folded(op, inputs, attrs)
+        return constant(op.compute([node.value for node in inputs], attrs, {}))
     if not is_sized and all(node.is_known for node in inputs):
         with suppress(Unsupported):  # then it is worked out as the model runs
             return _of_sizes(op, inputs, attrs)
     shapes, shape = [node.shape for node in inputs], None
     if is_sized or varies(shapes):
-        shape = tuple(SHAPES[op](*shapes, **attrs) if op in SHAPES else shapes[0])
+        shape = tuple(op.shape(*shapes, **attrs))
         for size in (size for size in shape if sizes.bounds(size)[0] < 0):
             raise Unsupported(f"its size {size} may be negative; raise --dim's lower end")
-    # An index's own value may be a stand-in.
-    values = [node.value * 0 if op == "index" else node.value for node in inputs]
-    value = _compute(op, values, attrs, None)
-    if value.dtype not in CARRIED or not value.numel():
-        raise unsupported_type(value)
+    # A value may be a stand-in, which must not fail a check.
+    values = [torch.zeros_like(x.value) if op.may_fail else x.value for x in inputs]
+    if not (value := op.compute(values, attrs, {})).numel():
+        raise Unsupported("a tensor of it is empty")
+    if value.dtype not in CARRIED:
+        raise unsupported_type(value.dtype)
     # The library could not compare with wider numbers.
-    for wide in (node.value for node in inputs if node.dtype == torch.float64 and node.rank):
-        raise unsupported_type(wide)
-    if op in _FLOAT_ONLY and value.dtype != torch.float32:
-        raise Unsupported(f"it takes {type_name(value.dtype)}, and we have it only for float32")
-    if op in _ON_TRUTHS and value.dtype == torch.bool:
-        return apply(_ON_TRUTHS[op], *inputs)
+    if any(node.dtype == DType.FLOAT64 and node.rank for node in inputs):
+        raise unsupported_type(torch.float64)
+    dtype = dtype_of(value.dtype)
+    if op.float_only and dtype != FLOAT32:
+        raise Unsupported(f"it takes {dtype}, and we have it only for float32")
+    if op.on_truths and dtype == BOOL:
+        return op.on_truths(*inputs)
     shape = tuple(value.shape) if shape is None else shape
     return Node(op, value.new_zeros(()).expand(value.shape), shape, inputs, attrs)
 
 
-def _folded(op: str, inputs: Sequence[Node], attrs: Mapping[str, Any]) -> Node:
-    """Weights remember the integers that they were made from, for patterns.py."""
-    node = constant(_compute(op, [node.value for node in inputs], attrs, None))
-    if op == "dequantize":
-        node.attrs["quantized"] = [source.value.expand(node.value.shape) for source in inputs]
-    elif op == "permute" and (parts := inputs[0].attrs.get("quantized")):
-        node.attrs["quantized"] = [part.permute(attrs["axes"]) for part in parts]
-    return node
-
-
-def _equal(a: Extent, b: Extent) -> bool:
-    return a == b or not (a < b or a > b)
-
-
-def _quotient(a: Extent, b: Extent) -> Extent:
-    if a < 0 or b < 1:
-        raise Unsupported("it does not round down")
-    return a // b
-
-
-_ON_SIZES: dict[str, Callable[..., Any]] = {
-    **{"add": operator.add, "subtract": operator.sub, "multiply": operator.mul},
-    **{"negative": operator.neg, "maximum": sizes.most, "minimum": sizes.least},
-    **{"floor_divide": _quotient, "trunc_divide": _quotient},
-    **dict.fromkeys(("remainder", "fmod"), lambda a, b: a - _quotient(a, b) * b),
-    **{"less": operator.lt, "less_equal": operator.le, "greater": operator.gt},
-    **{"greater_equal": operator.ge, "equal": _equal, "not_equal": lambda a, b: not _equal(a, b)},
-    "abs": lambda a: sizes.most(a, -a),
-    "where": lambda test, a, b: a if test else b,
-    "cast": lambda a: a,
-}
-_MOVES = "permute", "slice", "broadcast", "reshape", "concat", "take"
-
-
-def _of_sizes(op: str, inputs: Sequence[Node], attrs: Mapping[str, Any]) -> Node:
-    """Exporters work out shapes with ordinary operators. This follows them for every size."""
-    moved = inputs[:1] if op == "take" else inputs
-    if any(x.dtype.is_floating_point for x in inputs) or varies(
-        [index.entries for index in inputs[len(moved) :]]
-    ):
-        raise Unsupported("they are no sizes")
-    value = _compute(op, [node.value for node in inputs], attrs, None) if op != "index" else None
-    if value is None or not (op in COMPARISONS or value.dtype in (torch.int32, torch.int64)):
+def _of_sizes(op: Operator, inputs: Sequence[Node], attrs: Mapping[str, Any]) -> Node:
+    moved = inputs[op.moves or slice(None)]
+    indices = inputs[len(moved) :]
+    is_whole = not any(x.dtype.is_float for x in inputs)
+    if not (is_whole and (op.moves or op.on_sizes)) or varies([x.entries for x in indices]):
+        raise Unsupported("it is no arithmetic on sizes")
+    value = op.compute([node.value for node in inputs], attrs, {})
+    if (dtype := dtype_of(value.dtype)) not in (INT32, INT64) and not op.compares:
         raise Unsupported("it gives no sizes")
-    if op in _MOVES:
-        pool, places = list[Any](), []
-        for node in moved:
-            places.append(len(pool) + torch.arange(node.value.numel()).view(node.value.shape))
-            pool += node.entries
-        chosen = _compute(op, [*places, *(x.value for x in inputs[len(moved) :])], attrs, None)
-        entries = [pool[place] for place in chosen.flatten().tolist()]
-    elif op in _ON_SIZES:
+    if op.on_sizes:
         arrays = (np.array(x.entries, object).reshape(x.value.shape) for x in inputs)
-        entries = [_ON_SIZES[op](*each) for each in np.broadcast(*arrays)]
-    else:
-        raise Unsupported("it is no arithmetic")
-    return size_tensor(entries, value.shape, value.dtype)
-
-
-def cast(node: Node, dtype: torch.dtype) -> Node:
-    return node if node.dtype == dtype else apply("cast", node, dtype=dtype)
-
-
-def as_float(node: Node) -> Node:
-    return cast(node, torch.float32)
+        return size_tensor([op.on_sizes(*own) for own in np.broadcast(*arrays)], value.shape, dtype)
+    pool, places = list[Any](), []
+    for node in moved:
+        places.append(len(pool) + torch.arange(node.value.numel()).view(node.value.shape))
+        pool += node.entries
+    chosen = op.compute([*places, *(x.value for x in indices)], attrs, {})
+    return size_tensor([pool[place] for place in chosen.flatten().tolist()], value.shape, dtype)

@@ -10,12 +10,12 @@ import itertools
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from rlens_tvm.models.graph.refusals import Unsupported
+from rlens_tvm.models.graph.refusals import Mismatch, Unsupported
 
 Binding = Mapping[str, int]  # a dimension that it leaves out has its example's size
 _OPERATIONS: dict[str, Callable[[int, int], int]] = {
@@ -114,6 +114,7 @@ class Size:
 
 
 Extent = int | Size
+Shape = Sequence[Extent]
 
 
 def _terms(size: Extent) -> tuple[tuple[_Factors, int], ...]:
@@ -185,6 +186,29 @@ def most(a: Extent, b: Extent) -> Extent:
 
 def product(sizes: Iterable[Extent]) -> Extent:
     return math.prod(sizes)
+
+
+def same(*sizes: Extent) -> Extent:
+    for other in (size for size in sizes if size != sizes[0]):
+        raise Mismatch(f"it needs the sizes {sizes[0]} and {other} to be equal")
+    return sizes[0]
+
+
+def broadcast_shape(*shapes: Shape) -> list[Extent]:
+    rank = max(map(len, shapes))
+    columns = zip(*((*[1] * (rank - len(shape)), *shape) for shape in shapes), strict=True)
+    return [same(*[size for size in column if size != 1] or [1]) for column in columns]
+
+
+def fitted(shape: Shape, *parts: Shape) -> Shape:
+    """`shape`, if the parts broadcast to it."""
+    for have, want in zip(broadcast_shape(shape, *parts), shape, strict=True):
+        same(have, want)
+    return shape
+
+
+def changed(shape: Shape, axis: int, size: Extent) -> list[Extent]:
+    return [size if n == axis % len(shape) else old for n, old in enumerate(shape)]
 
 
 def varies(value: Any) -> bool:

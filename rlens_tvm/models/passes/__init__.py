@@ -1,1 +1,1 @@
-"""From a graph to steps: match, fuse and place."""
+"""From a graph to steps: match, lower, fuse and place. planner.py lists the passes."""

@@ -4,12 +4,10 @@ import math
 from enum import Enum, auto
 from typing import NamedTuple
 
-import torch
-
-from rlens_tvm.models.graph import composites as ops
-from rlens_tvm.models.graph.meanings import Shape, broadcast_shape
-from rlens_tvm.models.graph.nodes import Node, apply, as_float
-from rlens_tvm.models.graph.sizes import bounds, product, varies
+from rlens_tvm.ir.dtypes import FLOAT32
+from rlens_tvm.models import operators as ops
+from rlens_tvm.models.graph.nodes import Node
+from rlens_tvm.models.graph.sizes import Shape, bounds, broadcast_shape, product, varies
 from rlens_tvm.ops.attention import WIDEST_HEAD
 
 _STEPS = 8  # between the first product and the softmax
@@ -55,13 +53,12 @@ def fused_attention(node: Node) -> Node | None:
     k, shared_v = _shared(k, v := _spread(v, node.shape[:-2], lead))
     gain = scores.scale * factor * math.sqrt(bounds(d)[0])
     q = q if math.isclose(gain, 1, rel_tol=1e-7) else q * gain
-    masks = {
-        n: ops.broadcast(x, [lead[0], 1, t, s]) for n, x in _joined(scores.masks, lead).items()
-    }
+    joined = _joined(scores.masks, lead).items()
+    masks = {name: ops.broadcast(x, [lead[0], 1, t, s]) for name, x in joined}
     settings = {"masks": tuple(masks), "strict": zeroed is _Zeroed.NOTHING}
-    result = apply("attention", q, k, shared_v, *masks.values(), **settings)
+    result = ops.ATTENTION(q, k, shared_v, *masks.values(), **settings)
     if zeroed is _Zeroed.NANS:  # then only a value that is not finite leaves a NaN
-        result = apply("where", ops.is_nan(result), ops.reduce(v * 0.0, "sum", [-2]), result)
+        result = ops.WHERE(ops.is_nan(result), ops.reduce(v * 0.0, "sum", [-2]), result)
     return ops.reshape(result, node.shape)
 
 
@@ -73,87 +70,88 @@ def _joined(masks: tuple[_Mask, ...], lead: Shape) -> dict[str, Node]:
         if not mask.fills:
             added = own if added is None else added + own
             continue
-        hides = apply("less", own, 0)
-        added = added and apply("where", hides, 0.0, added)
-        fill = own if fill is None else apply("where", hides, own, fill)
+        hides = ops.LESS(own, 0)
+        added = added and ops.WHERE(hides, 0.0, added)
+        fill = own if fill is None else ops.WHERE(hides, own, fill)
     return {name: x for name, x in (("mask", added), ("fill", fill)) if x}
 
 
 def _matrices(x: Node) -> Node:
     """Looks through reshapes that only regroup the leading axes."""
-    while x.op == "reshape" and x.inputs[0].shape[-2:] == x.shape[-2:]:
+    while x.op is ops.RESHAPE and x.inputs[0].shape[-2:] == x.shape[-2:]:
         x = x.inputs[0]
     return x
 
 
 def _transposed(x: Node) -> Node:
     swap = (*range(x.rank - 2), x.rank - 1, x.rank - 2)
-    return x.inputs[0] if x.op == "permute" and x.attrs["axes"] == swap else ops.permute(x, swap)
+    return x.inputs[0] if x.op is ops.PERMUTE and x.attrs["axes"] == swap else ops.permute(x, swap)
+
+
+def is_row_softmax(x: Node) -> bool:
+    return x.op is ops.SOFTMAX and x.attrs["axis"] == x.rank - 1
 
 
 def _softmax_of(x: Node) -> tuple[Node | None, _Zeroed]:
-    gives_zeros = x.op == "where" and _is_all(x.inputs[1], 0) and x.inputs[2].shape == x.shape
+    gives_zeros = (
+        x.op is ops.WHERE and _only_value(x.inputs[1]) == 0 and x.inputs[2].shape == x.shape
+    )
     softmax = x.inputs[2] if gives_zeros else x
-    if softmax.op != "softmax" or softmax.attrs["axis"] != softmax.rank - 1 or softmax.rank < 2:
+    if not is_row_softmax(softmax) or softmax.rank < 2:
         return None, _Zeroed.NOTHING
     if not gives_zeros:
         return softmax, _Zeroed.NOTHING
     test, top = x.inputs[0], x.inputs[0].inputs[:1]
-    if (test.op, test.inputs) == ("not_equal", (softmax, softmax)):
+    if (test.op, test.inputs) == (ops.NOT_EQUAL, (softmax, softmax)):
         return softmax, _Zeroed.NANS
-    is_top = test.op == "equal" and top[0].op == "reduce" and top[0].inputs == softmax.inputs
+    is_top = test.op is ops.EQUAL and top[0].op is ops.REDUCE and top[0].inputs == softmax.inputs
     is_top = is_top and top[0].attrs == {"kind": "max", "axes": (softmax.rank - 1,)}
-    return softmax if is_top and _is_all(test.inputs[1], -math.inf) else None, _Zeroed.BLIND_ROWS
+    return softmax if is_top and _only_value(
+        test.inputs[1]
+    ) == -math.inf else None, _Zeroed.BLIND_ROWS
 
 
 def _only_value(x: Node) -> float | None:
-    x = x.inputs[0] if x.op == "broadcast" else x
+    x = x.inputs[0] if x.op is ops.BROADCAST else x
     first = x.value.flatten()[0] if x.is_constant else None
     return first.item() if first is not None and (x.value == first).all() else None
 
 
-def _is_all(x: Node, number: float) -> bool:
-    return _only_value(x) == number
-
-
 def _without_factor(x: Node) -> tuple[Node, float]:
-    if x.op in ("multiply", "divide"):
-        for other, factor in [x.inputs, x.inputs[::-1]][: 1 + (x.op == "multiply")]:
-            is_plain = (other.shape, other.dtype) == (x.shape, torch.float32)
+    if x.op in (ops.MULTIPLY, ops.DIVIDE):
+        for other, factor in [x.inputs, x.inputs[::-1]][: 1 + (x.op is ops.MULTIPLY)]:
+            is_plain = (other.shape, other.dtype) == (x.shape, FLOAT32)
             if is_plain and 1e-6 < (factor.number or 0) < 1e6:
-                return other, (factor.number or 0) ** (1 if x.op == "multiply" else -1)
+                return other, (factor.number or 0) ** (1 if x.op is ops.MULTIPLY else -1)
     return x, 1.0
 
 
 def _scores(x: Node, steps: int) -> _Scores | None:
     x = _matrices(x)
-    if x.op == "matmul" or not steps:
-        return _Scores(x) if x.op == "matmul" else None
+    if x.op is ops.MATMUL or not steps:
+        return _Scores(x) if x.op is ops.MATMUL else None
     inner, factor = _without_factor(x)
     if inner is not x:
         found = _scores(inner, steps - 1)
         return found._replace(scale=found.scale * factor) if found and not found.masks else None
-    ways = {"add": [(0, 1), (1, 0)], "where": [(1, 2), (2, 1)]}.get(x.op, [])
+    ways = [(0, 1), (1, 0)] if x.op is ops.ADD else [(1, 2), (2, 1)] if x.op is ops.WHERE else []
     for own, other in ((x.inputs[a], x.inputs[b]) for a, b in ways):
         if own.shape != x.shape or not (found := _scores(own, steps - 1)):
             continue
-        if x.op == "add" and _is_all(other, 0):
+        if x.op is ops.ADD and _only_value(other) == 0:
             return found
-        if x.op == "where":
+        if x.op is ops.WHERE:
             if (fill := _only_value(other)) is None or not fill < 0:
                 return None
-            other = apply(
-                "where", x.inputs[0], *((0.0, fill) if own is x.inputs[1] else (fill, 0.0))
-            )
-        return found._replace(
-            masks=(*found.masks, _Mask(as_float(other), x.shape, x.op == "where"))
-        )
+            other = ops.WHERE(x.inputs[0], *((0.0, fill) if own is x.inputs[1] else (fill, 0.0)))
+        mask = _Mask(ops.as_float(other), x.shape, x.op is ops.WHERE)
+        return found._replace(masks=(*found.masks, mask))
     return None
 
 
 def _own_values(mask: _Mask) -> Node:
     values = mask.values
-    while values.op == "broadcast":
+    while values.op is ops.BROADCAST:
         values = values.inputs[0]
     return ops.unsqueeze(values, range(len(mask.shape) - values.rank))
 
@@ -186,7 +184,7 @@ def _shared(k: Node, v: Node) -> tuple[Node, Node]:
     """Undoes the repeating of heads that several query heads share."""
 
     def distinct(x: Node) -> Node | None:
-        if (copies := _matrices(x)).op != "broadcast" or copies.rank != 5:
+        if (copies := _matrices(x)).op is not ops.BROADCAST or copies.rank != 5:
             return None
         own = copies.inputs[0]
         is_repeat = own.shape == (x.shape[0], copies.shape[1], 1, *x.shape[2:])

@@ -6,16 +6,47 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlens_tvm.ir.dtypes import BFLOAT16, FLOAT32, INT32, DType
+from rlens_tvm.ir.dtypes import BFLOAT16, FLOAT32, INT32
+from rlens_tvm.models import operators as ops
+from rlens_tvm.models.codegen.places import Places
 from rlens_tvm.models.codegen.program import Layer
 from rlens_tvm.models.codegen.views import View
-from rlens_tvm.models.graph.nodes import Node, type_name
+from rlens_tvm.models.graph.nodes import Elementwise, Node, Operator
 from rlens_tvm.models.graph.sizes import product
-from rlens_tvm.models.passes.places import Places
+from rlens_tvm.models.operators import quantized
+from rlens_tvm.ops.conv2d import Conv2d
+from rlens_tvm.ops.matmul import Matmul
 from rlens_tvm.ops.weighted_sum import WeightedSum
 
+_ACTIVATIONS: dict[Operator, str] = {ops.RELU: "relu", ops.GELU: "gelu", ops.SILU: "silu"}
 
-class Fusion:
+
+class OpenLayers(dict[Node, Layer[WeightedSum]]):
+    """By the nodes that are the whole output of one, which nothing else has seen or will see."""
+
+    def __init__(self, places: Places) -> None:
+        self._places = places
+
+    def fuse(self, node: Node) -> View | None:
+        """The node's values, if the layer before it now computes them."""
+        for source in node.inputs[::-1] if isinstance(node.op, Elementwise) else ():
+            if source in self and source.shape == node.shape:
+                seen = self._places.view(source)
+                if _Fusion(self._places, self[source], seen).take(node, source):
+                    return replace(seen, dtype=node.dtype)
+        return None
+
+    def note(self, node: Node, made: object) -> None:
+        """Of a node with one use, and what it was lowered to."""
+        if isinstance(made, Layer) and isinstance(made.workload, WeightedSum):
+            self[node] = made
+        is_whole = isinstance(node.op, Elementwise) or node.op in (ops.PERMUTE, ops.RESHAPE)
+        for layer in filter(None, map(self.get, node.inputs)):
+            if is_whole and isinstance(made, View) and made.buffer is layer.out.buffer:
+                self[node] = layer
+
+
+class _Fusion:
     """`seen` is the layer's output as the node sees it. Each method says whether it could."""
 
     def __init__(self, places: Places, layer: Layer[WeightedSum], seen: View) -> None:
@@ -26,22 +57,22 @@ class Fusion:
     def take(self, node: Node, source: Node) -> bool:
         is_first = node.inputs[0] is source
         if self._w.out == INT32:
-            return node.op == "cast" and node.dtype == torch.float32 and self._to_float()
+            return node.op is ops.CAST and node.dtype == FLOAT32 and self._to_float()
         if self._w.out != FLOAT32:
             return False
-        if node.op == "quantize":
+        if node.op is quantized.QUANTIZE:
             return is_first and self._quantize(*node.inputs[1:])
-        if self._w.act != "none" or node.dtype != torch.float32:
+        if self._w.act != "none" or node.dtype != FLOAT32:
             return False
         if len(node.inputs) != 2:
             return is_first and self._activation(node)
         other = node.inputs[is_first]
         if other.is_constant:
-            commutes = is_first or node.op in ("add", "multiply")
+            commutes = is_first or node.op in (ops.ADD, ops.MULTIPLY)
             return commutes and self._constant(node.op, other.value.float())
-        if other.dtype != torch.float32 or node.op not in ("add", "multiply"):
+        if other.dtype != FLOAT32 or node.op not in (ops.ADD, ops.MULTIPLY):
             return False
-        if not (self._scale(other) if node.op == "multiply" else self._addend(other)):
+        if not (self._scale(other) if node.op is ops.MULTIPLY else self._addend(other)):
             return False
         self._places.steps.remove(self._layer)  # it now needs what was made after it
         self._places.steps.append(self._layer)
@@ -54,12 +85,12 @@ class Fusion:
         return True
 
     def _activation(self, node: Node) -> bool:
-        bounds = [bound.number for bound in node.inputs[1:]]
-        act = "relu6" if node.op == "clip" and bounds == [0, 6] else node.op
-        return act in ("relu", "relu6", "gelu", "silu") and self._set({}, act=act)
+        is_relu6 = node.op is ops.CLIP and [bound.number for bound in node.inputs[1:]] == [0, 6]
+        act = "relu6" if is_relu6 else _ACTIVATIONS.get(node.op)
+        return bool(act) and self._set({}, act=act)
 
     def _to_float(self) -> bool:
-        self._layer.out = replace(self._layer.out, dtype=torch.float32)
+        self._layer.out = replace(self._layer.out, dtype=FLOAT32)
         return self._set({"scale": torch.ones(self._channels)}, out=FLOAT32)
 
     def _quantize(self, step: Node, zero: Node) -> bool:
@@ -72,16 +103,16 @@ class Fusion:
         sums = bias.double() / scale
         room = 2**31 - 1 - w.reduction * 255**2  # that the products' sum leaves
         is_whole = ((sums - sums.round()).abs() <= 3e-7 * sums.abs()) & (sums.abs() < room)
-        if not is_whole.all() or not (step.number or 0) > 0 or zero.dtype.itemsize != 1:
+        if not is_whole.all() or not (step.number or 0) > 0 or zero.dtype.nbytes != 1:
             return False
         operands: dict[str, View | Tensor] = {"scale": scale / step.value.flatten()}
         operands |= {"bias": sums.round().int()} if w.bias else {}
         operands |= {"zero_out": zero.value.flatten()} if zero.number else {}
         self._layer.out.buffer.size //= 4
         self._layer.out = replace(self._layer.out, dtype=zero.dtype)
-        return self._set(operands, out=DType(type_name(zero.dtype)))
+        return self._set(operands, out=zero.dtype)
 
-    def _constant(self, op: str, value: Tensor) -> bool:
+    def _constant(self, op: Operator, value: Tensor) -> bool:
         """A bias, or a half of batch norm."""
         layer, bias = self._layer, self._more.get("bias")
         if isinstance(bias, View) or not (own := self._by_channel(View.of(value))):
@@ -90,18 +121,18 @@ class Fusion:
         shape: Any = own.shape, own.strides
         vector = own.buffer.content.flatten().contiguous().as_strided(*shape).flatten()
         vector = vector.expand(self._channels)
-        if op in ("add", "subtract"):
-            vector = vector if op == "add" else -vector
+        if op in (ops.ADD, ops.SUBTRACT):
+            vector = vector if op is ops.ADD else -vector
             return self._set({"bias": vector if bias is None else bias + vector})
-        vector = vector if op == "multiply" else 1 / vector
+        vector = vector if op is ops.MULTIPLY else 1 / vector
         factors = self._more.get("scale", layer.weights)
-        foldable = op in ("multiply", "divide") and not self._w.residual and vector.isfinite().all()
-        if not foldable or not isinstance(factors, Tensor):
+        foldable = op in (ops.MULTIPLY, ops.DIVIDE) and vector.isfinite().all()
+        if not foldable or self._w.residual or not isinstance(factors, Tensor):
             return False
         if self._w.is_quantized:
             self._more["scale"] = factors * vector
         else:
-            trailing = 3 if self._w.kind == "conv2d" else int(getattr(self._w, "tb", False))
+            trailing = int(self._w.tb) if isinstance(self._w, Matmul) else 3
             layer.weights = factors * vector.view(-1, *[1] * trailing)
         return self._set({} if bias is None else {"bias": bias * vector})
 
@@ -119,7 +150,7 @@ class Fusion:
         """The fast depthwise kernels take no residual, and a pass of its own costs less."""
         w, other, seen = self._w, self._places.view(addend), self._seen
         is_alike = other.shape == seen.shape and other.is_dense(seen.order)
-        if is_alike and not w.residual and getattr(w, "groups", 1) == 1:
+        if is_alike and not w.residual and not (isinstance(w, Conv2d) and w.groups > 1):
             return self._set({"residual": other})
         own = self._by_channel(other)
         if w.bias or w.dtype == BFLOAT16 or not own or product(own.shape) != self._channels:

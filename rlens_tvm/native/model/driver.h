@@ -1,5 +1,5 @@
-/* Runs an exported model. models/codegen/driver.py includes this around its tables. It is built for the
- * plainest CPU of its architecture, so that it can tell whether the kernels may run. */
+/* Runs an exported model. models/codegen/driver.py includes this around its tables. It is built for
+ * the plainest CPU of its architecture, so that it can tell whether the kernels may run. */
 #ifndef TABLES_ARE_DEFINED
 
 #define RLENS_LINKAGE static __attribute__((unused)) /* two models may share a program */

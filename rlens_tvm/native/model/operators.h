@@ -1,4 +1,4 @@
-/* What models/codegen/routines.py builds a model's untuned steps from. Fixed sizes are inlined. */
+/* What the lowerings in models/operators/ build untuned steps from. Fixed sizes are inlined. */
 #pragma once
 
 #include "elementwise.h"

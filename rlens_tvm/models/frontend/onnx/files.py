@@ -77,13 +77,11 @@ def _apart(path: Path) -> tuple[onnx.ModelProto, dict[str, Array]]:
     for number, tensor in reversed(list(enumerate(graph.initializer))):
         if weights[tensor.name].nbytes > _LARGE:
             if tensor.name not in listed:
-                graph.input.append(
-                    helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
-                )
+                described = tensor.name, tensor.data_type, tensor.dims
+                graph.input.append(helper.make_tensor_value_info(*described))
             del graph.initializer[number]
-    return onnx.ModelProto.FromString(
-        model.SerializeToString()
-    ), weights  # frees the old one's memory
+    # A copy lets the old one's memory go.
+    return onnx.ModelProto.FromString(model.SerializeToString()), weights
 
 
 def version_of(opsets: Any, domain: str = "") -> int:
@@ -108,6 +106,17 @@ def value_of(attribute: Any) -> Any:
 def defaults_of(schema: Any) -> dict[str, Any]:
     attributes = schema.attributes if schema else {}
     return {k: value_of(a.default_value) for k, a in attributes.items() if a.default_value.type}
+
+
+def attributes_of(node: Any) -> dict[str, Any]:
+    return {attribute.name: value_of(attribute) for attribute in node.attribute}
+
+
+def type_name(number: int) -> str:
+    """As NumPy spells it, and so as we do."""
+    if number not in helper.get_all_tensor_dtypes() or number == onnx.TensorProto.STRING:
+        return "string" if number == onnx.TensorProto.STRING else "undefined"
+    return helper.tensor_dtype_to_np_dtype(number).name
 
 
 def type_of(x: Node) -> onnx.TypeProto:

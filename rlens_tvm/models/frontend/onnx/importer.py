@@ -14,7 +14,6 @@ from onnx import helper, numpy_helper
 
 from rlens_tvm.models.frontend.onnx import files, old_opsets
 from rlens_tvm.models.frontend.onnx.files import value_of
-from rlens_tvm.models.frontend.original import FileGraph, Original
 from rlens_tvm.models.frontend.selection import (
     UNNAMED,
     Dimensions,
@@ -23,7 +22,7 @@ from rlens_tvm.models.frontend.selection import (
     typed_input,
 )
 from rlens_tvm.models.frontend.translation import Call, translate
-from rlens_tvm.models.graph.nodes import Node, constant
+from rlens_tvm.models.graph.nodes import Graph, Node, Original, constant
 from rlens_tvm.models.graph.refusals import Refusal, Unsupported, all_at_once
 from rlens_tvm.support.errors import InputError, quote
 
@@ -33,7 +32,7 @@ _LATEST = [helper.make_opsetid("", onnx.defs.onnx_opset_version())]
 _INTEGER_PRODUCTS = {"MatMulInteger", "QLinearMatMul", "ConvInteger", "QLinearConv"}
 
 
-def read_onnx(path: Path, selection: Selection) -> FileGraph:
+def read_onnx(path: Path, selection: Selection) -> Graph:
     model, weights = files.load(path)
     graph = model.graph
     sources = [value.name for value in graph.input if value.name not in weights]
@@ -51,26 +50,25 @@ def read_onnx(path: Path, selection: Selection) -> FileGraph:
     kept = (name for name in fed if name in wanted or not (selection.inputs or selection.outputs))
     inputs = {k: typed_input(k, declared[k][0], shape) for k, shape in sizes.shapes(kept).items()}
     nodes = {name: _constant(name, weights[name]) for name in wanted.intersection(weights)} | inputs
-    _import_all(needed, nodes, wanted, model.opset_import, inputs)
+    _import_all(needed, nodes, wanted, model.opset_import)
     if missing := [name for name in outputs if name not in nodes]:
         raise InputError(f"nothing in {quote(path)} makes {quote(missing[0])}")
     has_integers = any(node.op_type in _INTEGER_PRODUCTS for node in needed)
     original = partial(_original, path, inputs, list(dict.fromkeys(outputs)), has_integers)
-    return FileGraph(inputs, {name: nodes[name] for name in outputs}, sizes.dims, original)
+    return Graph(inputs, {name: nodes[name] for name in outputs}, sizes.dims, original)
 
 
 def _original(
     path: Path, inputs: Mapping[str, Node], outputs: list[str], has_integers: bool
 ) -> Original:
     """ONNX Runtime on the file's own nodes, in the file's own opset."""
-    options = _options()
+    settings = onnxruntime.SessionOptions()
     if has_integers:  # only its optimiser can keep their sums from saturating
-        options.add_session_config_entry("session.x64quantprecision", "1")
+        settings.add_session_config_entry("session.x64quantprecision", "1")
     else:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:
-        model = _part(path, inputs, outputs)
-        session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+        session = _session(_part(path, inputs, outputs), settings)
     except Exception:  # its errors have no common base
         return lambda _: None
 
@@ -83,7 +81,7 @@ def _original(
     return run
 
 
-def _part(path: Path, inputs: Mapping[str, Node], outputs: Sequence[str]) -> bytes:
+def _part(path: Path, inputs: Mapping[str, Node], outputs: Sequence[str]) -> Any:
     """The file without what `--input` and `--output` leave out."""
     graph = (model := files.read(path)).graph
     needed, wanted = _needed(graph.node, list(inputs), outputs)
@@ -99,20 +97,21 @@ def _part(path: Path, inputs: Mapping[str, Node], outputs: Sequence[str]) -> byt
         kind = files.type_of(x).tensor_type.elem_type
         graph.input.append(helper.make_tensor_value_info(name, kind, None))
     graph.output.extend(map(helper.make_empty_tensor_value_info, outputs))
-    model.ir_version = _IR_VERSION
-    return bytes(model.SerializeToString())
+    return model
 
 
 def _constant(name: str, array: Any) -> Node:
+    if isinstance(array, onnx.TensorProto):
+        array = numpy_helper.to_array(array).copy()
     try:
         return constant(array)
     except TypeError:
         raise InputError(f"the tensor {quote(name)} is {array.dtype}, which we lack") from None
 
 
-def _import_all(needed: Any, nodes: Scope, wanted: set[str], opsets: Any, inputs: Scope) -> None:
+def _import_all(needed: Any, nodes: Scope, wanted: set[str], opsets: Any) -> None:
     """It goes on after a node that it must refuse, to name all of them at once."""
-    refusals, way_round, unknown = list[Refusal](), list[str](), set[str]()
+    refusals, unknown = list[Refusal](), set[str]()
     for node in needed:
         try:
             if unknown.isdisjoint(_reads(node)):
@@ -120,12 +119,9 @@ def _import_all(needed: Any, nodes: Scope, wanted: set[str], opsets: Any, inputs
                 continue
             unknown.update(filter(None, node.output))
             if not _is_known_kind(node, opsets):
-                raise Refusal(_describe(node), node.op_type, None)
+                raise Refusal(_describe(node), node.op_type)
         except Refusal as refusal:
-            if not refusals:
-                made = (n for n in node.input if n in nodes and n not in inputs)
-                ends = [name for name in made if not nodes[name].is_known and nodes[name].inputs]
-                way_round = ["--output", *ends[:1]] * bool(ends)
+            refusal.ends = [name for name in node.input if name in nodes and nodes[name].inputs]
             refusals.append(refusal)
             for number, name in enumerate(node.output):
                 if number in refusal.stand_ins:
@@ -133,7 +129,7 @@ def _import_all(needed: Any, nodes: Scope, wanted: set[str], opsets: Any, inputs
                 elif name:
                     unknown.add(name)
     if refusals:
-        raise all_at_once(refusals, way_round)
+        raise all_at_once(refusals)
 
 
 def _reads(node: Any) -> Iterator[str]:
@@ -155,10 +151,8 @@ def _needed(nodes: Any, fed: Sequence[str], outputs: Sequence[str]) -> tuple[lis
 def _declared(kind: Any) -> tuple[str, list[int | str] | None]:
     if kind is None:
         return "float32", None
-    dtype = onnx.TensorProto.DataType.Name(kind.elem_type).lower()
     sizes = [d.dim_value if d.dim_value > 0 else d.dim_param or UNNAMED for d in kind.shape.dim]
-    dtype = {"float": "float32", "double": "float64"}.get(dtype, dtype)
-    return dtype, sizes if kind.HasField("shape") else None
+    return files.type_name(kind.elem_type), sizes if kind.HasField("shape") else None
 
 
 def _full_name(node: Any) -> str:
@@ -179,27 +173,21 @@ def _is_known_kind(node: Any, opsets: Any) -> bool:
 
 def _import(node: Any, nodes: Scope, wanted: set[str], opsets: Any) -> dict[str, Node]:
     names = {n: name for n, name in enumerate(node.output) if name in wanted and name not in nodes}
+    what, kind, attributes = _describe(node), _full_name(node), files.attributes_of(node)
     if lacking := [name for name in node.input if name and name not in nodes]:
-        raise Refusal(_describe(node), node.op_type, f"nothing makes {quote(lacking[0])}")
+        raise Refusal(what, kind, Unsupported(f"nothing makes {quote(lacking[0])}"))
     operands: Mapping[str, Node] = {name: nodes[name] for name in node.input if name}
-    what, kind = _describe(node), _full_name(node)
-    attributes = {attribute.name: value_of(attribute) for attribute in node.attribute}
     if kind == "Constant" and "value" in attributes:
-        return {
-            name: _constant(name, numpy_helper.to_array(attributes["value"]).copy())
-            for name in names.values()
-        }
+        return {name: _constant(name, attributes["value"]) for name in names.values()}
     if kind == "If" and (test := operands[node.input[0]].number) is not None:
         branch = attributes["then_branch" if test else "else_branch"]
-        own = {
-            t.name: _constant(t.name, numpy_helper.to_array(t).copy()) for t in branch.initializer
-        }
+        own = {tensor.name: _constant(tensor.name, tensor) for tensor in branch.initializer}
         ends = {branch.output[n].name: name for n, name in names.items()}
         return _import_inside(node, branch.node, ChainMap(own, nodes), ends, opsets)
     try:
         node, operands, opsets = old_opsets.runnable(node, operands, opsets)
     except Unsupported as error:
-        raise Refusal(what, kind, str(error)) from None
+        raise Refusal(what, kind, error) from None
     return _import_operator(what, node, operands, names, opsets)
 
 
@@ -211,7 +199,7 @@ def _import_operator(
     sessions: list[Any] = []
 
     def reference(probe: Mapping[Node, torch.Tensor]) -> dict[int, torch.Tensor]:
-        sessions[:] = sessions or [_session(opsets, node, operands)]
+        sessions[:] = sessions or [_session(_alone(node, operands, opsets))]
         feeds = {k: probe.get(x, x.value).contiguous().numpy() for k, x in operands.items()}
         results = sessions[0].run(list(names.values()), feeds)
         return dict(zip(names, map(torch.from_numpy, results), strict=True))
@@ -228,8 +216,7 @@ def _import_operator(
     while inputs and inputs[-1] is None:
         inputs.pop()
     offered = _defaults(node, opsets) | {"output_count": len(node.output)}
-    attributes = {attribute.name: value_of(attribute) for attribute in node.attribute}
-    call = Call(what, kind, list(operands.values()), inputs, attributes, offered)
+    call = Call(what, kind, list(operands.values()), inputs, files.attributes_of(node), offered)
     return {names[n]: x for n, x in translate(translator, call, reference).items()}
 
 
@@ -242,7 +229,7 @@ def _import_inside(
         for node in needed:
             scope.update(_import(node, scope, wanted, opsets))
     except Refusal as refusal:
-        raise Refusal(_describe(outer), outer.op_type, refusal.reason) from None
+        raise Refusal(_describe(outer), outer.op_type, refusal.cause) from None
     return {name: scope[own] for own, name in ends.items()}
 
 
@@ -261,18 +248,18 @@ def _defaults(node: Any, opsets: Any) -> dict[str, Any]:
     return latest | own
 
 
-def _session(opsets: Any, node: Any, operands: Mapping[str, Node]) -> Any:
+def _alone(node: Any, operands: Mapping[str, Node], opsets: Any) -> Any:
     inputs = [helper.make_value_info(name, files.type_of(x)) for name, x in operands.items()]
     outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
     graph = helper.make_graph([node], "node", inputs, outputs)
-    alone = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
-    return onnxruntime.InferenceSession(
-        alone.SerializeToString(), _options(), ["CPUExecutionProvider"]
-    )
+    return helper.make_model(graph, opset_imports=opsets)
 
 
-def _options() -> Any:
-    options = onnxruntime.SessionOptions()
-    options.enable_cpu_mem_arena = False  # a constant would keep all of it alive
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    return options
+def _session(model: Any, settings: Any = None) -> Any:
+    settings = settings or onnxruntime.SessionOptions()
+    settings.enable_cpu_mem_arena = False  # a constant would keep all of it alive
+    settings.intra_op_num_threads, settings.log_severity_level = 1, 4
+    model.ir_version = _IR_VERSION
+    text = model.SerializeToString()
+    del model  # a whole one is large
+    return onnxruntime.InferenceSession(text, settings, ["CPUExecutionProvider"])

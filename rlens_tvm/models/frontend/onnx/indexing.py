@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
+from rlens_tvm.ir.dtypes import INT64
+from rlens_tvm.models import operators as ops
 from rlens_tvm.models.frontend.translation import Translator
-from rlens_tvm.models.graph import composites as ops
-from rlens_tvm.models.graph import indexing
-from rlens_tvm.models.graph.nodes import Node, apply, cast
+from rlens_tvm.models.graph.nodes import Node
+from rlens_tvm.models.operators import indexing
 
-_JOINS = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
+_JOINS = {"none": None, "add": ops.ADD, "mul": ops.MULTIPLY, "max": ops.MAXIMUM, "min": ops.MINIMUM}
 
 
 def listed(given: Node | Sequence[float] | None) -> list[Any]:
@@ -24,25 +23,23 @@ def _top(x: Node, k: Node | int, axis: int, largest: int, sorted: int) -> list[N
 
 
 def _one_hot(places: Node, depth: Node, values: Node, axis: int) -> Node:
-    count, places = (
-        ops.number(cast(depth, torch.int64)),
-        ops.unsqueeze(cast(places, torch.int64), [axis]),
-    )
-    numbers = ops.by_channel(apply("count", size=count), places, axis)
-    is_hot = apply("logical_or", *(apply("equal", places, numbers - n) for n in (0, count)))
-    return apply("where", is_hot, *(indexing.select(values, 0, n) for n in (1, 0)))
+    count = ops.number(ops.cast(depth, INT64))
+    places = ops.unsqueeze(ops.cast(places, INT64), [axis])
+    numbers = ops.by_channel(ops.COUNT(size=count), places, axis)
+    is_hot = ops.LOGICAL_OR(*(ops.EQUAL(places, numbers - n) for n in (0, count)))
+    return ops.WHERE(is_hot, *(indexing.select(values, 0, n) for n in (1, 0)))
 
 
 def _reverse(x: Node, lengths: Node, batch_axis: int, time_axis: int) -> Node:
     steps, lengths = ops.counter(x, time_axis), ops.by_channel(lengths, x, batch_axis)
-    places = apply("where", apply("less", steps, lengths), lengths - 1 - steps, steps)
+    places = ops.WHERE(ops.LESS(steps, lengths), lengths - 1 - steps, steps)
     return indexing.gather(x, time_axis, ops.broadcast(places, x.shape), False)
 
 
 def _write_cache(cache: Node, new: Node, starts: Any = None, *, axis: int, mode: str) -> Node:
     places = ops.affine(ops.counter(new, axis), None, starts and ops.by_channel(starts, new, 0))
     if mode == "circular":
-        places = apply("remainder", places, cache.shape[axis])
+        places = ops.REMAINDER(places, cache.shape[axis])
     return indexing.scatter(cache, axis, ops.broadcast(places, new.shape), new, None, False)
 
 

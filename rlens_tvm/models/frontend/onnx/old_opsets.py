@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from onnx import TensorProto, helper
 
+from rlens_tvm.models import operators as ops
 from rlens_tvm.models.frontend.onnx import files, operators, resize
 from rlens_tvm.models.frontend.onnx.indexing import listed
 from rlens_tvm.models.frontend.translation import Translator
-from rlens_tvm.models.graph import composites as ops
-from rlens_tvm.models.graph.nodes import Node, apply, constant
+from rlens_tvm.models.graph.nodes import Node, constant
 from rlens_tvm.models.graph.refusals import Unsupported
 from rlens_tvm.models.graph.sizes import product
 
@@ -48,27 +48,13 @@ def _resize(x: Node, scales: Node | Sequence[float], mode: str) -> Node:
     return x
 
 
-def _pad(x: Node, pads: Sequence[int], value: float, mode: str) -> Node:
-    padded: Node = _NEWEST["Pad"](x, constant(pads), Node.of(value), mode=mode)
-    return padded
-
-
-def _batch_norm(
-    *inputs: Node, epsilon: float, momentum: float, output_count: int, spatial: int = 1
-) -> Node:
-    """Unless it is `spatial`, each position has statistics of its own."""
-    if output_count > 1:
-        raise Unsupported("it updates its statistics")
-    x, scale, shift, mean, variance = inputs
-    if spatial:
-        return ops.batch_norm(x, scale, shift, mean, variance, epsilon)
-    return (x - mean) * (apply("rsqrt", variance + epsilon) * scale) + shift
+def _pad(x: Node, pads: Sequence[int], value: float, mode: str) -> Any:
+    return _NEWEST["Pad"](x, constant(pads), Node.of(value), mode=mode)
 
 
 # By operator, the opset that changed it, and its translator before that.
 _EARLIER: dict[str, tuple[int, Translator]] = {
     **{kind: (13, _over_rows(kind)) for kind in ("Softmax", "LogSoftmax", "Hardmax")},
-    "BatchNormalization": (14, _batch_norm),
     "Pad": (11, _pad),
     "Resize": (11, _resize),
     "Scatter": (11, _NEWEST["ScatterElements"]),
@@ -161,7 +147,7 @@ def runnable(
     if version < 7:
         inputs = [operands[name] for name in node.input if name]
         settings = files.defaults_of(files.schema_of(node, opsets))
-        settings |= {a.name: files.value_of(a) for a in node.attribute}
+        settings |= files.attributes_of(node)
         settings.pop("consumed_inputs", None)  # a hint about memory
         try:
             _TO_OPSET_7.get(kind, lambda *_: None)(settings, inputs)

@@ -5,51 +5,47 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
 
-import torch
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, numpy_helper
 
+from rlens_tvm.ir.dtypes import BOOL, INT8, INT16, UINT8, DType
+from rlens_tvm.models import operators as ops
+from rlens_tvm.models.frontend.onnx import files, recurrent, resize, windows
 from rlens_tvm.models.frontend.onnx import indexing as onnx_indexing
-from rlens_tvm.models.frontend.onnx import recurrent, resize, windows
+from rlens_tvm.models.frontend.onnx.einsum import einsum
 from rlens_tvm.models.frontend.onnx.indexing import listed
 from rlens_tvm.models.frontend.translation import Translator
-from rlens_tvm.models.graph import composites as ops
-from rlens_tvm.models.graph import indexing, quantized
-from rlens_tvm.models.graph.meanings import broadcast_shape
-from rlens_tvm.models.graph.nodes import Node, apply, as_float, cast, constant, size_tensor
+from rlens_tvm.models.graph.nodes import Node, Operator, constant, size_tensor
 from rlens_tvm.models.graph.refusals import Unsupported
-from rlens_tvm.models.graph.sizes import least, product
+from rlens_tvm.models.graph.sizes import broadcast_shape, least, product
+from rlens_tvm.models.operators import indexing, quantized
 
 
-def _plain(op: str) -> Translator:
-    return lambda *inputs: apply(op, *inputs)
+def _folded(op: Operator) -> Callable[..., Node]:
+    return lambda *inputs: reduce(op, inputs)
 
 
-def _folded(op: str) -> Callable[..., Node]:
-    return lambda *inputs: reduce(partial(apply, op), inputs)
-
-
-def _dtype(number: int) -> torch.dtype:
-    name = helper.tensor_dtype_to_np_dtype(number).name
-    if not isinstance(dtype := getattr(torch, name, None), torch.dtype):
-        raise Unsupported(f"it makes {name}, which we lack")
-    return dtype
+def _dtype(number: int) -> DType:
+    try:
+        return DType(name := files.type_name(number))
+    except ValueError:
+        raise Unsupported(f"it makes {name}, which we lack") from None
 
 
 def _divide(x: Node, other: Node) -> Node:
-    return x / other if x.dtype.is_floating_point else ops.divide("trunc_divide", x, other)
+    return x / other if x.dtype.is_float else ops.divide(ops.TRUNC_DIVIDE, x, other)
 
 
 def _power(x: Node, exponent: Node) -> Node:
     """The result has the base's type."""
-    is_whole = not (x.dtype.is_floating_point or exponent.dtype.is_floating_point)
-    if not is_whole and not x.dtype.is_floating_point:
+    is_whole = not (x.dtype.is_float or exponent.dtype.is_float)
+    if not is_whole and not x.dtype.is_float:
         raise Unsupported("an integer to a power that is a float needs float64")
-    return cast(ops.power(x, exponent), x.dtype)
+    return ops.cast(ops.power(x, exponent), x.dtype)
 
 
 def _is_infinite(x: Node, detect_negative: int, detect_positive: int) -> Node:
     ends = (math.inf if detect_positive else math.nan), -math.inf if detect_negative else math.nan
-    return apply("logical_or", *(apply("equal", x, end) for end in ends))
+    return ops.LOGICAL_OR(*(ops.EQUAL(x, end) for end in ends))
 
 
 def _hard_sigmoid(x: Node, alpha: float, beta: float) -> Node:
@@ -57,18 +53,18 @@ def _hard_sigmoid(x: Node, alpha: float, beta: float) -> Node:
 
 
 def _softplus(x: Node) -> Node:
-    return apply("relu", x) + apply("log1p", apply("exp", -apply("abs", x)))
+    return ops.RELU(x) + ops.LOG1P(ops.EXP(-ops.ABS(x)))
 
 
 def _shrink(x: Node, bias: float, lambd: float) -> Node:
-    above = apply("where", apply("greater", x, lambd), x - bias, 0.0)
-    return apply("where", apply("less", x, -lambd), x + bias, above)
+    above = ops.WHERE(ops.GREATER(x, lambd), x - bias, 0.0)
+    return ops.WHERE(ops.LESS(x, -lambd), x + bias, above)
 
 
 def _dropout(x: Node, ratio: Any = None, training: Node | None = None, *, seed: int = 0) -> Any:
     if ops.number(training or 0) and ops.number(ratio or 0.5):
         raise Unsupported("it draws random numbers")
-    return [x, ops.full(x.shape, True, torch.bool)]
+    return [x, ops.full(x.shape, True, BOOL)]
 
 
 def _reshape(x: Node, shape: Node, allowzero: int = 0) -> Node:
@@ -93,8 +89,8 @@ def _filled(shape: Node, value: Any = None) -> Node:
 
 
 def _identity_matrix(x: Node, k: int, dtype: int = 0) -> Node:
-    ones = apply("equal", ops.counter(x, 1) - ops.counter(x, 0), k)
-    return cast(ones, _dtype(dtype) if dtype else x.dtype)
+    ones = ops.EQUAL(ops.counter(x, 1) - ops.counter(x, 0), k)
+    return ops.cast(ones, _dtype(dtype) if dtype else x.dtype)
 
 
 def _slice(x: Node, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Node:
@@ -124,19 +120,16 @@ def _pad(x: Node, pads: Node, value: Node | None = None, axes: Any = None, *, mo
         return indexing.pad(x, before, after, mode)
     if not value or value.is_constant:
         return ops.pad(x, before, after, ops.number(value) if value and value.entries else 0)
-    inside = ops.pad(ops.full(x.shape, True, torch.bool), before, after, False)
-    return apply("where", inside, ops.pad(x, before, after, 0), ops.reshape(value, []))
+    inside = ops.pad(ops.full(x.shape, True, BOOL), before, after, False)
+    return ops.WHERE(inside, ops.pad(x, before, after, 0), ops.reshape(value, []))
 
 
-def _spread(setting: Node, x: Node, axis: int, block_size: int) -> Node:
-    """A scale or a zero point in a shape that broadcasts with the tensor."""
-    if not block_size:
-        return (
-            ops.reshape(setting, []) if setting.elements == 1 else ops.by_channel(setting, x, axis)
-        )
-    return indexing.select(
-        setting, axis, apply("floor_divide", apply("count", size=x.shape[axis]), block_size)
-    )
+def _spread(x: Node, both: Sequence[Node], axis: int, block_size: int) -> list[Node]:
+    """The scale and the zero point, in shapes that broadcast with the tensor."""
+    if block_size:
+        blocks = ops.FLOOR_DIVIDE(ops.COUNT(size=x.shape[axis]), block_size)
+        return [indexing.select(v, axis, blocks) for v in both]
+    return [ops.reshape(v, []) if v.elements == 1 else ops.by_channel(v, x, axis) for v in both]
 
 
 def _require_float32(**types: int) -> None:
@@ -157,10 +150,10 @@ def _quantize(
     precision: int = 0,
 ) -> Node:
     _require_float32(precision=precision)
-    zero = zero or ops.full(scale.shape, 0, _dtype(output_dtype) if output_dtype else torch.uint8)
-    if zero.dtype not in (torch.uint8, torch.int8, torch.int16):
+    zero = zero or ops.full(scale.shape, 0, _dtype(output_dtype) if output_dtype else UINT8)
+    if zero.dtype not in (UINT8, INT8, INT16):
         raise Unsupported("it must make uint8, int8 or int16")
-    return apply("quantize", as_float(x), *(_spread(v, x, axis, block_size) for v in (scale, zero)))
+    return quantized.QUANTIZE(ops.as_float(x), *_spread(x, (scale, zero), axis, block_size))
 
 
 def _dequantize(
@@ -168,21 +161,21 @@ def _dequantize(
 ) -> Node:
     _require_float32(output_dtype=output_dtype)
     zero = zero or ops.full(scale.shape, 0, x.dtype)
-    return apply("dequantize", x, *(_spread(v, x, axis, block_size) for v in (scale, zero)))
+    return quantized.dequantize(x, *_spread(x, (scale, zero), axis, block_size))
 
 
 def _linear_matmul(*inputs: Node) -> Node:
     a, a_scale, a_zero, b, b_scale, b_zero, out_scale, out_zero = inputs
-    sums = as_float(quantized.matmul(a, b, a_zero, b_zero))
+    sums = ops.as_float(quantized.matmul(a, b, a_zero, b_zero))
     a_scale, out_scale, out_zero = (ops.reshape(v, []) for v in (a_scale, out_scale, out_zero))
-    return apply("quantize", sums * (a_scale * b_scale), out_scale, out_zero)
+    return quantized.QUANTIZE(sums * (a_scale * b_scale), out_scale, out_zero)
 
 
 def _gemm(
     a: Node, b: Node, c: Node | None = None, *, alpha: float, beta: float, transA: int, transB: int
 ) -> Node:
     sides = (ops.permute(m, (1, 0)) if turned else m for m, turned in ((a, transA), (b, transB)))
-    product = ops.scaled(apply("matmul", *sides), alpha)
+    product = ops.scaled(ops.MATMUL(*sides), alpha)
     return product + ops.scaled(c, beta) if c and beta else product
 
 
@@ -191,18 +184,18 @@ def _reduction(over: Callable[[Node, Sequence[int]], Node]) -> Translator:
         x: Node, axes: Any = None, *, keepdims: int, noop_with_empty_axes: int = 0
     ) -> Node:
         if noop_with_empty_axes and not listed(axes):
-            return ops.reshape(cast(over(ops.unsqueeze(x, [-1]), [-1]), x.dtype), x.shape)
-        total = cast(over(x, listed(axes)), x.dtype)
+            return ops.reshape(ops.cast(over(ops.unsqueeze(x, [-1]), [-1]), x.dtype), x.shape)
+        total = ops.cast(over(x, listed(axes)), x.dtype)
         return total if keepdims else ops.squeeze(total, ops.ordered(listed(axes), x))
 
     return translator
 
 
 def _mean(x: Node, axes: Sequence[int]) -> Node:
-    if x.dtype.is_floating_point:
+    if x.dtype.is_float:
         return ops.reduce(x, "mean", axes)
     count = product(x.shape[axis] for axis in ops.ordered(axes, x))
-    return ops.divide("trunc_divide", ops.reduce(x, "sum", axes), count)
+    return ops.divide(ops.TRUNC_DIVIDE, ops.reduce(x, "sum", axes), count)
 
 
 def _position_of(kind: str, x: Node, axis: int, keepdims: int, select_last_index: int) -> Node:
@@ -220,24 +213,29 @@ def _layer_norm(
     normal, axes = ops.layer_norm(x, axis, scale, shift, epsilon), range(axis % x.rank, x.rank)
     if results == [0]:
         return [normal]
-    return [normal, ops.reduce(x, "mean", axes), apply("rsqrt", ops.variance(x, axes) + epsilon)]
+    return [normal, ops.reduce(x, "mean", axes), ops.RSQRT(ops.variance(x, axes) + epsilon)]
 
 
 def _unit_length(x: Node, axis: int, p: int) -> Node:
     length = ops.norm(x, p, [axis])
-    return apply("where", apply("equal", length, 0.0), 0.0, x / length)
+    return ops.WHERE(ops.EQUAL(length, 0.0), 0.0, x / length)
 
 
-def _batch_norm(*inputs: Node, epsilon: float, momentum: float, training_mode: int = 0) -> Node:
-    if training_mode:
+def _batch_norm(
+    *inputs: Node, epsilon: float, momentum: float, output_count: int, spatial: int = 1
+) -> Node:
+    """Unless it is `spatial`, as old opsets may say, each position has statistics of its own."""
+    if output_count > 1:
         raise Unsupported("it updates its statistics")
     x, scale, shift, mean, variance = inputs
-    return ops.batch_norm(x, scale, shift, mean, variance, epsilon)
+    if spatial:
+        return ops.batch_norm(x, scale, shift, mean, variance, epsilon)
+    return (x - mean) * (ops.RSQRT(variance + epsilon) * scale) + shift
 
 
 def _rms_norm(x: Node, scale: Node, *, axis: int, epsilon: float) -> Node:
     squares = ops.reduce(x * x, "mean", range(axis % x.rank, x.rank))
-    return x * apply("rsqrt", squares + epsilon) * scale
+    return x * ops.RSQRT(squares + epsilon) * scale
 
 
 def _skip_layer_norm(
@@ -246,55 +244,65 @@ def _skip_layer_norm(
     return ops.layer_norm(ops.affine(x + skip, None, bias), -1, scale, shift, epsilon)
 
 
+# ONNX has these under our names, with each word in a capital.
+_ALIKE = (
+    *(ops.ABS, ops.CEIL, ops.FLOOR, ops.ROUND, ops.RELU, ops.SIGMOID, ops.ERF, ops.EXP, ops.LOG),
+    *(ops.SQRT, ops.SIN, ops.COS, ops.TAN, ops.ASIN, ops.ACOS, ops.ATAN, ops.SINH, ops.COSH),
+    *(
+        ops.TANH,
+        ops.ASINH,
+        ops.ACOSH,
+        ops.ATANH,
+        ops.ADD,
+        ops.EQUAL,
+        ops.GREATER,
+        ops.LESS,
+        ops.WHERE,
+    ),
+    *(ops.BITWISE_AND, ops.BITWISE_OR, ops.BITWISE_XOR, ops.BITWISE_NOT),
+)
+_SHIFTS = {"left": ops.BITWISE_LEFT_SHIFT, "right": ops.BITWISE_RIGHT_SHIFT}
 TRANSLATORS: dict[str, Translator] = {
-    **{
-        name: _plain(name.lower())
-        for name in (
-            *("Abs", "Add", "Ceil", "Cos", "Equal", "Erf", "Exp", "Floor", "Greater", "Less"),
-            *("Log", "Relu", "Sigmoid", "Sin", "Sqrt", "Tanh", "Where", "Round", "Tan"),
-            *("Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"),
-        )
-    },
-    **{f"Bitwise{name}": _plain(f"bitwise_{name.lower()}") for name in ("And", "Or", "Xor", "Not")},
+    **{op.name.title().replace("_", ""): op for op in _ALIKE},
     **onnx_indexing.TRANSLATORS,
     **windows.TRANSLATORS,
     **recurrent.TRANSLATORS,
-    "BitShift": lambda x, by, direction: apply(f"bitwise_{direction.lower()}_shift", x, by),
-    "Mod": lambda x, other, fmod: ops.divide("fmod" if fmod else "remainder", x, other),
-    "Sign": lambda x: apply("where", ops.is_nan(x), x, apply("sign", x)),
+    "BitShift": lambda x, by, direction: _SHIFTS[direction.lower()](x, by),
+    "Mod": lambda x, other, fmod: ops.divide(ops.FMOD if fmod else ops.REMAINDER, x, other),
+    "Sign": lambda x: ops.WHERE(ops.is_nan(x), x, ops.SIGN(x)),
     "IsNaN": ops.is_nan,
     "IsInf": _is_infinite,
-    "Sub": _plain("subtract"),
+    "Sub": ops.SUBTRACT,
     "Div": _divide,
-    "Neg": _plain("negative"),
-    "Not": _plain("logical_not"),
-    "And": _plain("logical_and"),
-    "Or": _plain("logical_or"),
-    "LessOrEqual": _plain("less_equal"),
-    "GreaterOrEqual": _plain("greater_equal"),
+    "Neg": ops.NEGATIVE,
+    "Not": ops.LOGICAL_NOT,
+    "And": ops.LOGICAL_AND,
+    "Or": ops.LOGICAL_OR,
+    "LessOrEqual": ops.LESS_EQUAL,
+    "GreaterOrEqual": ops.GREATER_EQUAL,
     "Xor": ops.exclusive_or,
-    "Mul": _plain("multiply"),
+    "Mul": ops.MULTIPLY,
     "Pow": _power,
-    "Reciprocal": lambda x: apply("divide", 1, x),
-    "Max": _folded("maximum"),
-    "Min": _folded("minimum"),
-    "Sum": _folded("add"),
-    "Mean": lambda *inputs: _folded("add")(*inputs) / len(inputs),
+    "Reciprocal": lambda x: ops.DIVIDE(1, x),
+    "Max": _folded(ops.MAXIMUM),
+    "Min": _folded(ops.MINIMUM),
+    "Sum": _folded(ops.ADD),
+    "Mean": lambda *inputs: _folded(ops.ADD)(*inputs) / len(inputs),
     "Clip": ops.clip,
     "Gelu": ops.gelu,
     "Elu": ops.elu,
     "Selu": lambda x, alpha, gamma: ops.elu(x, alpha, gamma),
     "LeakyRelu": lambda x, alpha: ops.leaky(x, alpha),
     "PRelu": ops.leaky,
-    "ThresholdedRelu": lambda x, alpha: apply("where", apply("greater", x, alpha), x, 0.0),
+    "ThresholdedRelu": lambda x, alpha: ops.WHERE(ops.GREATER(x, alpha), x, 0.0),
     "HardSigmoid": _hard_sigmoid,
     "HardSwish": lambda x: x * _hard_sigmoid(x, 1 / 6, 0.5),
     "Softplus": _softplus,
-    "Mish": lambda x: x * apply("tanh", _softplus(x)),
-    "Softsign": lambda x: x / (apply("abs", x) + 1),
+    "Mish": lambda x: x * ops.TANH(_softplus(x)),
+    "Softsign": lambda x: x / (ops.ABS(x) + 1),
     "Shrink": _shrink,
-    "Cast": lambda x, to: cast(x, _dtype(to)),
-    "CastLike": lambda x, like: cast(x, like.dtype),
+    "Cast": lambda x, to: ops.cast(x, _dtype(to)),
+    "CastLike": lambda x, like: ops.cast(x, like.dtype),
     "Identity": lambda x: x,
     "Dropout": _dropout,
     "Shape": _shape,
@@ -318,7 +326,7 @@ TRANSLATORS: dict[str, Translator] = {
     "GridSample": resize.grid_sample,
     "MatMul": ops.matmul,
     "Gemm": _gemm,
-    "Einsum": lambda *operands, equation: ops.einsum(equation, operands),
+    "Einsum": einsum,
     "QuantizeLinear": _quantize,
     "DequantizeLinear": _dequantize,
     "DynamicQuantizeLinear": quantized.dynamically,
@@ -326,8 +334,8 @@ TRANSLATORS: dict[str, Translator] = {
     "QLinearMatMul": _linear_matmul,
     "ArgMax": partial(_position_of, "max"),
     "ArgMin": partial(_position_of, "min"),
-    "Hardmax": lambda x, axis: as_float(
-        apply("equal", ops.position_of(x, "max", axis), ops.counter(x, axis))
+    "Hardmax": lambda x, axis: ops.as_float(
+        ops.EQUAL(ops.position_of(x, "max", axis), ops.counter(x, axis))
     ),
     "CumSum": partial(_scan, "sum"),
     "CumProd": partial(_scan, "prod"),
@@ -340,7 +348,7 @@ TRANSLATORS: dict[str, Translator] = {
     "ReduceL1": _reduction(lambda x, axes: ops.norm(x, 1, axes)),
     "ReduceL2": _reduction(lambda x, axes: ops.norm(x, 2, axes)),
     "ReduceSumSquare": _reduction(lambda x, axes: ops.reduce(x * x, "sum", axes)),
-    "ReduceLogSum": _reduction(lambda x, axes: apply("log", ops.reduce(x, "sum", axes))),
+    "ReduceLogSum": _reduction(lambda x, axes: ops.LOG(ops.reduce(x, "sum", axes))),
     "ReduceLogSumExp": _reduction(ops.log_sum_exp),
     "Softmax": lambda x, axis: ops.softmax(x, axis),
     "LogSoftmax": lambda x, axis: ops.log_softmax(x, axis),
@@ -354,9 +362,9 @@ TRANSLATORS: dict[str, Translator] = {
     ),
     "RMSNormalization": _rms_norm,
     "MeanVarianceNormalization": lambda x, axes: (
-        ops.centred(x, axes) / (apply("sqrt", ops.variance(x, axes)) + 1e-9)
+        ops.centred(x, axes) / (ops.SQRT(ops.variance(x, axes)) + 1e-9)
     ),
-    "com.microsoft.Gelu": _plain("gelu"),
+    "com.microsoft.Gelu": ops.GELU,
     "com.microsoft.BiasGelu": lambda x, bias: ops.gelu(x + bias),
     "com.microsoft.FastGelu": lambda x, bias=None: ops.gelu(ops.affine(x, None, bias), "tanh"),
     "com.microsoft.SkipLayerNormalization": _skip_layer_norm,

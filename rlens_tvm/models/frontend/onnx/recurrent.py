@@ -4,14 +4,15 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from rlens_tvm.models import operators as ops
 from rlens_tvm.models.frontend.translation import Translator
-from rlens_tvm.models.graph import composites as ops
-from rlens_tvm.models.graph import indexing
-from rlens_tvm.models.graph.nodes import Node, apply
+from rlens_tvm.models.graph.nodes import Node
 from rlens_tvm.models.graph.refusals import Unsupported
+from rlens_tvm.models.operators import indexing
 
 MOST_STEPS = 256
 _USUAL = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
+_BY_NAME = {op.name: op for op in (ops.SIGMOID, ops.TANH, ops.RELU)}
 _Activations = Sequence[Callable[[Node], Node]]
 # From the input's part of each gate, a function for the state's part, the states and any settings.
 _Cell = Callable[..., list[Node]]
@@ -44,9 +45,9 @@ def _activations(kind: str, names: Sequence[str], side: int) -> _Activations:
     count = len(_USUAL[kind])
     own = names[side * count : (side + 1) * count] if names else _USUAL[kind]
     for name in own:
-        if name.lower() not in ("sigmoid", "tanh", "relu"):
+        if name.lower() not in _BY_NAME:
             raise Unsupported(f"the activation {name} is not supported")
-    return [partial(apply, name.lower()) for name in own]
+    return [_BY_NAME[name.lower()] for name in own]
 
 
 def _translator(kind: str) -> Translator:
@@ -111,12 +112,12 @@ def _run(
         new = cell(_gates(indexing.select(given, 0, step), size), recur, *states)
         outputs[step] = new[0]
         if lengths:
-            is_inside = ops.unsqueeze(apply("greater", lengths, step), [1])
-            outputs[step] = apply("where", is_inside, new[0], 0.0)
-            new = [apply("where", is_inside, *pair) for pair in zip(new, states, strict=True)]
+            is_inside = ops.unsqueeze(ops.GREATER(lengths, step), [1])
+            outputs[step] = ops.WHERE(is_inside, new[0], 0.0)
+            new = [ops.WHERE(is_inside, *pair) for pair in zip(new, states, strict=True)]
         states = new
     if lengths:  # an empty item gives zeros
-        states = [apply("where", ops.unsqueeze(ops.truth(lengths), [1]), v, 0.0) for v in states]
+        states = [ops.WHERE(ops.unsqueeze(ops.truth(lengths), [1]), v, 0.0) for v in states]
     return [ops.concat([ops.unsqueeze(outputs[n], [0]) for n in sorted(outputs)], 0), *states]
 
 

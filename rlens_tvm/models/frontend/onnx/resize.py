@@ -7,13 +7,12 @@ from functools import partial, reduce
 from typing import Any
 
 import numpy as np
-import torch
 
-from rlens_tvm.ir.dtypes import Array
-from rlens_tvm.models.graph import composites as ops
-from rlens_tvm.models.graph import indexing
-from rlens_tvm.models.graph.nodes import Node, apply, as_float, cast, constant
+from rlens_tvm.ir.dtypes import FLOAT32, INT64, Array
+from rlens_tvm.models import operators as ops
+from rlens_tvm.models.graph.nodes import Node, constant
 from rlens_tvm.models.graph.refusals import Unsupported
+from rlens_tvm.models.operators import indexing
 
 _F = np.float32  # ONNX Runtime places its samples in this type, and a tie may hang on that
 _NEAREST: dict[str, Callable[[Array], Array]] = {
@@ -43,7 +42,7 @@ def resize(
     listed, crops = axes or range(x.rank), coordinate_transformation_mode == "tf_crop_and_resize"
     regions = roi.entries if roi and crops else [0] * len(listed) + [1] * len(listed)
     lengths = [x.shape[axis] for axis in listed]
-    y, outside = x if mode == "nearest" else as_float(x), list[Node]()
+    y, outside = x if mode == "nearest" else ops.as_float(x), list[Node]()
     for n, (out, scale) in enumerate(_targets(lengths, scales, sizes, keep_aspect_ratio_policy)):
         region = regions[n :: len(listed)]
         if (out, scale, region) == (lengths[n], 1, [0, 1]):
@@ -59,8 +58,8 @@ def resize(
         y = indexing.mix(y, listed[n], places.clip(0, size - 1), weights)
         outside += [ops.by_channel(constant((at < 0) | (at > size - 1)), x, listed[n])] * crops
     for test in outside:
-        y = apply("where", test, ops.full([], extrapolation_value, y.dtype), y)
-    return cast(y, x.dtype)
+        y = ops.WHERE(test, ops.full([], extrapolation_value, y.dtype), y)
+    return ops.cast(y, x.dtype)
 
 
 def _targets(lengths: list[Any], scales: Any, sizes: Any, policy: str) -> list[tuple[Any, float]]:
@@ -132,7 +131,7 @@ def grid_sample(x: Node, grid: Node, *, mode: str, padding_mode: str, align_corn
         places, weights = zip(*taps, strict=True)
         value = indexing.index(image, [ops.counter(places[0], 0), *places])
         weight = ops.unsqueeze(reduce(Node.__mul__, weights), [-1])
-        terms.append(apply("where", apply("equal", weight, 0.0), 0.0, value * weight))
+        terms.append(ops.WHERE(ops.EQUAL(weight, 0.0), 0.0, value * weight))
     return ops.move(reduce(Node.__add__, terms), -1, 1)
 
 
@@ -141,20 +140,20 @@ def _samples(
 ) -> list[tuple[Node, Node]]:
     """Along one axis, the places to read and their weights."""
     at = (position + 1) / 2 * (size - 1) if corners else ((position + 1) * size - 1) / 2
-    first = apply("round" if mode == "nearest" else "floor", at)
+    first = ops.ROUND(at) if mode == "nearest" else ops.FLOOR(at)
     part, cubic = at - first, partial(_cubic, -0.75)
-    weights = {0: ops.full(at.shape, 1, torch.float32)}
+    weights = {0: ops.full(at.shape, 1, FLOAT32)}
     if mode == "linear":
         weights = {0: -part + 1, 1: part}
     elif mode == "cubic":
-        weights = {n: cubic(apply("abs", part - n), n in (0, 1)) for n in range(-1, 3)}
+        weights = {n: cubic(ops.ABS(part - n), n in (0, 1)) for n in range(-1, 3)}
     taps = []
     for offset, weight in weights.items():
-        place, period = cast(first, torch.int64) + offset, max(1, 2 * size - 2 * corners)
+        place, period = ops.cast(first, INT64) + offset, max(1, 2 * size - 2 * corners)
         if padding == "reflection":
-            place = apply("remainder", place, period)
-            place = apply("minimum", place, -place + (period - (not corners)))
+            place = ops.REMAINDER(place, period)
+            place = ops.MINIMUM(place, -place + (period - (not corners)))
         inside = ops.clip(place, 0, size - 1)
-        is_read = apply("equal", place, inside) if padding == "zeros" else Node.of(True)
-        taps.append((inside, apply("where", is_read, weight, 0.0)))
+        is_read = ops.EQUAL(place, inside) if padding == "zeros" else Node.of(True)
+        taps.append((inside, ops.WHERE(is_read, weight, 0.0)))
     return taps

@@ -5,19 +5,18 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from rlens_tvm.models import operators as ops
 from rlens_tvm.models.frontend.translation import Translator
-from rlens_tvm.models.graph import composites as ops
-from rlens_tvm.models.graph import indexing, quantized, windows
-from rlens_tvm.models.graph.meanings import Shape, Window
-from rlens_tvm.models.graph.nodes import Node, apply, as_float
-from rlens_tvm.models.graph.sizes import most, product
+from rlens_tvm.models.graph.nodes import Node
+from rlens_tvm.models.graph.sizes import Shape, most, product
+from rlens_tvm.models.operators import indexing, quantized, windows
 
 Ints = Sequence[int]
 
 
 def _window(
     x: Node, taps: Shape, auto_pad: str, pads: Ints, strides: Ints, dilations: Ints
-) -> Window:
+) -> windows.Window:
     axes = x.rank - 2
     strides, gaps = strides or [1] * axes, dilations or [1] * axes
     totals = [
@@ -47,7 +46,7 @@ def _convolution(compute: Any) -> Translator:
         strides: Ints = (),
         dilations: Ints = (),
     ) -> Any:
-        def frame(x: Node, weights: Node) -> tuple[Window, int]:
+        def frame(x: Node, weights: Node) -> tuple[windows.Window, int]:
             return _window(x, weights.shape[2:], auto_pad, pads, strides, dilations), group
 
         return compute(frame, *inputs)
@@ -61,17 +60,17 @@ def _conv(frame: Any, x: Node, weights: Node, bias: Node | None = None) -> Node:
 
 def _conv_integer(frame: Any, x: Node, weights: Node, zero: Any = None, zeros: Any = None) -> Node:
     weights, zeros = quantized.signed(weights, zeros)
-    return windows.convolve_integers(
-        x, weights, quantized.one_zero(x, zero), zeros, *frame(x, weights)
-    )
+    operands, (window, groups) = (x, weights, quantized.one_zero(x, zero), zeros), frame(x, weights)
+    ops.fixed(x.shape[1:], "the size of a quantized image")
+    return windows.in_plane(windows.INTEGER_CONV, *operands, frame=window, groups=groups)
 
 
 def _linear_conv(frame: Any, *inputs: Node) -> Node:
     x, x_scale, x_zero, weights, scales, zeros, out_scale, out_zero, *bias = inputs
     sums = _conv_integer(frame, x, weights, x_zero, zeros)
     scales = ops.by_channel(scales * ops.reshape(x_scale, []), sums)
-    shift = as_float(ops.by_channel(bias[0], sums)) * scales if bias else None
-    return apply("quantize", ops.affine(as_float(sums), scales, shift), out_scale, out_zero)
+    shift = ops.as_float(ops.by_channel(bias[0], sums)) * scales if bias else None
+    return quantized.QUANTIZE(ops.affine(ops.as_float(sums), scales, shift), out_scale, out_zero)
 
 
 def _conv_transpose(
@@ -89,13 +88,10 @@ def _conv_transpose(
     output_shape: Ints = (),
 ) -> Node:
     axes = x.rank - 2
+    more = output_padding or [0] * axes
     strides, gaps = strides or [1] * axes, dilations or [1] * axes
-    each = zip(
-        x.shape[2:], weights.shape[2:], strides, gaps, output_padding or [0] * axes, strict=True
-    )
-    whole = [
-        (size - 1) * step + (taps - 1) * gap + 1 + more for size, taps, step, gap, more in each
-    ]
+    each = zip(x.shape[2:], weights.shape[2:], strides, gaps, more, strict=True)
+    whole = [(n - 1) * step + (taps - 1) * gap + 1 + extra for n, taps, step, gap, extra in each]
     out: Shape = output_shape[-axes:]
     if not out and auto_pad.startswith("SAME"):
         out = [size * step for size, step in zip(x.shape[2:], strides, strict=True)]
@@ -124,13 +120,13 @@ def _pool(
     frame = _window(x, kernel_shape, auto_pad, pads, strides, dilations)
     out = windows.pooled_sizes(x, kernel_shape, frame, bool(ceil_mode))
     if p:
-        sums = windows.pool(ops.power(apply("abs", x), p), kind, kernel_shape, frame, out)
+        sums = windows.pool(ops.power(ops.ABS(x), p), kind, kernel_shape, frame, out)
         return [ops.power(sums, 1 / p)]
     values = windows.pool(x, kind, kernel_shape, frame, out, bool(count_include_pad))
     if 1 not in results:
         return [values]
     order = [0, 1, *range(2, x.rank)[:: -1 if storage_order else 1]]
-    numbers = ops.reshape(apply("count", size=x.elements), [x.shape[axis] for axis in order])
+    numbers = ops.reshape(ops.COUNT(size=x.elements), [x.shape[axis] for axis in order])
     numbers = ops.permute(numbers, order)
     return [values, windows.positions_of_maxima(x, kernel_shape, frame, out, numbers, False)]
 
@@ -158,14 +154,13 @@ def _columns_to_image(
 ) -> Node:
     """Each value is added where unfolding an image would have read it. Padding goes to place 0."""
     area, taps = product(image.entries), block.entries
-    numbers = ops.reshape(apply("count", size=area) + 1, [1, 1, *image.entries])
-    met = windows.unfolded(
-        numbers, taps, _window(numbers, taps, "NOTSET", pads, strides, dilations), 0
-    )
+    numbers = ops.reshape(ops.COUNT(size=area) + 1, [1, 1, *image.entries])
+    frame = _window(numbers, taps, "NOTSET", pads, strides, dilations)
+    met = windows.unfolded(numbers, taps, frame, 0)
     places = ops.permute(ops.reshape(met, [-1, math.prod(taps)]), (1, 0))
     values = ops.reshape(x, [x.shape[0], -1, *places.shape])
     zeros = ops.full([*values.shape[:2], area + 1], 0, x.dtype)
-    sums = ops.along(indexing.put(zeros, [None, None, places], values, "add"), 2, 1, None)
+    sums = ops.along(indexing.put(zeros, [None, None, places], values, ops.ADD), 2, 1, None)
     return ops.reshape(sums, [*values.shape[:2], *image.entries])
 
 

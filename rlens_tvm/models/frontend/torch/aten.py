@@ -1,100 +1,60 @@
 """torch's operators in ours. A translator's parameters bear the names in the operator's schema.
 
-It may also ask for the `result_shape` and the `result_type` that torch has worked out.
+It may also ask for the `result_shape` and the `result_type` that torch has worked out, in which
+such arguments as `keepdim` and `dtype` show.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import torch
-
+from rlens_tvm.ir.dtypes import DType
+from rlens_tvm.models import operators as ops
 from rlens_tvm.models.frontend.translation import Translator
-from rlens_tvm.models.graph import composites as ops
-from rlens_tvm.models.graph import indexing, windows
-from rlens_tvm.models.graph.meanings import Shape, Window
-from rlens_tvm.models.graph.nodes import Node, Operand, apply, as_float, cast
+from rlens_tvm.models.graph.nodes import Node, Operand, Operator
 from rlens_tvm.models.graph.refusals import Unsupported
-from rlens_tvm.models.graph.sizes import product
+from rlens_tvm.models.graph.sizes import Shape, product
+from rlens_tvm.models.operators import indexing, windows
 
 Ints = Sequence[int]
-_JOINS = {"sum": "add", "prod": "multiply", "amax": "maximum", "amin": "minimum"}
+_JOINS = {"sum": ops.ADD, "prod": ops.MULTIPLY, "amax": ops.MAXIMUM, "amin": ops.MINIMUM}
 
 
-def _unary(op: str) -> Translator:
-    return lambda x: apply(op, x)
+def _binary(op: Operator) -> Translator:
+    return lambda x, other: op(x, other)
 
 
-def _binary(op: str) -> Translator:
-    return lambda x, other: apply(op, x, other)
-
-
-def _add(op: str, x: Operand, other: Operand, alpha: float) -> Node:
-    return apply(op, x, other if alpha == 1 else apply("multiply", other, alpha))
+def _add(op: Operator, x: Operand, other: Operand, alpha: float) -> Node:
+    return op(x, other if alpha == 1 else ops.MULTIPLY(other, alpha))
 
 
 def _power(x: Node, exponent: float) -> Node:
     """torch takes a root for these, which differs from a power at minus infinity."""
-    root = {0.5: "sqrt", -0.5: "rsqrt"}.get(exponent)
-    return apply(root, x) if root else ops.power(x, exponent)
+    root = {0.5: ops.SQRT, -0.5: ops.RSQRT}.get(exponent)
+    return root(x) if root else ops.power(x, exponent)
 
 
 def _addmm(x: Node, mat1: Node, mat2: Node, beta: float, alpha: float) -> Node:
     """torch does not read what it would multiply by zero."""
     if not alpha:
         raise Unsupported("alpha=0 is not supported")
-    product = ops.scaled(apply("matmul", mat1, mat2), alpha)
+    product = ops.scaled(ops.MATMUL(mat1, mat2), alpha)
     return product + ops.scaled(x, beta) if beta else product
 
 
 def _divide(x: Node, other: Operand, rounding_mode: str | None = None) -> Node:
-    return ops.divide(f"{rounding_mode}_divide" if rounding_mode else "divide", x, other)
+    op = {None: ops.DIVIDE, "floor": ops.FLOOR_DIVIDE, "trunc": ops.TRUNC_DIVIDE}[rounding_mode]
+    return ops.divide(op, x, other)
 
 
-def _require_dense(device: torch.device | None, layout: Any) -> None:
-    if (device and device.type != "cpu") or layout not in (None, torch.strided):
-        raise Unsupported("models are compiled for dense tensors on the CPU")
+def _full(_: Any, dtype: Any, result_shape: Shape, result_type: DType, fill_value: Any = 0) -> Node:
+    return ops.full(result_shape, fill_value, result_type)
 
 
-def _cast(
-    x: Node,
-    dtype: torch.dtype | None,
-    device: Any,
-    layout: Any,
-    pin_memory: Any,
-    non_blocking: bool,
-    memory_format: Any,
-) -> Node:
-    _require_dense(device, layout)
-    return cast(x, dtype or x.dtype)
-
-
-def _making(make: Callable[..., Node]) -> Translator:
-    """For an operator that makes a tensor from sizes. Its `dtype` shows in the result's type."""
-
-    def translator(
-        first: Any,
-        *,
-        result_shape: Shape,
-        result_type: torch.dtype,
-        dtype: Any,
-        device: Any,
-        layout: Any,
-        pin_memory: Any,
-        memory_format: Any = None,
-        fill_value: Any = 0,
-        end: Any = None,
-        step: Any = 1,
-    ) -> Node:
-        _require_dense(device, layout)
-        return make(first, fill_value, end, step, result_shape, result_type)
-
-    return translator
-
-
-def _arange(first: Any, _: Any, end: Any, step: Any, shape: Shape, dtype: torch.dtype) -> Node:
-    return ops.arange(0 if end is None else first, first if end is None else end, step, dtype)
+def _arange(first: Any, dtype: Any, result_type: DType, end: Any = None, step: Any = 1) -> Node:
+    start, end = (0, first) if end is None else (first, end)
+    return ops.arange(start, end, step, result_type)
 
 
 def _index_select(x: Node, dim: int, index: Node, result_shape: Shape) -> Node:
@@ -118,7 +78,7 @@ def _each(axes: int, values: Ints) -> list[int]:
     return [*values] * (axes // len(values))
 
 
-def _window(axes: int, stride: Ints, dilation: Ints, padding: Ints) -> Window:
+def _window(axes: int, stride: Ints, dilation: Ints, padding: Ints) -> windows.Window:
     return windows.window(*(_each(axes, v) for v in (stride, dilation, padding, padding)))
 
 
@@ -157,7 +117,7 @@ def _pool(
     images, out = ops.reshape(x, (1, *x.shape)[-2 - axes :]), result_shape[-axes:]
     found = [windows.pool(images, kind, size, frame, out, count_include_pad)]
     if 1 in results:
-        numbers = ops.reshape(apply("count", size=product(x.shape[-axes:])), x.shape[-axes:])
+        numbers = ops.reshape(ops.COUNT(size=product(x.shape[-axes:])), x.shape[-axes:])
         found.append(windows.positions_of_maxima(images, size, frame, out, numbers, True))
     return [ops.reshape(each, result_shape) for each in found]
 
@@ -176,12 +136,10 @@ def _adaptive_pool(x: Node, output_size: Ints, result_shape: Shape) -> Node:
 
 
 def _reduction(kind: str) -> Translator:
-    """`keepdim` shows in the result's shape, and `dtype` in its type."""
-
     def translator(
         x: Node,
         result_shape: Shape,
-        result_type: torch.dtype,
+        result_type: DType,
         results: Ints,
         dim: Any = None,
         keepdim: bool = False,
@@ -189,9 +147,9 @@ def _reduction(kind: str) -> Translator:
     ) -> list[Node]:
         axes = [dim] if isinstance(dim, int) else dim
         if kind == "any" and dim == []:
-            return [cast(ops.truth(x), result_type)]
+            return [ops.cast(ops.truth(x), result_type)]
         own = ops.truth(x) if kind == "any" else x
-        own = own if kind in ("max", "min") else cast(own, result_type)
+        own = own if kind in ("max", "min") else ops.cast(own, result_type)
         found = [ops.reduce(own, "max" if kind == "any" else kind, axes)]
         found += [ops.position_of(x, kind, dim)] if 1 in results else []
         return [ops.reshape(each, result_shape) for each in found]
@@ -204,8 +162,8 @@ def _position_of(kind: str, x: Node, dim: int | None, keepdim: bool, result_shap
     return ops.reshape(ops.position_of(rows, kind, dim or 0), result_shape)
 
 
-def _scan(kind: str, x: Node, dim: int, dtype: Any, result_type: torch.dtype) -> Node:
-    return ops.scan(cast(x, result_type), kind, dim)
+def _scan(kind: str, x: Node, dim: int, dtype: Any, result_type: DType) -> Node:
+    return ops.scan(ops.cast(x, result_type), kind, dim)
 
 
 def _sort(x: Node, dim: int, descending: bool, stable: bool | None = None) -> list[Node]:
@@ -234,45 +192,46 @@ def _batch_norm(
 ) -> Node:
     if training or not (running_mean and running_var):
         axes = [0, *range(2, x.rank)]
-        normal = ops.centred(x, axes) * apply("rsqrt", ops.variance(x, axes) + eps)
+        normal = ops.centred(x, axes) * ops.RSQRT(ops.variance(x, axes) + eps)
         return ops.affine(normal, *(v and ops.by_channel(v, x) for v in (weight, bias)))
     return ops.batch_norm(x, weight, bias, running_mean, running_var, eps)
 
 
+# torch has these under our names.
+_UNARY = (
+    *(ops.ABS, ops.CEIL, ops.FLOOR, ops.TRUNC, ops.SIGN, ops.RELU, ops.SIGMOID, ops.ERF, ops.EXP),
+    *(ops.EXPM1, ops.LOG, ops.LOG1P, ops.SQRT, ops.RSQRT, ops.SIN, ops.COS, ops.TAN, ops.ASIN),
+    *(ops.ACOS, ops.ATAN, ops.SINH, ops.COSH, ops.TANH, ops.ASINH, ops.ACOSH, ops.ATANH),
+    *(ops.LOGICAL_NOT, ops.BITWISE_NOT),
+)
+_BINARY = (
+    *(ops.MAXIMUM, ops.MINIMUM, ops.ATAN2, ops.LOGICAL_AND, ops.LOGICAL_OR, ops.BITWISE_AND),
+    *(ops.BITWISE_OR, ops.BITWISE_XOR),
+)
 # By an operator's full name, or by the name that all its overloads share.
 TRANSLATORS: dict[str, Translator] = {
-    **{
-        name: _unary(name)
-        for name in (
-            *("abs", "ceil", "cos", "erf", "exp", "expm1", "floor", "log", "log1p", "logical_not"),
-            *("relu", "rsqrt", "sigmoid", "sin", "sqrt", "tanh", "tan", "asin", "acos", "atan"),
-            *("sinh", "cosh", "asinh", "acosh", "atanh", "sign", "trunc", "bitwise_not"),
-        )
-    },
-    **{name: _binary(name) for name in ("maximum", "minimum", "logical_and", "logical_or")},
-    **{name: _binary(name) for name in ("bitwise_and", "bitwise_or", "bitwise_xor", "atan2")},
-    **{
-        name: partial(lambda op, x, other: ops.divide(op, x, other), name)
-        for name in ("remainder", "fmod")
-    },
-    "round.default": _unary("round"),
+    **{op.name: op for op in _UNARY},
+    **{op.name: _binary(op) for op in _BINARY},
+    "remainder": lambda x, other: ops.divide(ops.REMAINDER, x, other),
+    "fmod": lambda x, other: ops.divide(ops.FMOD, x, other),
+    "round.default": ops.ROUND,
     "isnan": ops.is_nan,
-    "isinf": lambda x: apply("equal", apply("abs", as_float(x)), math.inf),
-    "neg": _unary("negative"),
-    "eq": _binary("equal"),
-    "ne": _binary("not_equal"),
-    "lt": _binary("less"),
-    "le": _binary("less_equal"),
-    "gt": _binary("greater"),
-    "ge": _binary("greater_equal"),
+    "isinf": lambda x: ops.EQUAL(ops.ABS(ops.as_float(x)), math.inf),
+    "neg": ops.NEGATIVE,
+    "eq": _binary(ops.EQUAL),
+    "ne": _binary(ops.NOT_EQUAL),
+    "lt": _binary(ops.LESS),
+    "le": _binary(ops.LESS_EQUAL),
+    "gt": _binary(ops.GREATER),
+    "ge": _binary(ops.GREATER_EQUAL),
     "div": _divide,
     "logical_xor": ops.exclusive_or,
-    "add": partial(_add, "add"),
-    "sub": partial(_add, "subtract"),
-    "mul": _binary("multiply"),
-    "reciprocal": lambda x: apply("divide", 1, x),
-    "log2": lambda x: apply("log", x) / math.log(2),
-    "log10": lambda x: apply("log", x) / math.log(10),
+    "add": partial(_add, ops.ADD),
+    "sub": partial(_add, ops.SUBTRACT),
+    "mul": _binary(ops.MULTIPLY),
+    "reciprocal": lambda x: ops.DIVIDE(1, x),
+    "log2": lambda x: ops.LOG(x) / math.log(2),
+    "log10": lambda x: ops.LOG(x) / math.log(10),
     "pow": ops.power,
     "pow.Tensor_Scalar": _power,
     "clamp": ops.clip,
@@ -280,18 +239,13 @@ TRANSLATORS: dict[str, Translator] = {
     "leaky_relu": lambda x, negative_slope: ops.leaky(x, negative_slope),
     "elu": ops.elu,
     "gelu": ops.gelu,
-    "where.self": lambda condition, self, other: apply("where", condition, self, other),
-    # A graph holds values, and has no say in how they lie in memory.
-    "alias": lambda x: x,
-    "clone": lambda x, memory_format: x,
-    "_to_copy": _cast,
-    "copy": lambda x, src, non_blocking: ops.broadcast(cast(src, x.dtype), x.shape),
-    "arange": _making(_arange),
-    "scalar_tensor": _making(lambda value, *rest: ops.full([], value, rest[-1])),
-    **dict.fromkeys(
-        ("full", "full_like", "empty", "empty_like"),
-        _making(lambda _, fill, end, step, shape, dtype: ops.full(shape, fill, dtype)),
-    ),
+    "where.self": lambda condition, self, other: ops.WHERE(condition, self, other),
+    **dict.fromkeys(("alias", "clone"), lambda x: x),
+    "_to_copy": lambda x, dtype, result_type: ops.cast(x, result_type),
+    "copy": lambda x, src: ops.broadcast(ops.cast(src, x.dtype), x.shape),
+    "arange": _arange,
+    "scalar_tensor": lambda value, dtype, result_type: ops.full([], value, result_type),
+    **dict.fromkeys(("full", "full_like", "empty", "empty_like"), _full),
     "view.default": lambda x, size: ops.reshape(x, size),
     "squeeze.dims": lambda x, dim, result_shape: ops.reshape(x, result_shape),
     "unsqueeze": lambda x, dim, result_shape: ops.reshape(x, result_shape),
@@ -299,7 +253,7 @@ TRANSLATORS: dict[str, Translator] = {
     "permute": ops.permute,
     "slice.Tensor": ops.along,
     "repeat": ops.tile,
-    "select.int": lambda x, dim, index: indexing.select(x, dim, index),
+    "select.int": indexing.select,
     "index_select": _index_select,
     # The others concern gradients.
     "embedding": lambda x, indices, padding_idx, scale_grad_by_freq, sparse: indexing.select(
@@ -307,17 +261,15 @@ TRANSLATORS: dict[str, Translator] = {
     ),
     **dict.fromkeys(("index.Tensor", "_unsafe_index.Tensor"), indexing.index),
     "index_put": lambda x, indices, values, accumulate: indexing.put(
-        x, indices, values, "add" if accumulate else None
+        x, indices, values, ops.ADD if accumulate else None
     ),
     "gather": lambda x, dim, index, sparse_grad: indexing.gather(x, dim, index, False),
     **dict.fromkeys(("scatter.src", "scatter.value"), _scatter),
-    "scatter_add": lambda x, dim, index, src: indexing.scatter(x, dim, index, src, "add", False),
+    "scatter_add": lambda x, dim, index, src: indexing.scatter(x, dim, index, src, ops.ADD, False),
     "scatter_reduce.two": lambda x, dim, index, src, reduce: indexing.scatter(
         x, dim, index, src, _JOINS[reduce], False
     ),
-    "slice_scatter": lambda x, src, dim, start, end, step: indexing.write_slice(
-        x, src, dim, start, end, step
-    ),
+    "slice_scatter": indexing.write_slice,
     "topk": lambda x, k, dim, largest, sorted: indexing.top(x, k, dim, largest),
     "sort": _sort,
     "flip": ops.flip,
@@ -337,18 +289,9 @@ TRANSLATORS: dict[str, Translator] = {
     **{f"_adaptive_avg_pool{axes}d": _adaptive_pool for axes in (2, 3)},
     **{f"arg{kind}": partial(_position_of, kind) for kind in ("max", "min")},
     **{f"cum{kind}": partial(_scan, kind) for kind in ("sum", "prod")},
-    **{
-        name: _reduction(kind)
-        for kind, names in {
-            "sum": ("sum",),
-            "mean": ("mean",),
-            "prod": ("prod",),
-            "any": ("any",),
-            "max": ("amax", "max.default", "max.dim"),
-            "min": ("amin", "min.default", "min.dim"),
-        }.items()
-        for name in names
-    },
+    **{kind: _reduction(kind) for kind in ("sum", "mean", "prod", "any")},
+    **dict.fromkeys(("amax", "max.default", "max.dim"), _reduction("max")),
+    **dict.fromkeys(("amin", "min.default", "min.dim"), _reduction("min")),
     "var.correction": _variance,
     "linalg_vector_norm": _norm,
     # half_to_float is for float16.

@@ -90,6 +90,5 @@ def _linear_resize(
 def _linear_resize_by_list(
     x: Tensor, size: Sequence[int] | None, align_corners: bool, scales: Sequence[float] | None
 ) -> Tensor:
-    return _linear_resize(
-        x, upsample_compute_output_size(x.shape, size, scales), align_corners, *scales or ()
-    )
+    out = upsample_compute_output_size(x.shape, size, scales)
+    return _linear_resize(x, out, align_corners, *scales or ())

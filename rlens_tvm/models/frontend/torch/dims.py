@@ -97,9 +97,8 @@ def _require_guards(
     program: ExportedProgram, arguments: Mapping[str, Tensor], symbols: Symbols, dims: Sequence[Dim]
 ) -> None:
     """Where the model chose a path by a size, torch kept only that path, and a test of the size."""
-    asserts = program.graph.find_nodes(
-        op="call_function", target=torch.ops.aten._assert_scalar.default
-    )
+    assertion = torch.ops.aten._assert_scalar.default
+    asserts = program.graph.find_nodes(op="call_function", target=assertion)
     truths = (getattr(node.args[0], "meta", {}).get("val") for node in asserts)
     tests = {truth.node.expr for truth in truths if isinstance(truth, torch.SymBool)}
     tests = {test for test in tests if {s.name for s in test.free_symbols} <= symbols.keys()}
@@ -120,13 +119,9 @@ def _require_guards(
             if guards:
                 guards(*leaves)
             for test in tests:
-                torch._assert(
-                    bool(test.xreplace({s: values[s.name] for s in test.free_symbols})), str(test)
-                )
+                holds = test.xreplace({s: values[s.name] for s in test.free_symbols})
+                torch._assert(bool(holds), str(test))
         except AssertionError as error:
-            where = (
-                "".join(f" {d.name}={sizes.at(d.size, binding)}" for d in dims) or " those sizes"
-            )
-            raise InputError(
-                f"torch traced a path that does not hold at{where}: {error!s:.200}"
-            ) from None
+            where = "".join(f" {d.name}={sizes.at(d.size, binding)}" for d in dims)
+            reason = f"torch traced a path that does not hold at{where or ' those sizes'}"
+            raise InputError(f"{reason}: {error!s:.200}") from None

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,26 +11,21 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from rlens_tvm.models.frontend.selection import Selection, require_names, typed_input
-from rlens_tvm.models.frontend.torch import files
+from rlens_tvm.models.frontend.torch import aliases
 from rlens_tvm.models.frontend.torch.decompositions import decompositions
 from rlens_tvm.models.frontend.torch.dims import read_sizes, sizes_from_zero
 from rlens_tvm.models.frontend.torch.nodes import (
     Symbols,
-    changes_expanded_memory,
     describe,
-    idle_dropouts_as_aliases,
     import_node,
     size_of,
     translator_of,
 )
 from rlens_tvm.models.graph import sizes
-from rlens_tvm.models.graph.nodes import Graph, Node, constant, evaluate, type_name
+from rlens_tvm.models.graph.nodes import Graph, Node, constant, evaluate
 from rlens_tvm.models.graph.refusals import Refusal, all_at_once
+from rlens_tvm.models.graph.torch_types import type_name
 from rlens_tvm.support.errors import InputError, quote
-
-
-def read_pt2(path: Path, selection: Selection) -> Graph:
-    return read_program(files.load(path), selection)
 
 
 def export_module(module: torch.nn.Module, inputs: Sequence[Any]) -> ExportedProgram:
@@ -66,7 +60,7 @@ def read_program(program: ExportedProgram, selection: Selection) -> Graph:
 def _try_empty(graph: Graph) -> None:
     for binding in ({dim.name: 0} for dim in graph.dims if dim.low == 0):
         inputs = graph.inputs.values()
-        given = {x: torch.ones(sizes.at(x.shape, binding), dtype=x.dtype) for x in inputs}
+        given = {x: torch.ones(sizes.at(x.shape, binding), dtype=x.value.dtype) for x in inputs}
         try:
             evaluate(list(graph.outputs.values()), given, binding)
         except (RuntimeError, IndexError, ValueError, ZeroDivisionError) as error:
@@ -100,30 +94,29 @@ def _read(
 
 def _import_all(needed: Sequence[fx.Node], nodes: dict[fx.Node, Any], symbols: Symbols) -> None:
     """It goes on after a node that it must refuse, to name all of them at once."""
-    refusals, way_round = list[Refusal](), list[str]()
+    refusals = list[Refusal]()
     for node in needed:
         try:
             if all(source in nodes for source in node.all_input_nodes):
                 nodes[node] = import_node(node, nodes, symbols)
             elif isinstance(node.target, torch._ops.OpOverload) and not translator_of(node):
                 is_size = isinstance(node.meta.get("val"), torch.SymInt)
-                refusals += [Refusal(*describe(node), None)] * (not is_size)
+                refusals += [Refusal(*describe(node))] * (not is_size)
         except Refusal as refusal:
-            if not refusals:
-                ends = [n.name for n in node.all_input_nodes if getattr(nodes[n], "inputs", ())]
-                way_round = ["--output", *ends[:1]] * bool(ends)
+            made = (n for n in node.all_input_nodes if isinstance(nodes[n], Node))
+            refusal.ends = [source.name for source in made if nodes[source].inputs]
             refusals.append(refusal)
             if refusal.stand_ins:
                 is_one = isinstance(node.meta.get("val"), Tensor)
                 nodes[node] = refusal.stand_ins[0] if is_one else refusal.stand_ins
     if refusals:
-        raise all_at_once(refusals, way_round)
+        raise all_at_once(refusals)
 
 
 def _in_core_operators(program: ExportedProgram) -> ExportedProgram:
-    if changes_expanded_memory(program.graph_module):
+    if aliases.changes_expanded_memory(program.graph_module):
         raise InputError("the model changes an expanded tensor in place; clone it first")
-    with warnings.catch_warnings(action="ignore"), idle_dropouts_as_aliases(program.graph_module):
+    with warnings.catch_warnings(action="ignore"), aliases.for_idle_dropouts(program.graph_module):
         try:
             program = program.run_decompositions(dict(decompositions()))
         except Exception as error:
@@ -139,12 +132,9 @@ def _in_core_operators(program: ExportedProgram) -> ExportedProgram:
 
 def _weights(program: ExportedProgram) -> dict[fx.Node, Tensor]:
     stored = {**program.state_dict, **program.constants}
-    pairs = zip(
-        program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True
-    )
-    return {
-        node: stored[spec.target].detach().cpu() for node, spec in pairs if spec.target in stored
-    }
+    nodes, specs = program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs
+    names = {node: spec.target for node, spec in zip(nodes, specs, strict=True)}
+    return {node: stored[name].detach().cpu() for node, name in names.items() if name in stored}
 
 
 def _arguments(program: ExportedProgram) -> dict[str, Any]:
@@ -160,6 +150,5 @@ def _results(program: ExportedProgram) -> dict[str, fx.Node]:
     tree = program.call_spec.out_spec
     is_flat = isinstance(tree.context, list) and len(tree.context) == len(leaves)
     names = map(str, tree.context) if is_flat else (f"output{n}" for n in range(len(leaves)))
-    return {
-        name: leaf for name, leaf in zip(names, leaves, strict=True) if isinstance(leaf, fx.Node)
-    }
+    pairs = zip(names, leaves, strict=True)
+    return {name: leaf for name, leaf in pairs if isinstance(leaf, fx.Node)}

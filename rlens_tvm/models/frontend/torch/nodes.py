@@ -1,8 +1,7 @@
 """Imports one node of a torch graph. torch judges it, and folds it if it is constant."""
 
 import operator
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import reduce
 from typing import Any
 
@@ -14,40 +13,15 @@ from rlens_tvm.models.frontend.torch.aten import TRANSLATORS
 from rlens_tvm.models.frontend.torch.decompositions import decompositions
 from rlens_tvm.models.frontend.translation import Call, translate
 from rlens_tvm.models.graph import sizes
-from rlens_tvm.models.graph.nodes import Node, constant
+from rlens_tvm.models.graph.nodes import SIZES, Node, constant
 from rlens_tvm.models.graph.refusals import Refusal, Unsupported
 from rlens_tvm.models.graph.sizes import Extent
 from rlens_tvm.support.errors import quote
 
 Symbols = Mapping[str, Extent]  # our size for each of torch's symbols
 _OF_SHAPE_ALONE = ("full_like", "empty_like", "sym_size", "sym_numel")
-_DROPOUTS = (
-    *(torch.nn.functional.dropout, torch.dropout),
-    *(torch.ops.aten.dropout, torch.ops.aten.dropout.default),
-)
-
-
-@contextmanager
-def idle_dropouts_as_aliases(module: fx.GraphModule) -> Iterator[None]:
-    """They give their very input, but torch would trace a copy, which hides changes to either."""
-
-    def is_idle(input: Any, p: Any = 0.5, training: Any = True, *_: Any, **more: Any) -> bool:
-        return p == 0 or not more.get("train", training)
-
-    nodes = (
-        n for n in module.graph.nodes if n.target in _DROPOUTS and is_idle(*n.args, **n.kwargs)
-    )
-    calls = {node: (node.target, node.args, node.kwargs) for node in nodes}
-    try:
-        for node in calls:
-            source = node.kwargs.get("input") or node.args[0]
-            node.target, node.args, node.kwargs = torch.ops.aten.alias.default, (source,), {}
-        module.recompile()
-        yield
-    finally:
-        for node, call in calls.items():
-            node.target, node.args, node.kwargs = call
-        module.recompile()
+# A graph holds values, and has no say in how they lie in memory.
+_OF_MEMORY = "device", "layout", "pin_memory", "memory_format", "non_blocking"
 
 
 def size_of(value: Any, symbols: Symbols) -> Any:
@@ -96,7 +70,7 @@ def import_node(node: fx.Node, nodes: Mapping[fx.Node, Any], symbols: Symbols | 
             return size_of(node.meta["val"], symbols)
         return _import(node, {source: nodes[source] for source in node.all_input_nodes}, symbols)
     except Unsupported as error:
-        raise Refusal(*describe(node), str(error)) from None
+        raise Refusal(*describe(node), error) from None
 
 
 def _import(node: fx.Node, sources: Mapping[fx.Node, Any], symbols: Symbols | None) -> Any:
@@ -104,7 +78,7 @@ def _import(node: fx.Node, sources: Mapping[fx.Node, Any], symbols: Symbols | No
         return next(iter(sources.values()))[node.args[1]]
     operands, name = [x for x in sources.values() if isinstance(x, Node)], describe(node)[1]
     is_sized = sizes.varies([x.shape if isinstance(x, Node) else x for x in sources.values()])
-    is_sized = is_sized or any(x.op == "sizes" for x in operands)
+    is_sized = is_sized or any(x.op is SIZES for x in operands)
     if not isinstance(target, torch._ops.OpOverload) or name.startswith("as_strided"):
         if operands or is_sized:
             raise Unsupported
@@ -150,13 +124,16 @@ def _call(
 ) -> Call:
     schema = node.target._schema.arguments  # type: ignore[union-attr]
     (first, *rest), keywords = fx.map_arg((node.args, node.kwargs), sources.__getitem__)
-    named = {argument.name: value for argument, value in zip(schema[1:], rest, strict=False)}
+    named: dict[str, Any] = dict(zip((a.name for a in schema[1:]), rest, strict=False)) | keywords
+    device, layout, *_ = (named.pop(name, None) for name in _OF_MEMORY)
+    if (device and device.type != "cpu") or layout not in (None, torch.strided):
+        raise Unsupported("models are compiled for dense tensors on the CPU")
     defaults = {a.name: a.default_value for a in schema if a.has_default_value()}
     if symbols:
         traced = node.meta["val"]
         result = traced[0] if isinstance(traced, tuple | list) else traced
         defaults["result_shape"] = [size_of(size, symbols) for size in result.shape]
-    return Call(*describe(node), operands, [first], named | keywords, defaults)
+    return Call(*describe(node), operands, [first], named, defaults)
 
 
 def _decomposed(node: fx.Node, sources: Mapping[fx.Node, Any]) -> fx.GraphModule | None:
@@ -169,7 +146,7 @@ def _decomposed(node: fx.Node, sources: Mapping[fx.Node, Any]) -> fx.GraphModule
 
     trace = make_fx(torch.func.functionalize(alone), decompositions(), tracing_mode="fake")
     try:
-        parts: fx.GraphModule = trace(*(torch.empty(x.value.shape, dtype=x.dtype) for x in tensors))
+        parts: fx.GraphModule = trace(*(x.value.new_empty(x.value.shape) for x in tensors))
     except Exception:
         return None
     parts.graph.eliminate_dead_code()
@@ -177,9 +154,8 @@ def _decomposed(node: fx.Node, sources: Mapping[fx.Node, Any]) -> fx.GraphModule
 
 
 def _import_parts(node: fx.Node, parts: fx.GraphModule, operands: list[Node]) -> Any:
-    nodes: dict[fx.Node, Any] = dict(
-        zip(parts.graph.find_nodes(op="placeholder"), operands, strict=True)
-    )
+    sources = parts.graph.find_nodes(op="placeholder")
+    nodes: dict[fx.Node, Any] = dict(zip(sources, operands, strict=True))
     for part in parts.graph.nodes:
         if part.op == "get_attr":
             nodes[part] = constant(getattr(parts, part.target))
@@ -187,24 +163,3 @@ def _import_parts(node: fx.Node, parts: fx.GraphModule, operands: list[Node]) ->
             nodes[part] = import_node(part, nodes)
     results = [nodes[result] for result in parts.graph.output_node().all_input_nodes]
     return dict(zip(_used(node), results, strict=True)) if _used(node) else results[0]
-
-
-def changes_expanded_memory(module: fx.GraphModule) -> bool:
-    """torch would make such a change functional by adding it up once for every copy."""
-
-    def is_changed(node: fx.Node) -> bool:
-        if "example_value" in node.meta:  # Dynamo's, which shares a version counter with its views
-            return bool(node.meta["example_value"]._version)
-        through = (user for user in node.users if user.args[:1] == (node,))
-        schemas = {user: getattr(user.target, "_schema", None) for user in through}
-        return any(
-            (schema and schema.is_mutable)
-            or (getattr(user.target, "is_view", not schema) and is_changed(user))
-            for user, schema in schemas.items()
-        )
-
-    values = {n: n.meta.get("example_value", n.meta.get("val")) for n in module.graph.nodes}
-    dense = {n: v for n, v in values.items() if isinstance(v, Tensor) and v.layout == torch.strided}
-    return any(
-        "0" in map(str, value.stride()) and is_changed(node) for node, value in dense.items()
-    )

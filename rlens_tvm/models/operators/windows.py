@@ -1,19 +1,122 @@
-"""Convolution and pooling over any number of spatial axes, written in the graph's two of each."""
+"""Convolution and pooling over any number of spatial axes, written in those over two."""
 
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import astuple, replace
-from typing import NamedTuple
+from dataclasses import astuple, dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
+from torch.nn import functional
 
-from rlens_tvm.models.graph import composites as ops
-from rlens_tvm.models.graph import indexing
-from rlens_tvm.models.graph.meanings import Shape, Window, changed
-from rlens_tvm.models.graph.nodes import Node, apply, as_float, cast, constant
+from rlens_tvm.ir.dtypes import FLOAT32, INT64
+from rlens_tvm.ir.spec import Pair
+from rlens_tvm.models import operators as ops
+from rlens_tvm.models.codegen import routines
+from rlens_tvm.models.codegen.places import Places
+from rlens_tvm.models.codegen.program import Layer, Routine
+from rlens_tvm.models.codegen.terms import Literal
+from rlens_tvm.models.codegen.views import CHANNELS_LAST, View
+from rlens_tvm.models.graph.nodes import Node, Operator, constant
 from rlens_tvm.models.graph.refusals import Unsupported
-from rlens_tvm.models.graph.sizes import bounds, least, product, varies
+from rlens_tvm.models.graph.rounding import as_sum
+from rlens_tvm.models.graph.sizes import Extent, Shape, bounds, changed, least, product, varies
+from rlens_tvm.models.operators import indexing
+from rlens_tvm.ops.conv2d import Conv2d
+
+
+@dataclass(frozen=True)
+class Window:
+    """Of a pooling or a convolution. Each field has a number for each spatial axis."""
+
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+    before: tuple[int, ...]
+    after: tuple[int, ...]
+
+    def outputs(self, sizes: Shape, taps: Shape) -> list[Extent]:
+        axes = zip(sizes, taps, self.stride, self.dilation, self.before, self.after, strict=True)
+        return [(n + a + b - (count - 1) * gap - 1) // s + 1 for n, count, s, gap, a, b in axes]
+
+
+def _conv(x: Tensor, weights: Tensor, window: Window, groups: int) -> Tensor:
+    padded = ops.PAD.meaning(x, window.before, window.after)
+    return functional.conv2d(padded, weights, None, window.stride, 0, window.dilation, groups)
+
+
+def _conv_shape(x: Shape, weights: Shape, *_: Shape, window: Window, groups: int) -> Shape:
+    return [x[0], weights[0], *window.outputs(x[2:], weights[2:])]
+
+
+def _lower_conv(places: Places, node: Node) -> Layer[Any]:
+    (x, weights, *zeros), window, groups = node.inputs, node.attrs["window"], node.attrs["groups"]
+    dtype, keys, more = ops.number_types(places, node, weights.shape[0], narrows=groups == 1)
+    data, pad = places.dense(x, CHANNELS_LAST, dtype), tuple(map(min, window.before, window.after))
+    if pad != window.before:  # a kernel has its extra padding at the end
+        extra = (0, 0, *(have - kept for have, kept in zip(window.before, pad, strict=True)))
+        fill = places[zeros[0]] if zeros else Literal(0, FLOAT32)
+        data = places.padded(data, x.shape, extra, (0,) * 4, fill, CHANNELS_LAST)
+    shape: Any = (*data.shape, *weights.shape)
+    n, c, h, w, k, _, r, s = shape
+    images, times = (1, n) if varies(n) else (n, 1)
+    workload = Conv2d(
+        *(images, c, h, w, k, r, s),
+        stride=window.stride,
+        pad=(pad[0], pad[1]),
+        dilation=window.dilation,
+        groups=groups,
+        layout="nhwc",
+        trail=(window.after[0] - pad[0], window.after[1] - pad[1]),
+        const=weights.is_constant,
+        **keys,
+    )
+    filters = weights.value if weights.is_constant else places.dense(weights)
+    return Layer(workload, data, View.like(node, CHANNELS_LAST), filters, more, times=times)
+
+
+CONV = Operator("conv", _conv, _conv_shape, _lower_conv, as_sum, float_only=True, narrows=True)
+INTEGER_CONV = ops.for_integers(CONV, trailing=3)
+
+
+def _pool(
+    x: Tensor, kind: str, size: Pair, window: Window, out: Pair, counts_padding: bool
+) -> Tensor:
+    """`kind` is max, sum or avg. What a window meets beyond the padding never counts."""
+    neutral = -math.inf if kind == "max" else 0.0
+    settings = zip(size, out, *astuple(window), strict=True)
+    for axis, (taps, count, stride, gap, before, after) in enumerate(settings, 2):
+        length, results = x.shape[axis], []
+        for start in range(-before, count * stride - before, stride):
+            places = range(start, min(start + taps * gap, length + after), gap)
+            inside = [place for place in places if 0 <= place < length]
+            met = x.index_select(axis, torch.tensor(inside, dtype=torch.int64))
+            met = ops.PAD.meaning(met.movedim(axis, -1), [0], [1], neutral)
+            total = met.amax(-1) if kind == "max" else met.sum(-1)
+            counted = len(places if counts_padding else inside)
+            results.append(total / counted if kind == "avg" else total)
+        x = torch.stack(results, axis)
+    return x
+
+
+def _lower_pool(places: Places, node: Node) -> Routine:
+    (x,), attrs, window = node.inputs, node.attrs, node.attrs["window"]
+    source = places.dense(x, CHANNELS_LAST)
+    axes = zip(source.shape[2:], attrs["out"], attrs["size"], *astuple(window), strict=True)
+    down, across = (f"(axis){{{', '.join(map(routines.in_c, axis))}}}" for axis in axes)
+    settings = *source.shape[:2], down, across, attrs["kind"].upper(), attrs["counts_padding"]
+    return routines.call("pool", [source, View.like(node, CHANNELS_LAST)], *settings)
+
+
+POOL = Operator(
+    "pool",
+    _pool,
+    lambda x, out, **_: [*x[:2], *out],
+    _lower_pool,
+    ops.as_its_kind,
+    terms=ops.terms_of_each,
+    float_only=True,
+)
 
 
 def window(*fields: Shape) -> Window:
@@ -43,13 +146,10 @@ def unfolded(x: Node, taps: Shape, frame: Window, fill: float, out: Shape | None
     for (axis, size, step, gap, outputs), before in zip(axes, frame.before, strict=True):
         beyond = (outputs - 1) * step + (size - 1) * gap + 1 - before - x.shape[axis]
         none = [0] * x.rank
-        x = ops.pad(
-            x, changed(none, axis, before), changed(none, axis, max(0, bounds(beyond)[1])), fill
-        )
+        after = max(0, bounds(beyond)[1])
+        x = ops.pad(x, changed(none, axis, before), changed(none, axis, after), fill)
     for axis, size, step, gap, outputs in axes:
-        x = ops.along(
-            apply("windows", x, axis=axis, taps=size, step=step, gap=gap), axis, 0, outputs
-        )
+        x = ops.along(ops.WINDOWS(x, axis=axis, taps=size, step=step, gap=gap), axis, 0, outputs)
     return x
 
 
@@ -60,18 +160,15 @@ def convolve(x: Node, weights: Node, bias: Node | None, frame: Window, groups: i
     elif x.rank > 4:
         y = _by_planes(x, weights, frame, groups)
     else:
-        y = apply("conv", _image(x), _image(weights), window=_planar(frame), groups=groups)
-        y = ops.reshape(y, (*y.shape[:2], *y.shape[2 - x.rank :]))
+        y = in_plane(CONV, x, weights, frame=frame, groups=groups)
     return ops.affine(y, None, bias and ops.by_channel(bias, y))
 
 
-def convolve_integers(
-    x: Node, weights: Node, zero_x: Node, zeros: Node, frame: Window, groups: int
+def in_plane(
+    op: Operator, x: Node, filters: Node, *zeros: Node, frame: Window, groups: int
 ) -> Node:
-    """`zeros` has one number for each filter."""
-    ops.fixed(x.shape[1:], "the size of a quantized image")
-    operands = _image(x), _image(weights), zero_x, zeros
-    y = apply("integer_conv", *operands, window=_planar(frame), groups=groups)
+    """CONV or INTEGER_CONV, over one or two spatial axes."""
+    y = op(_image(x), _image(filters), *zeros, window=_planar(frame), groups=groups)
     return ops.reshape(y, (*y.shape[:2], *y.shape[2 - x.rank :]))
 
 
@@ -95,10 +192,8 @@ def _by_products(x: Node, weights: Node, frame: Window, groups: int) -> Node:
     lead, filters = patches.shape[: 1 + spatial], ops.move(weights, 1, -1)
     if weights.shape[:2] == (groups, 1):
         terms = patches * ops.move(ops.squeeze(weights, [1]), 0, -1)
-        y = ops.reshape(
-            ops.reduce(terms, "sum", range(1 + spatial, terms.rank - 1)), [*lead, groups]
-        )
-        return ops.move(y, -1, 1)
+        y = ops.reduce(terms, "sum", range(1 + spatial, terms.rank - 1))
+        return ops.move(ops.reshape(y, [*lead, groups]), -1, 1)
     channels, own, parts = weights.shape[1], weights.shape[0] // groups, []
     for g in range(groups):
         rows = ops.along(patches, -1, g * channels, (g + 1) * channels)
@@ -169,19 +264,18 @@ def pool(
     if x.rank > 4:  # one axis after another gives the same
         first, rest = _first_and_rest(frame)
         (n, c, depth, *plane), area = x.shape, product(out[1:])
-        y = pool(
-            ops.reshape(x, [n, c * depth, *plane]), kind, size[1:], rest, out[1:], counts_padding
-        )
+        y = ops.reshape(x, [n, c * depth, *plane])
+        y = pool(y, kind, size[1:], rest, out[1:], counts_padding)
         y = ops.move(ops.reshape(y, [n * c, depth, area]), 1, -1)
         y = pool(y, kind, size[:1], first, out[:1], counts_padding)
         return ops.reshape(ops.move(y, -1, 1), [n, c, *out])
-    image, frame = _image(as_float(x)), _planar(frame)
+    image, frame = _image(ops.as_float(x)), _planar(frame)
     # Taps beyond the padding never count, however many there are.
     axes = zip((1, *size)[-2:], image.shape[2:], frame.before, frame.after, strict=True)
     taps = tuple(min(count, bounds(sum(extent))[1]) for count, *extent in axes)
     attrs = {"size": taps, "window": frame, "out": (1, *out)[-2:]}
-    y = apply("pool", image, kind=kind, counts_padding=bool(counts_padding), **attrs)
-    return ops.reshape(cast(y, x.dtype) if x.dtype.itemsize < 4 else y, [*x.shape[:2], *out])
+    y = POOL(image, kind=kind, counts_padding=bool(counts_padding), **attrs)
+    return ops.reshape(ops.cast(y, x.dtype) if x.dtype.nbytes < 4 else y, [*x.shape[:2], *out])
 
 
 def pooled_sizes(x: Node, size: Sequence[int], frame: Window, ceil_mode: bool) -> Shape:
@@ -203,9 +297,9 @@ def positions_of_maxima(
         met = unfolded(ops.broadcast(values, x.shape), size, frame, fill, out)
         return ops.reshape(met, [*x.shape[:2], *out, math.prod(size)])
 
-    values, places = rows(as_float(x), -math.inf), rows(numbers, -1)
-    is_top = apply("equal", values, ops.reduce(values, "max", [-1]))
-    score = cast(apply("logical_and", is_top, apply("greater", places, -1)), torch.int64)
+    values, places = rows(ops.as_float(x), -math.inf), rows(numbers, -1)
+    is_top = ops.EQUAL(values, ops.reduce(values, "max", [-1]))
+    score = ops.cast(ops.LOGICAL_AND(is_top, ops.GREATER(places, -1)), INT64)
     if nan_wins_last:
-        score = apply("where", ops.is_nan(values), ops.counter(values, -1) + 2, score)
+        score = ops.WHERE(ops.is_nan(values), ops.counter(values, -1) + 2, score)
     return ops.squeeze(indexing.gather(places, -1, ops.position_of(score, "max", -1)), [-1])
