@@ -1,6 +1,5 @@
-#include "advisor.h"
-
-#include "ranges.h"
+#include "passes.h"
+#include "pressure.h"
 
 #include "llvm/ADT/DenseSet.h"
 #include "llvm/CodeGen/MachineRegisterInfo.h"

@@ -1,10 +1,6 @@
-#include "census.h"
-
-#include "cycles.h"
-#include "dialogue.h"
 #include "machine.h"
+#include "passes.h"
 
-#include "llvm/CodeGen/MachineFunctionPass.h"
 #include "llvm/CodeGen/TargetInstrInfo.h"
 #include "llvm/IR/Module.h"
 #include "llvm/Target/TargetMachine.h"
@@ -56,13 +52,24 @@ struct Counts {
 
   /// Adds `Times` of these counts to `Sums`. JSON writes a whole number without a point.
   void addTo(json::Object &Sums, double Times) const {
-    std::pair<StringLiteral, double> Fields[] = {
-        {"instructions", Instructions}, {"spills", Spills}, {"reloads", Reloads},
-        {"copies", Copies}, {"loads", Loads}, {"stores", Stores}, {"throughput", Throughput},
-        {"latency", Latency}, {"cycles", Total}, {"work", Work}, {"vector", Vector},
-        {"vector_moves", VectorMoves}, {"wide", Wide}, {"vector_copies", VectorCopies},
-        {"vector_loads", VectorLoads}, {"vector_stores", VectorStores}, {"branches", Branches},
-        {"calls", Calls}};
+    std::pair<StringLiteral, double> Fields[] = {{"instructions", Instructions},
+                                                 {"spills", Spills},
+                                                 {"reloads", Reloads},
+                                                 {"copies", Copies},
+                                                 {"loads", Loads},
+                                                 {"stores", Stores},
+                                                 {"throughput", Throughput},
+                                                 {"latency", Latency},
+                                                 {"cycles", Total},
+                                                 {"work", Work},
+                                                 {"vector", Vector},
+                                                 {"vector_moves", VectorMoves},
+                                                 {"wide", Wide},
+                                                 {"vector_copies", VectorCopies},
+                                                 {"vector_loads", VectorLoads},
+                                                 {"vector_stores", VectorStores},
+                                                 {"branches", Branches},
+                                                 {"calls", Calls}};
     for (auto [Name, Count] : Fields) {
       double Sum = Sums.getNumber(Name).value_or(0) + Times * Count;
       Sums[Name] = Sum;
@@ -84,15 +91,8 @@ const TargetSubtargetInfo &subtargetOn(StringRef Core, const MachineFunction &MF
   return *MF.getTarget().getSubtargetImpl(*Twin);
 }
 
-struct CensusPass final : MachineFunctionPass {
-  static inline char ID = 0;
-
-  CensusPass(const Request &R, Reports &Out) : MachineFunctionPass(ID), R(R), Out(Out) {}
-
-  void getAnalysisUsage(AnalysisUsage &Usage) const override {
-    Usage.setPreservesAll();
-    MachineFunctionPass::getAnalysisUsage(Usage);
-  }
+struct CensusPass final : ReportingPass<CensusPass> {
+  using ReportingPass::ReportingPass;
 
   bool runOnMachineFunction(MachineFunction &MF) override {
     TargetSchedModel Model;
@@ -120,9 +120,6 @@ struct CensusPass final : MachineFunctionPass {
     endTryOut(Report);
     return false;
   }
-
-  const Request &R;
-  Reports &Out;
 };
 
 } // namespace

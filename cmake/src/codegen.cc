@@ -1,13 +1,6 @@
-#include "codegen.h"
-
-#include "advisor.h"
-#include "census.h"
-#include "evict.h"
-#include "listing.h"
+#include "operations.h"
+#include "passes.h"
 #include "program.h"
-#include "rounding.h"
-#include "switches.h"
-#include "unroll.h"
 
 #include "llvm/Analysis/RuntimeLibcallInfo.h"
 #include "llvm/Analysis/TargetLibraryInfo.h"
@@ -77,7 +70,7 @@ bool addAdvisedPasses(legacy::PassManager &Passes, TargetMachine &Machine, LLVMC
   Config->setInitialized();
   Passes.add(createCensusPass(R, Out));
   if (R.asks(ListingPassName))
-    Passes.add(createListingPass(Out));
+    Passes.add(createListingPass(R, Out));
   if (Machine.addAsmPrinter(Passes, Stream, nullptr, Kind, ModuleInfo->getMMI().getContext()))
     return true;
   Passes.add(createFreeMachineFunctionPass());
@@ -207,7 +200,7 @@ json::Object compile(Request R) {
   Passes.add(new RuntimeLibraryInfoWrapper(Machine->getTargetTriple()));
   auto Kind = R.Assembly ? CodeGenFileType::AssemblyFile : CodeGenFileType::ObjectFile;
   if (R.Advisor && !R.Quick ? addAdvisedPasses(Passes, *Machine, Context, R, Out, Stream, Kind)
-                : Machine->addPassesToEmitFile(Passes, Stream, nullptr, Kind))
+                            : Machine->addPassesToEmitFile(Passes, Stream, nullptr, Kind))
     fail("LLVM cannot emit code for " + R.Triple);
   Passes.run(*Source);
   if (Context.getDiagHandlerPtr()->HasErrors)

@@ -1,4 +1,4 @@
-#include "counts.h"
+#include "program.h"
 
 #include "llvm/ADT/SmallVectorExtras.h"
 #include "llvm/IR/IRBuilder.h"

@@ -1,4 +1,4 @@
-#include "cycles.h"
+#include "machine.h"
 
 #include "llvm/CodeGen/MachineFunction.h"
 #include "llvm/CodeGen/PseudoSourceValue.h"

@@ -1,4 +1,4 @@
-#include "dialogue.h"
+#include "passes.h"
 
 #include <sys/prctl.h>
 #include <sys/wait.h>

@@ -1,13 +1,9 @@
-#include "evict.h"
-
-#include "next_use.h"
+#include "passes.h"
 #include "pressure.h"
-#include "reload.h"
 
 #include "llvm/CodeGen/CalcSpillWeights.h"
 #include "llvm/CodeGen/LiveRangeEdit.h"
 #include "llvm/CodeGen/LiveStacks.h"
-#include "llvm/CodeGen/MachineFunctionPass.h"
 #include "llvm/CodeGen/Spiller.h"
 #include "llvm/CodeGen/VirtRegMap.h"
 #include "llvm/Support/CommandLine.h"
@@ -22,18 +18,15 @@ cl::opt<NextUse> NextUseMode("next-use-spills", cl::init(NextUse::Off),
                                         clEnumValN(NextUse::Loose, "loose", ""),
                                         clEnumValN(NextUse::Clean, "clean", "")));
 
-struct EvictPass final : MachineFunctionPass, LiveRangeEdit::Delegate {
-  static inline char ID = 0;
-
-  EvictPass(const Request &R, Reports &Out) : MachineFunctionPass(ID), R(R), Out(Out) {}
+struct EvictPass final : ReportingPass<EvictPass>, LiveRangeEdit::Delegate {
+  using ReportingPass::ReportingPass;
 
   void getAnalysisUsage(AnalysisUsage &Usage) const override {
     Usage.addRequired<AAResultsWrapperPass>();
     Usage.addRequired<LiveIntervalsWrapperPass>();
     Usage.addRequired<LiveStacksWrapperLegacy>();
     Usage.addRequired<VirtRegMapWrapperLegacy>();
-    Usage.setPreservesAll();
-    MachineFunctionPass::getAnalysisUsage(Usage);
+    ReportingPass::getAnalysisUsage(Usage);
   }
 
   bool runOnMachineFunction(MachineFunction &MF) override {
@@ -95,8 +88,7 @@ struct EvictPass final : MachineFunctionPass, LiveRangeEdit::Delegate {
     RegisterClassInfo Classes;
     Classes.runOnMachineFunction(MF);
     std::vector<Register> Victims;
-    auto BankName = [&](const TargetRegisterClass &C) { return bankOf(MF, C); };
-    for (const auto &[Bank, Ranges] : groupRanges(MF, Intervals, BankName)) {
+    for (const auto &[Bank, Ranges] : groupRanges(MF, Intervals)) {
       if (Bank == "other") // flags and tiles: not all of them can be spilled
         continue;
       Pressure InBank(Ranges, MF, Intervals, Classes, Nest);
@@ -115,9 +107,6 @@ struct EvictPass final : MachineFunctionPass, LiveRangeEdit::Delegate {
     }
     return Victims;
   }
-
-  const Request &R;
-  Reports &Out;
 };
 
 } // namespace

@@ -1,4 +1,4 @@
-#include "fingerprint.h"
+#include "program.h"
 
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/IR/Constants.h"

@@ -1,9 +1,7 @@
-#include "listing.h"
-
 #include "machine.h"
+#include "passes.h"
 
 #include "llvm/CodeGen/MachineFrameInfo.h"
-#include "llvm/CodeGen/MachineFunctionPass.h"
 #include "llvm/CodeGen/MachineRegisterInfo.h"
 #include "llvm/CodeGen/PseudoSourceValue.h"
 #include "llvm/CodeGen/TargetInstrInfo.h"
@@ -68,15 +66,8 @@ private:
   std::vector<std::pair<MCRegister, StringRef>> Registers;
 };
 
-struct ListingPass final : MachineFunctionPass {
-  static inline char ID = 0;
-
-  explicit ListingPass(Reports &Out) : MachineFunctionPass(ID), Out(Out) {}
-
-  void getAnalysisUsage(AnalysisUsage &Usage) const override {
-    Usage.setPreservesAll();
-    MachineFunctionPass::getAnalysisUsage(Usage);
-  }
+struct ListingPass final : ReportingPass<ListingPass> {
+  using ReportingPass::ReportingPass;
 
   bool runOnMachineFunction(MachineFunction &MF) override {
     const TargetInstrInfo *Info = MF.getSubtarget().getInstrInfo();
@@ -115,12 +106,10 @@ struct ListingPass final : MachineFunctionPass {
                                                             {"banks", std::move(Known.Banks)}};
     return false;
   }
-
-  Reports &Out;
 };
 
 } // namespace
 
-Pass *createListingPass(Reports &Out) { return new ListingPass(Out); }
+Pass *createListingPass(const Request &R, Reports &Out) { return new ListingPass(R, Out); }
 
 } // namespace rlens

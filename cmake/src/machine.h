@@ -1,13 +1,17 @@
-// What the reports before and after allocation both need to know about a machine function.
+// What passes need to know about a machine function, before allocation and after it.
 #pragma once
 
+#include "llvm/CodeGen/MachineBasicBlock.h"
 #include "llvm/CodeGen/MachineBlockFrequencyInfo.h"
 #include "llvm/CodeGen/MachineBranchProbabilityInfo.h"
 #include "llvm/CodeGen/MachineDominators.h"
 #include "llvm/CodeGen/MachineFunction.h"
 #include "llvm/CodeGen/MachineLoopInfo.h"
+#include "llvm/CodeGen/TargetSchedule.h"
 
 namespace rlens {
+
+// machine.cc: loops, and kinds of instructions and registers.
 
 struct Loops {
   explicit Loops(llvm::MachineFunction &MF);
@@ -44,5 +48,17 @@ bool usesAny(const llvm::MachineInstr &Instruction, const llvm::BitVector &Regis
 /// Names the register file that a class draws from: "general", "vector", "mask" or "other".
 /// LLVM's classes overlap (xmm0 is part of zmm0), so only files have a meaningful pressure.
 llvm::StringRef bankOf(const llvm::MachineFunction &MF, const llvm::TargetRegisterClass &Class);
+
+// cycles.cc: what LLVM's scheduling model expects a block to cost, which is no measurement.
+
+/// Cycles for one turn of a block that runs again and again.
+struct Cycles {
+  double Throughput; ///< on the busiest execution port, or to issue every instruction
+  double Work;       ///< on the busiest port, were there no copies, spills and reloads
+  double Latency;    ///< along the longest chain from turn to turn, through spill slots too
+  double Simulated;  ///< under both limits, on a core that looks only so far ahead
+};
+
+Cycles modelCycles(const llvm::MachineBasicBlock &Block, const llvm::TargetSchedModel &Model);
 
 } // namespace rlens

@@ -2,9 +2,7 @@
 //
 // Every request runs in a forked child. LLVM's options are global and it aborts on input that it
 // dislikes, so this is what keeps one request from changing or ending the next.
-#include "codegen.h"
-#include "optimize.h"
-#include "read.h"
+#include "operations.h"
 
 #include "llvm/Config/llvm-config.h"
 #include "llvm/Support/FormatVariadic.h"

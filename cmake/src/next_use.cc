@@ -1,7 +1,4 @@
-#include "next_use.h"
-
 #include "pressure.h"
-#include "reload.h"
 
 #include "llvm/ADT/MapVector.h"
 #include "llvm/ADT/SmallVectorExtras.h"
@@ -257,10 +254,9 @@ std::vector<Register> spillByNextUse(MachineFunction &MF, LiveIntervals &Interva
   Classes.runOnMachineFunction(MF);
   std::vector<Register> Homes;
   DenseMap<Register, bool> Settled;
-  auto BankName = [&](const TargetRegisterClass &C) { return bankOf(MF, C); };
   // General registers go last: a load that is repeated keeps its address alive.
   for (StringRef Bank : {"mask", "vector", "general"}) {
-    auto Ranges = groupRanges(MF, Intervals, BankName)[Bank];
+    auto Ranges = groupRanges(MF, Intervals)[Bank];
     Pressure InBank(Ranges, MF, Intervals, Classes, Nest);
     if (InBank.peak() <= InBank.limit())
       continue;

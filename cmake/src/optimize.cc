@@ -1,6 +1,4 @@
-#include "optimize.h"
-
-#include "codegen.h"
+#include "operations.h"
 
 #include "llvm/IR/DebugInfo.h"
 #include "llvm/Transforms/Scalar/LoopUnrollPass.h"

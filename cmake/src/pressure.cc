@@ -39,17 +39,11 @@ MutableArrayRef<Pressure::Step> Pressure::stepsIn(const LiveRange::Segment &Segm
   return {Steps.data() + From(Segment.start), Steps.data() + From(Segment.end)};
 }
 
-int Pressure::peak() const {
+int Pressure::peak(bool HotOnly) const {
   int Most = 0;
   for (const Step &S : Steps)
-    Most = std::max(Most, S.Live);
-  return Most;
-}
-
-int Pressure::hotPeak() const {
-  int Most = 0;
-  for (const Step &S : Steps)
-    Most = std::max(Most, S.Hot * S.Live);
+    if (S.Hot || !HotOnly)
+      Most = std::max(Most, S.Live);
   return Most;
 }
 
@@ -75,8 +69,7 @@ void Pressure::remove(const LiveInterval &Range) {
 }
 
 std::map<StringRef, std::vector<const LiveInterval *>>
-groupRanges(const MachineFunction &MF, const LiveIntervals &Intervals,
-            function_ref<StringRef(const TargetRegisterClass &)> NameOf) {
+groupRanges(const MachineFunction &MF, const LiveIntervals &Intervals, decltype(bankOf) *NameOf) {
   const MachineRegisterInfo &Registers = MF.getRegInfo();
   DenseMap<const TargetRegisterClass *, StringRef> Names;
   std::map<StringRef, std::vector<const LiveInterval *>> Groups;
@@ -87,7 +80,7 @@ groupRanges(const MachineFunction &MF, const LiveIntervals &Intervals,
       continue;
     StringRef &Name = Names[Registers.getRegClass(Reg)];
     if (Name.empty())
-      Name = NameOf(*Registers.getRegClass(Reg));
+      Name = NameOf(MF, *Registers.getRegClass(Reg));
     Groups[Name].push_back(&Intervals.getInterval(Reg));
   }
   return Groups;

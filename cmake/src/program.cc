@@ -1,11 +1,6 @@
 #include "program.h"
-
-#include "counts.h"
-#include "fingerprint.h"
-#include "optimize.h"
-#include "rounding.h"
-#include "sites.h"
-#include "switches.h"
+#include "operations.h"
+#include "passes.h"
 
 #include "llvm/ADT/SetVector.h"
 #include "llvm/Analysis/LazyCallGraph.h"
@@ -94,8 +89,8 @@ public:
       return !Stopped;
     const SourceAdvice *Given = Advised.lookup(F->getName());
     return !Idle.contains(F->getName()) && (!Given || none_of(Given->Skip, [&](StringRef Name) {
-                                              return Pass.contains(SkippablePasses.at(Name.str()));
-                                            }));
+      return Pass.contains(SkippablePasses.at(Name.str()));
+    }));
   }
 
   /// Notes which of the passes that may be skipped did anything, so that no trial skips the others.

@@ -44,149 +44,131 @@ const Advice &Request::adviceFor(StringRef Function) const {
   return Found == Functions.end() ? None : Found->second;
 }
 
-static void requireKnown(StringRef Kind, StringRef Name, ArrayRef<StringRef> Known) {
+void requireKnown(StringRef Kind, StringRef Name, ArrayRef<StringRef> Known) {
   if (!is_contained(Known, Name))
     fail("unknown " + Kind + " " + Name + "; known: " + join(Known, ", "));
 }
 
-/// A misspelt field would otherwise be ignored, and its advice silently lost.
-static void requireFields(const json::Value &Value, ArrayRef<StringRef> Known) {
-  if (const json::Object *Fields = Value.getAsObject())
-    for (const auto &Field : *Fields)
-      requireKnown("field", Field.first, Known);
+/// A field of a message, and the variable that takes its value.
+template <typename T> struct Field {
+  StringLiteral Name;
+  T &Into;
+  bool IsRequired;
+};
+template <typename T> static Field<T> need(StringLiteral Name, T &Into) {
+  return {Name, Into, true};
+}
+template <typename T> static Field<T> may(StringLiteral Name, T &Into) {
+  return {Name, Into, false};
 }
 
-static void requireRange(StringRef Field, double Value, double Low, double High) {
+template <typename... T>
+static bool readFields(const json::Value &Value, json::Path Path, Field<T>... Known) {
+  json::ObjectMapper From(Value, Path);
+  if (!From)
+    return false;
+  // A misspelt field would otherwise be ignored, and its advice silently lost.
+  for (const auto &Given : *Value.getAsObject())
+    requireKnown("field", Given.first, {Known.Name...});
+  auto Read = [&](auto F) {
+    return F.IsRequired ? From.map(F.Name, F.Into) : From.mapOptional(F.Name, F.Into);
+  };
+  return (Read(Known) && ...);
+}
+
+static bool requireRange(StringRef Name, double Value, double Low, double High) {
   if (!(Value >= Low && Value <= High))
-    fail(formatv("{0} must be from {1} to {2}", Field, json::Value(Low), json::Value(High)));
+    fail(formatv("{0} must be from {1} to {2}", Name, json::Value(Low), json::Value(High)));
+  return true;
+}
+
+static bool requirePowerOfTwo(StringRef Name, int Value, int Low, int High) {
+  if (Value && (Value < Low || Value > High || !isPowerOf2_32(Value)))
+    fail(formatv("{0} must be a power of two from {1} to {2}", Name, Low, High));
+  return true;
 }
 
 static bool fromJSON(const json::Value &Value, RangeHint &Hint, json::Path Path) {
-  requireFields(Value, {"live_range", "weight_scale", "priority", "prefer", "evict"});
-  json::ObjectMapper Fields(Value, Path);
-  if (!Fields || !Fields.map("live_range", Hint.Range) ||
-      !Fields.mapOptional("weight_scale", Hint.WeightScale) ||
-      !Fields.mapOptional("priority", Hint.Priority) ||
-      !Fields.mapOptional("prefer", Hint.Prefer) || !Fields.map("evict", Hint.Evict))
-    return false;
-  requireRange("weight_scale", Hint.WeightScale, 0x1p-20, 0x1p20);
-  requireRange("priority", Hint.Priority, -127, 127);
-  requireRange("evict", Hint.Evict.value_or(0), -32, 32);
-  return true;
+  return readFields(Value, Path, need("live_range", Hint.Range),
+                    may("weight_scale", Hint.WeightScale), may("priority", Hint.Priority),
+                    may("prefer", Hint.Prefer), may("evict", Hint.Evict)) &&
+         requireRange("weight_scale", Hint.WeightScale, 0x1p-20, 0x1p20) &&
+         requireRange("priority", Hint.Priority, -127, 127) &&
+         requireRange("evict", Hint.Evict.value_or(0), -32, 32);
 }
 
 static bool fromJSON(const json::Value &Value, UnrollHint &Hint, json::Path Path) {
-  requireFields(Value, {"loop", "count"});
-  json::ObjectMapper Fields(Value, Path);
-  if (!Fields || !Fields.map("loop", Hint.Loop) || !Fields.map("count", Hint.Count))
-    return false;
-  requireRange("count", Hint.Count, 1, 16);
-  return true;
+  return readFields(Value, Path, need("loop", Hint.Loop), need("count", Hint.Count)) &&
+         requireRange("count", Hint.Count, 1, 16);
 }
 
 static bool fromJSON(const json::Value &Value, Advice &A, json::Path Path) {
-  requireFields(Value, {"switches", RegAllocPass, UnrollPass});
-  json::ObjectMapper Fields(Value, Path);
-  return Fields && Fields.mapOptional("switches", A.Switches) &&
-         Fields.mapOptional(RegAllocPass, A.RegAlloc) && Fields.mapOptional(UnrollPass, A.Unroll);
-}
-
-static void requirePowerOfTwo(StringRef Field, int Value, int Low, int High) {
-  if (Value && (Value < Low || Value > High || !isPowerOf2_32(Value)))
-    fail(formatv("{0} must be a power of two from {1} to {2}", Field, Low, High));
+  return readFields(Value, Path, may("switches", A.Switches), may(RegAllocPass, A.RegAlloc),
+                    may(UnrollPass, A.Unroll));
 }
 
 static bool fromJSON(const json::Value &Value, CallHint &Hint, json::Path Path) {
-  requireFields(Value, {"callee", "site", "inline"});
-  json::ObjectMapper Fields(Value, Path);
-  return Fields && Fields.map("callee", Hint.Callee) && Fields.map("site", Hint.Site) &&
-         Fields.map("inline", Hint.Inline);
+  return readFields(Value, Path, need("callee", Hint.Callee), need("site", Hint.Site),
+                    need("inline", Hint.Inline));
 }
 
 static bool fromJSON(const json::Value &Value, LoopHint &Hint, json::Path Path) {
-  requireFields(Value, {"loop", "unroll", "width", "interleave"});
-  json::ObjectMapper Fields(Value, Path);
-  if (!Fields || !Fields.map("loop", Hint.Loop) || !Fields.mapOptional("unroll", Hint.Unroll) ||
-      !Fields.mapOptional("width", Hint.Width) ||
-      !Fields.mapOptional("interleave", Hint.Interleave))
-    return false;
-  requireRange("unroll", Hint.Unroll, 0, 64);
-  requirePowerOfTwo("width", Hint.Width, 1, 64);
-  requirePowerOfTwo("interleave", Hint.Interleave, 1, 16);
-  return true;
+  return readFields(Value, Path, need("loop", Hint.Loop), may("unroll", Hint.Unroll),
+                    may("width", Hint.Width), may("interleave", Hint.Interleave)) &&
+         requireRange("unroll", Hint.Unroll, 0, 64) &&
+         requirePowerOfTwo("width", Hint.Width, 1, 64) &&
+         requirePowerOfTwo("interleave", Hint.Interleave, 1, 16);
 }
 
 static bool fromJSON(const json::Value &Value, SourceAdvice &A, json::Path Path) {
-  requireFields(Value, {"name", "hash", "counts", "calls", "loops", "skip", "vector_bits",
-                        "align_loops", "switches", RegAllocPass, "optimized"});
-  json::ObjectMapper Fields(Value, Path);
-  if (!Fields || !Fields.map("name", A.Name) || !Fields.map("hash", A.Hash) ||
-      !Fields.mapOptional("counts", A.Counts) || !Fields.mapOptional("calls", A.Calls) ||
-      !Fields.mapOptional("loops", A.Loops) || !Fields.mapOptional("skip", A.Skip) ||
-      !Fields.mapOptional("vector_bits", A.VectorBits) ||
-      !Fields.mapOptional("align_loops", A.AlignLoops) ||
-      !Fields.mapOptional("switches", A.BackEnd.Switches) ||
-      !Fields.mapOptional(RegAllocPass, A.BackEnd.RegAlloc) ||
-      !Fields.mapOptional("optimized", A.Optimized))
+  if (!readFields(Value, Path, need("name", A.Name), need("hash", A.Hash), may("counts", A.Counts),
+                  may("calls", A.Calls), may("loops", A.Loops), may("skip", A.Skip),
+                  may("vector_bits", A.VectorBits), may("align_loops", A.AlignLoops),
+                  may("switches", A.BackEnd.Switches), may(RegAllocPass, A.BackEnd.RegAlloc),
+                  may("optimized", A.Optimized)))
     return false;
   for (const std::string &Pass : A.Skip)
     requireKnown("pass", Pass, SmallVector<StringRef>(make_first_range(SkippablePasses)));
-  requirePowerOfTwo("vector_bits", A.VectorBits, 128, 512);
-  requirePowerOfTwo("align_loops", A.AlignLoops, 16, 64);
-  return true;
+  return requirePowerOfTwo("vector_bits", A.VectorBits, 128, 512) &&
+         requirePowerOfTwo("align_loops", A.AlignLoops, 16, 64);
 }
 
 static bool fromJSON(const json::Value &Value, ClangFlags &F, json::Path Path) {
-  requireFields(Value, {"level", "unroll", "vectorize", "slp", "pic", "function_sections",
-                        "data_sections", "addrsig", "call_sites"});
-  json::ObjectMapper Fields(Value, Path);
-  if (!Fields || !Fields.mapOptional("level", F.Level))
-    return false;
-  requireRange("level", F.Level, 1, 3);
-  return Fields.mapOptional("unroll", F.Unroll) && Fields.mapOptional("vectorize", F.Vectorize) &&
-         Fields.mapOptional("slp", F.SLP) && Fields.mapOptional("pic", F.PIC) &&
-         Fields.mapOptional("function_sections", F.FunctionSections) &&
-         Fields.mapOptional("data_sections", F.DataSections) &&
-         Fields.mapOptional("addrsig", F.Addrsig) && Fields.mapOptional("call_sites", F.CallSites);
+  return readFields(Value, Path, may("level", F.Level), may("unroll", F.Unroll),
+                    may("vectorize", F.Vectorize), may("slp", F.SLP), may("pic", F.PIC),
+                    may("function_sections", F.FunctionSections),
+                    may("data_sections", F.DataSections), may("addrsig", F.Addrsig),
+                    may("call_sites", F.CallSites)) &&
+         requireRange("level", F.Level, 1, 3);
 }
 
 static bool fromJSON(const json::Value &Value, Request &R, json::Path Path) {
-  json::ObjectMapper Fields(Value, Path);
+  // Another protocol may have other fields, so its number is read first.
   int Version = 0;
-  if (!Fields || !Fields.map("protocol", Version))
+  if (json::ObjectMapper From(Value, Path); !From || !From.map("protocol", Version))
     return false;
   if (Version != ProtocolVersion)
     fail("the request is in protocol " + Twine(Version) + " but this rlens-llc speaks " +
          Twine(ProtocolVersion) + "; reinstall rlens_tvm to rebuild it");
-  requireFields(Value,
-                {"protocol", "op", "triple", "cpu", "features", "ir", "exports", "functions", "ask",
-                 "dialogue", "allocator", "advisor", "verify", "assembly", "sections",
-                 "bitcode", "flags", "optimize", "quick", "align_branches", "sources", "hot_count",
-                 "count_from", "only", "options", "core"});
   std::optional<std::string> Encoded;
-  if (!Fields.mapOptional("ir", R.IR) || !Fields.map("bitcode", Encoded))
+  if (!readFields(Value, Path, may("protocol", Version), need("op", R.Op), need("triple", R.Triple),
+                  need("cpu", R.CPU), may("features", R.Features), may("ir", R.IR),
+                  may("exports", R.Exports), may("functions", R.Functions), may("ask", R.Ask),
+                  may("dialogue", R.Dialogue), may("allocator", R.Allocator),
+                  may("advisor", R.Advisor), may("verify", R.Verify), may("assembly", R.Assembly),
+                  may("sections", R.Sections), may("bitcode", Encoded), may("flags", R.Flags),
+                  may("optimize", R.Optimize), may("quick", R.Quick),
+                  may("align_branches", R.AlignBranches), may("sources", R.Sources),
+                  may("hot_count", R.HotCount), may("count_from", R.CountFrom), may("only", R.Only),
+                  may("options", R.Options), may("core", R.Core)))
     return false;
   if (Encoded)
     R.IR = decoded(*Encoded);
-  return Fields.map("op", R.Op) && Fields.map("triple", R.Triple) && Fields.map("cpu", R.CPU) &&
-         Fields.mapOptional("features", R.Features) && Fields.mapOptional("core", R.Core) &&
-         Fields.mapOptional("options", R.Options) &&
-         Fields.mapOptional("exports", R.Exports) && Fields.mapOptional("functions", R.Functions) &&
-         Fields.mapOptional("ask", R.Ask) && Fields.mapOptional("dialogue", R.Dialogue) &&
-         Fields.mapOptional("allocator", R.Allocator) && Fields.mapOptional("advisor", R.Advisor) &&
-         Fields.mapOptional("verify", R.Verify) && Fields.mapOptional("assembly", R.Assembly) &&
-         Fields.mapOptional("sections", R.Sections) && Fields.mapOptional("flags", R.Flags) &&
-         Fields.mapOptional("optimize", R.Optimize) && Fields.mapOptional("quick", R.Quick) &&
-         Fields.mapOptional("align_branches", R.AlignBranches) &&
-         Fields.mapOptional("sources", R.Sources) && Fields.mapOptional("hot_count", R.HotCount) &&
-         Fields.map("count_from", R.CountFrom) && Fields.map("only", R.Only);
+  return true;
 }
 
 static bool fromJSON(const json::Value &Value, Answer &A, json::Path Path) {
-  requireFields(Value, {"try", "use", "ask"});
-  json::ObjectMapper Fields(Value, Path);
-  return Fields && Fields.map("try", A.Try) && Fields.map("use", A.Use) &&
-         Fields.mapOptional("ask", A.Ask);
+  return readFields(Value, Path, may("try", A.Try), may("use", A.Use), may("ask", A.Ask));
 }
 
 Answer receiveAnswer() {

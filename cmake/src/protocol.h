@@ -21,8 +21,8 @@ constexpr llvm::StringLiteral SourcesName = "sources", BitcodeName = "bitcode";
 
 /// The optimiser's passes that a function may do without, each with a part of its name in LLVM.
 inline const std::map<std::string, llvm::StringRef> SkippablePasses = {
-    {"slp", "SLPVectorizer"}, {"vectorize", "LoopVectorize"},  {"unroll", "Unroll"},
-    {"hoist", "LICM"},        {"unswitch", "LoopUnswitch"},    {"gvn", "GVN"},
+    {"slp", "SLPVectorizer"}, {"vectorize", "LoopVectorize"}, {"unroll", "Unroll"},
+    {"hoist", "LICM"},        {"unswitch", "LoopUnswitch"},   {"gvn", "GVN"},
     {"thread", "Threading"},  {"reassociate", "Reassociate"}};
 
 struct RangeHint {
@@ -110,6 +110,10 @@ using Reports = std::map<std::string, llvm::json::Object>;
 
 /// Ends this request with an error. Each request has a process of its own, so nothing else stops.
 [[noreturn]] void fail(const llvm::Twine &Message);
+
+/// Fails unless `Name` is among the `Known` ones of its `Kind`, and then lists them.
+void requireKnown(llvm::StringRef Kind, llvm::StringRef Name,
+                  llvm::ArrayRef<llvm::StringRef> Known);
 
 void send(llvm::json::Object Message);
 

@@ -1,5 +1,3 @@
-#include "ranges.h"
-
 #include "pressure.h"
 #include "protocol.h"
 
@@ -10,6 +8,10 @@
 using namespace llvm;
 
 namespace rlens {
+
+static StringRef className(const MachineFunction &MF, const TargetRegisterClass &Class) {
+  return MF.getSubtarget().getRegisterInfo()->getRegClassName(&Class);
+}
 
 static json::Object describeRange(const MachineFunction &MF, const LiveInterval &Range,
                                   const LiveIntervals &Intervals, const Loops &Nest,
@@ -54,12 +56,11 @@ void reportRanges(MachineFunction &MF, const LiveIntervals &Intervals,
   const TargetRegisterInfo &Target = *MF.getSubtarget().getRegisterInfo();
   Loops Nest(MF);
   auto Summarize = [](const Pressure &P) {
-    return json::Object{{"peak", P.peak()}, {"hot_peak", P.hotPeak()}, {"limit", P.limit()}};
+    return json::Object{{"peak", P.peak()}, {"hot_peak", P.peak(true)}, {"limit", P.limit()}};
   };
 
   json::Object ByClass, ByBank, Members;
-  auto ClassName = [&](const TargetRegisterClass &C) { return Target.getRegClassName(&C); };
-  for (const auto &[Name, Ranges] : groupRanges(MF, Intervals, ClassName)) {
+  for (const auto &[Name, Ranges] : groupRanges(MF, Intervals, className)) {
     ByClass[Name] = Summarize(Pressure(Ranges, MF, Intervals, Classes, Nest));
     json::Array Order;
     for (MCPhysReg Reg : Classes.getOrder(MF.getRegInfo().getRegClass(Ranges[0]->reg())))
@@ -68,14 +69,13 @@ void reportRanges(MachineFunction &MF, const LiveIntervals &Intervals,
   }
 
   json::Array Described;
-  auto BankName = [&](const TargetRegisterClass &C) { return bankOf(MF, C); };
-  for (const auto &[Bank, Ranges] : groupRanges(MF, Intervals, BankName)) {
+  for (const auto &[Bank, Ranges] : groupRanges(MF, Intervals)) {
     Pressure InBank(Ranges, MF, Intervals, Classes, Nest);
     ByBank[Bank] = Summarize(InBank);
     for (const LiveInterval *Range : Asked ? ArrayRef(Ranges) : ArrayRef<const LiveInterval *>()) {
       json::Object Features = describeRange(MF, *Range, Intervals, Nest, InBank);
       Features["bank"] = Bank;
-      Features["register_class"] = ClassName(*MF.getRegInfo().getRegClass(Range->reg()));
+      Features["register_class"] = className(MF, *MF.getRegInfo().getRegClass(Range->reg()));
       Described.push_back(std::move(Features));
     }
   }

@@ -1,6 +1,4 @@
-#include "read.h"
-
-#include "codegen.h"
+#include "operations.h"
 
 #include "llvm/ADT/SetVector.h"
 #include "llvm/Demangle/Demangle.h"

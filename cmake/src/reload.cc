@@ -1,4 +1,4 @@
-#include "reload.h"
+#include "pressure.h"
 
 #include "llvm/CodeGen/MachineFrameInfo.h"
 #include "llvm/CodeGen/MachineRegisterInfo.h"
@@ -67,8 +67,8 @@ bool canReload(Register Value, MachineFunction &MF, AAResults &Aliases) {
   return Address && !usesInReach(*Load, *Address, Aliases).empty();
 }
 
-bool reloadAtUses(Register Value, MachineFunction &MF, LiveIntervals &Intervals,
-                  AAResults &Aliases, ArrayRef<SlotIndex> Shared) {
+bool reloadAtUses(Register Value, MachineFunction &MF, LiveIntervals &Intervals, AAResults &Aliases,
+                  ArrayRef<SlotIndex> Shared) {
   if (!canReload(Value, MF, Aliases))
     return false;
   MachineRegisterInfo &Registers = MF.getRegInfo();

@@ -1,4 +1,4 @@
-#include "rounding.h"
+#include "program.h"
 
 #include "llvm/Analysis/LoopInfo.h"
 #include "llvm/CodeGen/TargetLowering.h"

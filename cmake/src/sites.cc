@@ -1,4 +1,4 @@
-#include "sites.h"
+#include "program.h"
 
 #include "llvm/ADT/SetVector.h"
 #include "llvm/Analysis/BlockFrequencyInfo.h"

@@ -1,8 +1,5 @@
-#include "switches.h"
+#include "passes.h"
 
-#include "dialogue.h"
-
-#include "llvm/ADT/StringExtras.h"
 #include "llvm/IR/Function.h"
 #include "llvm/IR/OptBisect.h"
 #include "llvm/Support/CommandLine.h"
@@ -16,29 +13,29 @@ namespace {
 constexpr StringLiteral NoHoisting = "disable-machine-licm";
 
 // None of these can change what the code computes.
-constexpr StringLiteral AllowedSwitches[] = {"pre-RA-sched",
-                                             "enable-misched",
-                                             "misched",
-                                             "misched-prera-direction",
-                                             "misched-regpressure",
-                                             NoHoisting,
-                                             "sink-insts-to-avoid-spills",
-                                             "greedy-reverse-local-assignment",
-                                             "split-spill-mode",
-                                             "next-use-spills",
-                                             "tail-dup-placement",
-                                             "enable-ext-tsp-block-placement",
-                                             "x86-cmov-converter"};
+constexpr StringRef AllowedSwitches[] = {"pre-RA-sched",
+                                         "enable-misched",
+                                         "misched",
+                                         "misched-prera-direction",
+                                         "misched-regpressure",
+                                         NoHoisting,
+                                         "sink-insts-to-avoid-spills",
+                                         "greedy-reverse-local-assignment",
+                                         "split-spill-mode",
+                                         "next-use-spills",
+                                         "tail-dup-placement",
+                                         "enable-ext-tsp-block-placement",
+                                         "x86-cmov-converter"};
 
 // Nor can these, which hold for a whole file.
-constexpr StringLiteral FileOptions[] = {"inline-threshold",
-                                         "inlinehint-threshold",
-                                         "unroll-threshold-aggressive",
-                                         "slp-threshold",
-                                         "force-precise-rotation-cost",
-                                         "tail-dup-size",
-                                         "tail-dup-placement-aggressive-threshold",
-                                         "x86-pad-max-prefix-size"};
+constexpr StringRef FileOptions[] = {"inline-threshold",
+                                     "inlinehint-threshold",
+                                     "unroll-threshold-aggressive",
+                                     "slp-threshold",
+                                     "force-precise-rotation-cost",
+                                     "tail-dup-size",
+                                     "tail-dup-placement-aggressive-threshold",
+                                     "x86-pad-max-prefix-size"};
 
 struct SwitchPass final : FunctionPass, OptPassGate {
   static inline char ID = 0;
@@ -55,8 +52,7 @@ struct SwitchPass final : FunctionPass, OptPassGate {
         Option->reset();
     Hoists = true;
     for (const auto &[Name, Value] : R.adviceFor(F.getName()).Switches) {
-      if (!is_contained(AllowedSwitches, Name))
-        fail("unknown switch " + Name + "; known: " + join(ArrayRef(AllowedSwitches), ", "));
+      requireKnown("switch", Name, AllowedSwitches);
       // LLVM's list holds a scheduler for VLIW machines too, which has no model of ours.
       if (Name == "pre-RA-sched" && !StringRef(Value).starts_with("list-"))
         fail("the switch " + Name + " does not take the value " + Value);
@@ -86,8 +82,7 @@ void setOption(StringRef Name, StringRef Value) {
 
 void setFileOptions(const Request &R) {
   for (const auto &[Name, Value] : R.Options) {
-    if (!is_contained(FileOptions, Name))
-      fail("unknown option " + Name + "; known: " + join(ArrayRef(FileOptions), ", "));
+    requireKnown("option", Name, FileOptions);
     setOption(Name, Value);
   }
 }

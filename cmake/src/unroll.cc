@@ -1,6 +1,5 @@
-#include "unroll.h"
-
-#include "optimize.h"
+#include "operations.h"
+#include "passes.h"
 
 #include "llvm/Analysis/LoopInfo.h"
 #include "llvm/IR/Constants.h"
