@@ -28,13 +28,9 @@ class BuildPrograms(build_ext):
         folder = BUILD / "rlens-llc"
         # A cache would keep its old values after an edit of cmake/config.cmake.
         (folder / "CMakeCache.txt").unlink(missing_ok=True)
-        self.spawn(
-            [
-                *("cmake", "-G", "Ninja", "-S", str(ROOT / "cmake"), "-B", str(folder)),
-                f"-DRLENS_PACKAGED_LLVM={mlc_llvm_static.get_prefix()}",
-                *shlex.split(os.environ.get("CMAKE_ARGS", "")),
-            ]
-        )
+        options = [f"-DRLENS_PACKAGED_LLVM={mlc_llvm_static.get_prefix()}"]
+        options += shlex.split(os.environ.get("CMAKE_ARGS", ""))
+        self.spawn(["cmake", "-G", "Ninja", "-S", str(ROOT / "cmake"), "-B", str(folder), *options])
         self.spawn(["cmake", "--build", str(folder)])
         self._install(folder / "rlens-llc")
 
@@ -42,7 +38,8 @@ class BuildPrograms(build_ext):
         os.environ["ZIG_GLOBAL_CACHE_DIR"] = os.environ["ZIG_LOCAL_CACHE_DIR"] = str(BUILD / "zig")
         # glibc 2.27 is that of TVM's own wheels, and of Ubuntu 18.04.
         zig, target = [sys.executable, "-m", "ziglang"], ["-target", f"{arch}-linux-gnu.2.27"]
-        compiler, hmac = [*zig, "cc", *target], BUILD / f"hmac-{arch}.o"
+        compiler = *zig, "cc", *target, "-O2", "-s", "-rtlib=none", "-D_GNU_SOURCE="
+        hmac = BUILD / f"hmac-{arch}.o"
         flags = "-OReleaseSmall", "-fPIC", f"-femit-bin={hmac}"
         self.spawn([*zig, "build-obj", *target, *flags, str(NATIVE / "server/hmac.zig")])
         server = [*sorted(NATIVE.glob("server/*.c")), hmac]
@@ -52,9 +49,7 @@ class BuildPrograms(build_ext):
             f"rlens-server-{arch}": [*server, "-Wl,-rpath,$ORIGIN/lib"],
         }
         for name, words in programs.items():
-            self.spawn(
-                [*compiler, "-O2", "-s", "-rtlib=none", *map(str, words), "-o", str(BUILD / name)]
-            )
+            self.spawn([*compiler, *map(str, words), "-o", str(BUILD / name)])
             self._install(BUILD / name)
 
     def _install(self, built: Path) -> None:

@@ -143,14 +143,14 @@ def mock_harness(monkeypatch, *, before="", without=None, after=""):
     native = ROOT / "rlens_tvm/native"
     files = [*sorted(native.glob("harness/*.c")), native / "pool.c", native / "memory.c"]
     includes = "".join(f'#include "{file}"\n' for file in files if file.name != without)
-    build = cache(lambda arch: link([compile_c(f"{before}\n{includes}{after}", arch)]))
+    source = f"#define _GNU_SOURCE\n{before}\n{includes}{after}"
+    build = cache(lambda arch: link([compile_c(source, arch)]))
     monkeypatch.setattr(binaries, "harness_library", build)
 
 
 # For `mock_harness`. In a request's process, time then moves by 10 µs at each reading, and by what
 # `taking` adds. Harness and kernel both see libc's `optind`, which neither has another use for.
-MOCK_CLOCK = """#define _GNU_SOURCE
-#include <time.h>
+MOCK_CLOCK = """#include <time.h>
 #include <unistd.h>
 static pid_t server;
 __attribute__((constructor)) static void remember(void) { server = getpid(); }

@@ -1,7 +1,12 @@
-import pytest
-from farms import MOCK_CLOCK, kernel, mock_harness, taking
+import io
+import re
 
-from rlens_tvm.backends.linker import binary_from_c
+import pytest
+from elftools.elf.elffile import ELFFile
+from farms import MOCK_CLOCK, kernel, mock_harness, taking
+from support import ROOT
+
+from rlens_tvm.backends.linker import binary_from_c, compile_c
 from rlens_tvm.farm.harness import Harness
 from rlens_tvm.farm.request import Effort
 from rlens_tvm.farm.statistics import gain
@@ -141,3 +146,21 @@ def test_each_timing_meets_new_addresses(shop, tmp_path):
 
 def test_a_ratio_never_mixes_cycles_with_seconds():
     assert Timing((Round(1e-3, None, 2e-3, 6e6),), Clock.PMU_CYCLES).speedup == 2
+
+
+def test_each_c_file_uses_only_those_that_the_headers_name_before_it():
+    folder = ROOT / "rlens_tvm/native/harness"
+    headers = "".join((folder / name).read_text() for name in ("harness.h", "gpu.h", "modes.h"))
+    order = re.findall(r"/\* (\w+\.c)\b", headers)
+    assert sorted(order) == sorted(path.name for path in folder.glob("*.c"))
+    needed = {}  # by an earlier file
+    for name in order:
+        code = compile_c(f'#define _GNU_SOURCE\n#include "{folder / name}"', "x86_64")
+        for symbol in ELFFile(io.BytesIO(code)).get_section_by_name(".symtab").iter_symbols():
+            if symbol["st_info"]["bind"] != "STB_GLOBAL":
+                continue
+            if symbol["st_shndx"] == "SHN_UNDEF":
+                needed[symbol.name] = name
+            else:
+                assert symbol.name not in needed, f"{needed[symbol.name]} uses {name}"
+    assert "rlens_answer" in needed

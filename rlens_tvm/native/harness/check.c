@@ -1,11 +1,5 @@
 /* Runs a kernel once between guards, and reports what it wrote. The host judges the values. */
-#define _GNU_SOURCE
-#include "harness.h"
-
-#include <stdlib.h>
-#include <string.h>
-#include <sys/mman.h>
-#include <unistd.h>
+#include "modes.h"
 
 static size_t guard_after(const request *r, size_t bytes) { return -bytes % r->alignment; }
 
@@ -22,13 +16,6 @@ static char *guarded(const request *r, size_t bytes) {
   memset(data, 0xff, bytes);
   memset(data + bytes, GUARD, after);
   return data;
-}
-
-int rlens_is_guard(const char *bytes, size_t count) {
-  while (count--)
-    if ((unsigned char)bytes[count] != GUARD)
-      return 0;
-  return 1;
 }
 
 static int guards_intact(const request *r, const char *data, size_t bytes) {
@@ -82,12 +69,8 @@ static findings check_on_cpu(const request *r, kernel k, uint32_t *samples) {
     }
   }
   size_t scratch_bytes = spec->scratch_bytes * r->threads;
-  rlens_job job = {k.pack,
-                   NULL,
-                   guarded(r, spec->packed_bytes),
-                   guarded(r, scratch_bytes),
-                   spec->scratch_bytes,
-                   r->threads};
+  char *packed = guarded(r, spec->packed_bytes), *scratch = guarded(r, scratch_bytes);
+  rlens_job job = {k.pack, NULL, packed, scratch, spec->scratch_bytes, r->threads};
   run_on_cpu(r, k, tensors, job);
 
   int guards = guards_intact(r, job.packed, spec->packed_bytes) &&

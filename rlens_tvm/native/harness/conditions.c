@@ -1,14 +1,9 @@
 /* Notices throttling, and a change of power mode or clock, from what Linux shows of them. */
-#define _GNU_SOURCE
 #include "harness.h"
 
 #include <fcntl.h>
 #include <glob.h>
 #include <limits.h>
-#include <sched.h>
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
 
 /* The current frequency is not among them: a governor changes it for every burst of work. */
 static const char *const PER_CORE[] = {"cpufreq/scaling_governor", "cpufreq/scaling_m??_freq",

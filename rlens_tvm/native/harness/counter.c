@@ -1,10 +1,7 @@
-#define _GNU_SOURCE
 #include "harness.h"
 
 #include <linux/perf_event.h>
-#include <sched.h>
 #include <sys/syscall.h>
-#include <unistd.h>
 
 static int open_here(void) {
   struct perf_event_attr event = {.type = PERF_TYPE_HARDWARE,

@@ -1,19 +1,13 @@
 /* The harness's entry point. A request runs in a forked child, so that a kernel that crashes or
  * never ends cannot take the RPC server with it. No call waits long for that child, so the host can
  * tell a slow kernel from a frozen device. */
-#define _GNU_SOURCE
 #include "../ffi.h"
-#include "harness.h"
+#include "modes.h"
 
-#include <dlfcn.h>
 #include <errno.h>
 #include <poll.h>
-#include <signal.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
-#include <unistd.h>
 
 #define CALL_SECONDS 0.5
 #define TICK_MS 100
@@ -31,12 +25,6 @@ static struct {
   char *text; /* what `answer` holds */
   size_t size;
 } job;
-
-void *rlens_from_tvm(const char *symbol) {
-  static void *library;
-  library = library ? library : dlopen("libtvm_ffi.so", RTLD_LAZY | RTLD_NOLOAD);
-  return dlsym(library, symbol);
-}
 
 /* The child's exit status, or minus its signal. */
 static int reap(void) {

@@ -2,9 +2,6 @@
  * stay there from one request to the next. */
 #include "gpu.h"
 
-#include <stdlib.h>
-#include <string.h>
-
 #define WHOLE_COPY_BYTES (16 << 20) /* up to this, one copy is quicker than one for each sample */
 
 typedef struct {
@@ -23,18 +20,16 @@ static int temporary_count;
 
 static gpu_array new_array(size_t bytes) {
   void *start;
-  rlens_gpu_must(rlens_gpu.driver.cuMemAlloc_v2(&start, bytes + 2 * GUARD_BYTES));
-  rlens_gpu_must(rlens_gpu.cuMemsetD8_v2(start, GUARD, bytes + 2 * GUARD_BYTES));
+  must(rlens_gpu.driver.cuMemAlloc_v2(&start, bytes + 2 * GUARD_BYTES));
+  must(rlens_gpu.cuMemsetD8_v2(start, GUARD, bytes + 2 * GUARD_BYTES));
   return (gpu_array){(char *)start + GUARD_BYTES, bytes};
 }
 
-static void release(gpu_array array) {
-  rlens_gpu_must(rlens_gpu.cuMemFree_v2(array.data - GUARD_BYTES));
-}
+static void release(gpu_array array) { must(rlens_gpu.cuMemFree_v2(array.data - GUARD_BYTES)); }
 
 static char *spoiled(gpu_array array) {
   if (array.bytes)
-    rlens_gpu_must(rlens_gpu.cuMemsetD8_v2(array.data, 0xff, array.bytes));
+    must(rlens_gpu.cuMemsetD8_v2(array.data, 0xff, array.bytes));
   return array.data;
 }
 
@@ -76,7 +71,7 @@ void rlens_gpu_tensors(const request *r, void **tensors) {
       continue;
     void *values = rlens_need(malloc(array.bytes));
     rlens_fill_input(r, i, values);
-    rlens_gpu_must(rlens_gpu.cuMemcpyHtoD_v2(array.data, values, array.bytes));
+    must(rlens_gpu.cuMemcpyHtoD_v2(array.data, values, array.bytes));
     free(values);
     kept.hashes[i] = digest_array(array, 0).hash;
   }
@@ -84,8 +79,8 @@ void rlens_gpu_tensors(const request *r, void **tensors) {
 
 static int has_guards(gpu_array array) {
   char seen[2][GUARD_BYTES];
-  rlens_gpu_must(rlens_gpu.cuMemcpyDtoH_v2(seen[0], array.data - GUARD_BYTES, GUARD_BYTES));
-  rlens_gpu_must(rlens_gpu.cuMemcpyDtoH_v2(seen[1], array.data + array.bytes, GUARD_BYTES));
+  must(rlens_gpu.cuMemcpyDtoH_v2(seen[0], array.data - GUARD_BYTES, GUARD_BYTES));
+  must(rlens_gpu.cuMemcpyDtoH_v2(seen[1], array.data + array.bytes, GUARD_BYTES));
   return rlens_is_guard(seen[0], GUARD_BYTES) && rlens_is_guard(seen[1], GUARD_BYTES);
 }
 
@@ -93,12 +88,12 @@ static void fetch_samples(const request *r, gpu_array out, uint32_t *samples) {
   size_t size = r->tensors[r->tensor_count - 1].element_bytes;
   char *whole = out.bytes <= WHOLE_COPY_BYTES ? rlens_need(malloc(out.bytes)) : NULL;
   if (whole)
-    rlens_gpu_must(rlens_gpu.cuMemcpyDtoH_v2(whole, out.data, out.bytes));
+    must(rlens_gpu.cuMemcpyDtoH_v2(whole, out.data, out.bytes));
   for (int64_t i = 0; i < r->sample_count; i++)
     if (whole)
       memcpy(samples + i, whole + r->samples[i] * size, size);
     else
-      rlens_gpu_must(rlens_gpu.cuMemcpyDtoH_v2(samples + i, out.data + r->samples[i] * size, size));
+      must(rlens_gpu.cuMemcpyDtoH_v2(samples + i, out.data + r->samples[i] * size, size));
   free(whole);
 }
 

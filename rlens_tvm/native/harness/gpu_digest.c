@@ -2,10 +2,6 @@
  * containers, copies it to the host instead. */
 #include "gpu.h"
 
-#include <stdlib.h>
-#include <string.h>
-#include <sys/param.h>
-
 static const char DIGEST_PTX[] = {
 #embed "digest.ptx" suffix(, 0)
 };
@@ -13,7 +9,7 @@ static void *digest_kernel, *digest_sums;
 
 static gpu_digest on_host(const void *memory, uint64_t count, uint64_t masks) {
   uint32_t *words = rlens_need(malloc(4 * count + 4)), low = masks, high = masks >> 32;
-  rlens_gpu_must(rlens_gpu.cuMemcpyDtoH_v2(words, memory, 4 * count));
+  must(rlens_gpu.cuMemcpyDtoH_v2(words, memory, 4 * count));
   gpu_digest sums = {0};
   for (uint64_t i = 0; i < count; i++) {
     uint64_t x = words[i] + i * 0x9e3779b97f4a7c15ull;
@@ -27,14 +23,14 @@ static gpu_digest on_host(const void *memory, uint64_t count, uint64_t masks) {
 
 static void queue_digest(const void *memory, uint64_t words, uint64_t masks) {
   void *parameters[] = {&memory, &words, &masks, &digest_sums};
-  rlens_gpu_must(rlens_gpu.driver.cuLaunchKernel(digest_kernel, MIN(512, words / 256 + 1), 1, 1,
-                                                 256, 1, 1, 0, rlens_gpu.stream, parameters, NULL));
+  must(rlens_gpu.driver.cuLaunchKernel(digest_kernel, MIN(512, words / 256 + 1), 1, 1, 256, 1, 1, 0,
+                                       rlens_gpu.stream, parameters, NULL));
 }
 
 static int has_kernel(void) {
   void *module;
   if (!digest_sums) {
-    rlens_gpu_must(rlens_gpu.driver.cuMemAlloc_v2(&digest_sums, sizeof(gpu_digest)));
+    must(rlens_gpu.driver.cuMemAlloc_v2(&digest_sums, sizeof(gpu_digest)));
     if (rlens_gpu.driver.cuModuleLoadData(&module, DIGEST_PTX) ||
         rlens_gpu.driver.cuModuleGetFunction(&digest_kernel, module, "digest"))
       digest_kernel = NULL;
@@ -46,9 +42,9 @@ gpu_digest rlens_gpu_digest(const void *memory, uint64_t words, uint64_t masks) 
   if (!has_kernel())
     return on_host(memory, words, masks);
   gpu_digest sums;
-  rlens_gpu_must(rlens_gpu.cuMemsetD8_v2(digest_sums, 0, sizeof sums));
+  must(rlens_gpu.cuMemsetD8_v2(digest_sums, 0, sizeof sums));
   queue_digest(memory, words, masks);
-  rlens_gpu_must(rlens_gpu.cuMemcpyDtoH_v2(&sums, digest_sums, sizeof sums));
+  must(rlens_gpu.cuMemcpyDtoH_v2(&sums, digest_sums, sizeof sums));
   return sums;
 }
 
@@ -58,11 +54,11 @@ void rlens_gpu_chill(const void *data, size_t bytes) {
   static void *ballast;
   static int cache_bytes;
   if (!ballast) {
-    rlens_gpu_must(rlens_gpu.driver.cuDeviceGetAttribute(&cache_bytes, L2_BYTES, 0));
-    rlens_gpu_must(rlens_gpu.driver.cuMemAlloc_v2(&ballast, 4 * (size_t)cache_bytes + 4));
+    must(rlens_gpu.driver.cuDeviceGetAttribute(&cache_bytes, L2_BYTES, 0));
+    must(rlens_gpu.driver.cuMemAlloc_v2(&ballast, 4 * (size_t)cache_bytes + 4));
   }
   if (!has_kernel())
-    return rlens_gpu_must(rlens_gpu.cuMemsetD8_v2(ballast, 0, 4 * (size_t)cache_bytes));
+    return must(rlens_gpu.cuMemsetD8_v2(ballast, 0, 4 * (size_t)cache_bytes));
   queue_digest(ballast, cache_bytes, 0);
   queue_digest(data, bytes / 4, 0);
 }

@@ -1,8 +1,6 @@
 /* What a GPU's driver says of it. Asking makes no context, so it holds nobody up. */
 #include "gpu.h"
 
-#include <string.h>
-
 static const char *json_safe(char *text) { return text[strcspn(text, "\"\\")] = 0, text; }
 
 static int attribute(const rlens_driver *driver, int which) {

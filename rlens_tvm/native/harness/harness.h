@@ -1,10 +1,20 @@
 /* The measuring harness. It is uploaded to a device like a kernel and answers one request at a
- * time. farm/harness.py writes the request in this layout and reads the JSON reply. */
+ * time. farm/request.py writes the request in this layout, and farm/harness.py reads the reply.
+ *
+ * This header, gpu.h and modes.h name the C files in order. Each uses only those before it. */
 #pragma once
 
 #include "../runtime.h"
 
+#include <sched.h>
+#include <signal.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/param.h>
+#include <time.h>
+#include <unistd.h>
 
 #define MAX_TENSORS 8
 #ifndef SYSFS
@@ -51,61 +61,50 @@ typedef struct {
   rlens_entry pack, run;
 } kernel;
 
-/* The forked child: it writes one JSON object to the socket, and exits. On a GPU, whose context is
- * slow to make, it writes a zero byte instead, and waits for another request after its size. */
-_Noreturn void rlens_answer(request *r, int socket);
-
-/* Each runs in the child and writes that object. */
-void rlens_probe(FILE *reply);
-void rlens_check(const request *r, kernel k, FILE *reply);
-void rlens_time(const request *r, const kernel k[2], FILE *reply);
-void rlens_run_program(const request *r, FILE *reply);
-
-/* Ends the child with an exit status that the host turns into a message. */
-enum { NO_MEMORY = 10, NOT_LOADED, EXITED, BAD_REQUEST, TIMED_OUT };
-enum { GPU_NOT_LOADED = 20, GPU_REFUSED, GPU_FAULT, GPU_LOST, GPU_TAKEN };
-void *rlens_need(void *memory);
-
-void rlens_fill_input(const request *r, int index, void *data);
-
-double rlens_now(void);
-
-/* A forked child has its server's addresses, and some suit one kernel better than another. This
- * makes the next mapping land somewhere new, and gives a random number. */
-unsigned rlens_shuffle_addresses(void);
-
 typedef struct {
   int guards_intact, inputs_intact;
   unsigned long long not_finite, digest;
 } findings;
-int rlens_is_guard(const char *bytes, size_t count);
 
-/* A job's entry is an rlens_cuda_entry here. A temporary is GPU memory that lasts until `tidy`.
- * `time` gives the seconds of that many calls, each after a `pack` unless that is null. */
-void rlens_probe_gpu(FILE *reply);
-void rlens_gpu_open(void);
-void rlens_gpu_tensors(const request *r, void **tensors);
-void *rlens_gpu_temporary(size_t bytes);
-void rlens_gpu_launch(const rlens_job *job);
-findings rlens_gpu_check(const request *r, kernel k, uint32_t *samples);
-double rlens_gpu_time(const request *r, const rlens_job *pack, const rlens_job *run, int64_t calls);
-void rlens_gpu_tidy(void);
+static inline int rlens_is_guard(const char *bytes, size_t count) {
+  while (count--)
+    if ((unsigned char)bytes[count] != GUARD)
+      return 0;
+  return 1;
+}
 
-/* A function of the runtime that loaded us. */
-void *rlens_from_tvm(const char *symbol);
+/* The child's exit statuses, which the host turns into messages. */
+enum { NO_MEMORY = 10, NOT_LOADED, EXITED, BAD_REQUEST, TIMED_OUT };
+enum { GPU_NOT_LOADED = 20, GPU_REFUSED, GPU_FAULT, GPU_LOST, GPU_TAKEN };
 
-/* The start of a file's first line, cut down to what a JSON string can hold. */
+static inline void *rlens_need(void *memory) {
+  if (!memory)
+    _exit(NO_MEMORY);
+  return memory;
+}
+
+static inline double rlens_now(void) {
+  struct timespec t;
+  clock_gettime(CLOCK_MONOTONIC, &t);
+  return t.tv_sec + 1e-9 * t.tv_nsec;
+}
+
+/* random.c. A forked child has its server's addresses, and some suit one kernel better than
+ * another. `shuffle` makes the next mapping land somewhere new, and gives a random number. */
+unsigned rlens_shuffle_addresses(void);
+void rlens_fill_input(const request *r, int index, void *data);
+
+/* conditions.c. The start of a file's first line, cut down to what a JSON string can hold. */
 typedef struct {
   char text[64];
 } first_line;
 first_line rlens_read_line(const char *path);
-
 /* These watch files, and give a path within sysfs or else "". The first two give one that differs
  * from what their last call saw: a power mode or throttling, and a GPU's or the memory's clock. */
 const char *rlens_changed_condition(void);
 const char *rlens_changed_clock(void);
 const char *rlens_throttled_now(void);
 
-/* A descriptor that counts this thread's core cycles, or -1 where the system has no such counter.
- * With one, the thread stays on its core. */
+/* counter.c. A descriptor that counts this thread's core cycles, or -1 where the system has no such
+ * counter. With one, the thread stays on its core. */
 int rlens_open_cycle_counter(void);

@@ -1,14 +1,12 @@
 /* What a device says about itself. farm/probe.py makes sense of it. */
-#define _GNU_SOURCE
 #include "../cpu.h"
+#include "../ffi.h"
 #include "../quotas.h"
-#include "harness.h"
+#include "modes.h"
 
 #include <gnu/libc-version.h>
 #include <limits.h>
-#include <sched.h>
 #include <sys/utsname.h>
-#include <unistd.h>
 
 #define CPUS SYSFS "/devices/system/cpu"
 

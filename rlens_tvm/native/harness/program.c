@@ -1,18 +1,11 @@
 /* Runs two builds of a whole program in turn. farm/commands.py writes the request. */
-#define _GNU_SOURCE
-#include "harness.h"
+#include "modes.h"
 
 #include <fcntl.h>
 #include <inttypes.h>
-#include <sched.h>
-#include <signal.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
-#include <unistd.h>
 
 #define SAID_BYTES 400
 

@@ -1,16 +1,9 @@
 /* Times a candidate against a baseline: one process, the same tensors, equal counts, ABBA order. */
-#define _GNU_SOURCE
 #include "../cpu.h"
-#include "harness.h"
+#include "modes.h"
 
 #include <alloca.h>
 #include <math.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/mman.h>
-#include <sys/param.h>
-#include <time.h>
-#include <unistd.h>
 
 #define MAX_ROUNDS 400
 #define SAMPLE_SECONDS 200e-6
@@ -25,21 +18,15 @@
 typedef struct {
   rlens_pool *pool;
   rlens_job pack, run;
-  int pack_each_call, pack_each_turn;
   const request *request;
   size_t packed_bytes;
   void *const *originals; /* of the arrays that are updated in place; null if there are none */
+  int pack_each_call, pack_each_turn;
 } subject;
 
 typedef struct {
   double seconds, cycles;
 } reading;
-
-double rlens_now(void) {
-  struct timespec t;
-  clock_gettime(CLOCK_MONOTONIC, &t);
-  return t.tv_sec + 1e-9 * t.tv_nsec;
-}
 
 /* Not a number if the system has taken the counter away. */
 static double read_cycles(int counter) {
@@ -175,11 +162,9 @@ static void print_rounds(const request *r, const round_readings *rounds, int cou
       reading own = rounds[n].kernels[i];
       double cycles = counted ? own.cycles : own.seconds * rounds[n].hertz;
       /* Integers, because %f follows the server's locale. */
-      fprintf(reply, "%s%lld,%lld",
-              i   ? ","
-              : n ? "],["
-                  : "[",
-              (long long)(own.seconds * 1e12), (long long)(cycles * 1e3));
+      const char *before = i ? "," : n ? "],[" : "[";
+      fprintf(reply, "%s%lld,%lld", before, (long long)(own.seconds * 1e12),
+              (long long)(cycles * 1e3));
     }
   fprintf(reply, "]]}");
 }
@@ -215,14 +200,9 @@ void rlens_time(const request *r, const kernel k[2], FILE *reply) {
           r->on_gpu ? rlens_gpu_temporary(packed_bytes) : rlens_need(rlens_alloc(packed_bytes));
     rlens_job job = {k[i].pack, tensors, packed, scratch, spec->scratch_bytes, r->threads};
     int packs = spec->packed_bytes > 0, fixed = r->fixed_weights;
-    s[i] = (subject){pool,
-                     job,
-                     job,
-                     packs && !fixed,
-                     packs && fixed && shared,
-                     r,
-                     spec->packed_bytes,
-                     in_place ? originals : NULL};
+    s[i] = (subject){pool, job, job, r, spec->packed_bytes, in_place ? originals : NULL};
+    s[i].pack_each_call = packs && !fixed;
+    s[i].pack_each_turn = packs && fixed && shared;
     s[i].run.entry = k[i].run;
     if (packs)
       launch(&s[i], &job);

@@ -1,12 +1,10 @@
 /* What the server tells its tracker of itself, for `devices list`. A run asks the harness instead.
  */
-#define _GNU_SOURCE
 #include "../cpu.h"
 #include "../quotas.h"
 #include "server.h"
 
 #include <glob.h>
-#include <stdio.h>
 #include <sys/utsname.h>
 
 /* From the first file that matches, in characters that need no quoting. */

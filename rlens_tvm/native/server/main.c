@@ -1,22 +1,14 @@
 /* The server's loop: callers, the one session, signals and the tracker. It never waits on a client.
  */
-#define _GNU_SOURCE
 #include "server.h"
 
-#include <errno.h>
 #include <ftw.h>
-#include <limits.h>
 #include <math.h>
 #include <poll.h>
 #include <signal.h>
-#include <stdint.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/prctl.h>
 #include <sys/signalfd.h>
 #include <sys/wait.h>
-#include <unistd.h>
 
 #define MAGIC 0xff271
 #define MISMATCH (MAGIC + 2)

@@ -1,12 +1,8 @@
-#define _GNU_SOURCE
 #include "server.h"
 
 #include <ctype.h>
 #include <getopt.h>
 #include <sched.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 
 static const char USAGE[] =
     "usage: serve --tracker HOST:PORT --key KEY [options]\n"
@@ -79,11 +75,16 @@ static void keep_to(char *list) {
 }
 
 settings read_options(int count, char **words) {
-  static const struct option flags[] = {{"tracker", 1, NULL, 't'},     {"key", 1, NULL, 'k'},
-                                        {"host", 1, NULL, 'o'},        {"port", 1, NULL, 'p'},
-                                        {"cores", 1, NULL, 'c'},       {"advertise", 1, NULL, 'a'},
-                                        {"idle", 1, NULL, 'i'},        {"help", 0, NULL, 'h'},
-                                        {"secret-file", 1, NULL, 's'}, {"no-secret", 0, NULL, 'n'},
+  static const struct option flags[] = {{"tracker", 1, NULL, 't'},
+                                        {"key", 1, NULL, 'k'},
+                                        {"host", 1, NULL, 'o'},
+                                        {"port", 1, NULL, 'p'},
+                                        {"cores", 1, NULL, 'c'},
+                                        {"advertise", 1, NULL, 'a'},
+                                        {"idle", 1, NULL, 'i'},
+                                        {"help", 0, NULL, 'h'},
+                                        {"secret-file", 1, NULL, 's'},
+                                        {"no-secret", 0, NULL, 'n'},
                                         {0}};
   const char *secret_file = NULL, *variable = getenv("RLENS_SECRET_FILE");
   bool is_open = false;

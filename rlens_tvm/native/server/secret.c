@@ -1,11 +1,7 @@
 /* The server's half of farm/rpc/secret.py. */
-#define _GNU_SOURCE
 #include "server.h"
 
 #include <ctype.h>
-#include <errno.h>
-#include <stdio.h>
-#include <string.h>
 #include <sys/random.h>
 #include <sys/stat.h>
 

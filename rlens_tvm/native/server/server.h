@@ -2,9 +2,16 @@
  * this program owns the port and the tracker connection, and outlives whatever a session does. */
 #pragma once
 
+#include <errno.h>
+#include <limits.h>
 #include <netdb.h>
 #include <stdbool.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 #include <sys/types.h>
+#include <unistd.h>
 
 #define MAX_KEY 100
 

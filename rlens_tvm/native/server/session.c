@@ -1,15 +1,8 @@
 /* Runs TVM's server loop, and gives it the functions that work on a session's files. */
-#define _GNU_SOURCE
 #include "../ffi.h"
 #include "server.h"
 
-#include <dlfcn.h>
-#include <errno.h>
-#include <limits.h>
 #include <signal.h>
-#include <stdio.h>
-#include <string.h>
-#include <unistd.h>
 
 static struct {
   int (*create)(void *self, tvm_function *body, void (*deleter)(void *), void **function);

@@ -1,15 +1,9 @@
 /* Messages, the clock and sockets. */
-#define _GNU_SOURCE
 #include "server.h"
 
-#include <errno.h>
 #include <netinet/tcp.h>
 #include <stdarg.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <time.h>
-#include <unistd.h>
 
 #define FIRST_PORT 9090 /* TVM's own default */
 #define PORTS 100

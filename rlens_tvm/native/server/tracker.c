@@ -1,14 +1,8 @@
 /* Keeps the server listed with its tracker, however long that was away. */
-#define _GNU_SOURCE
 #include "server.h"
 
-#include <errno.h>
 #include <stdarg.h>
-#include <stdint.h>
-#include <stdio.h>
-#include <string.h>
 #include <sys/random.h>
-#include <unistd.h>
 
 #define MAGIC 0x2f271
 #define ANSWER_SECONDS 3
@@ -62,7 +56,8 @@ static bool answer_challenge(void) {
   int32_t verdict = 0;
   unsigned char given[PROOF_BYTES], expected[PROOF_BYTES];
   if (!has_secret())
-    return secret_trouble = "wants a secret; give its --secret-file, or give it --no-secret too", false;
+    return secret_trouble = "wants a secret; give its --secret-file, or give it --no-secret too",
+           false;
   if (!receive(e.listeners_nonce, PROOF_BYTES))
     return false;
   draw_nonce(e.callers_nonce);
