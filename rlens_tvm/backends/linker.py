@@ -1,48 +1,29 @@
 """Compiles our C and links objects for any device, with the clang and lld in Zig's package."""
 
-import os
-import signal
+import io
 import struct
-import subprocess
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
 from rlens_tvm.ir.binary import Binary, Layout
-from rlens_tvm.support.errors import FarmError, InputError, quote
-from rlens_tvm.support.files import copy_file, write_file
-from rlens_tvm.support.toolchain import OLDEST_GLIBC, ZIG
+from rlens_tvm.support.files import copy_file
+from rlens_tvm.support.toolchain import ZIG, zig_cc
+from rlens_tvm.support.zig import OUT, made_by
 
-_SYMBOL_TABLE = 2  # ELF's SHT_SYMTAB
-LOADED, EXECUTABLE = 2, 4  # its flags for sections
+LOADED, EXECUTABLE = 2, 4  # ELF's flags for sections
 _ARCHIVE = "ar", "--format=gnu", "rcsD"
 _MACHINES = {"x86_64": 62, "aarch64": 183}
 
 
-def _zig(folder: Path, *arguments: str) -> None:
-    command = [ZIG, *arguments]
-    caches = dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), str(folder))
-    done = subprocess.run(
-        command, cwd=folder, env=os.environ | caches, capture_output=True, text=True, check=False
-    )
-    if done.returncode == -signal.SIGXFSZ:
-        raise InputError(f"zig {arguments[0]} cannot write in {quote(folder)}: File too large")
-    if done.returncode:
-        raise FarmError(f"zig {arguments[0]} failed in {quote(folder)}: {done.stderr.strip()}")
-
-
 def compile_c(source: str, arch: str, files: Mapping[str, bytes] | None = None) -> bytes:
     """An object from C that may include the files of native/, and embed `files`."""
-    with tempfile.TemporaryDirectory(prefix="rlens-") as name:
-        folder = Path(name)
-        for file, content in {"unit.c": source.encode(), **(files or {})}.items():
-            write_file(folder / file, content)
-        flags = "-O2", "-g0", "-fPIC", "-fvisibility=hidden", "-c", "unit.c", "-o", "unit.o"
-        include = f"-I{resources.files('rlens_tvm.native')}"
-        _zig(folder, "cc", "-target", f"{arch}-linux-gnu.{OLDEST_GLIBC}", include, *flags)
-        return (folder / "unit.o").read_bytes()
+    flags = "-O2", "-g0", "-fPIC", "-fvisibility=hidden", "-c", "unit.c", "-o", OUT
+    command = [*zig_cc(arch), f"-I{resources.files('rlens_tvm.native')}", *flags]
+    with made_by(command, {"unit.c": source.encode(), **(files or {})}) as made:
+        return made.read_bytes()
 
 
 def link(objects: Sequence[bytes]) -> bytes:
@@ -74,7 +55,7 @@ def write_data_object(to: Path, arch: str, symbol: str, data: Path) -> None:
     rows = [  # name, type, flags, address, offset, size, link, info, alignment, entry's size
         (0,) * 10,
         (1, 1, LOADED, 0, start, size, 0, 0, 64, 0),
-        (9, _SYMBOL_TABLE, 0, 0, at, len(symbols), 3, 1, 8, 24),
+        (9, 2, 0, 0, at, len(symbols), 3, 1, 8, 24),
         (17, 3, 0, 0, at + len(symbols), len(text), 0, 0, 1, 0),
         (25, 1, 0, 0, at, 0, 0, 0, 1, 0),
     ]
@@ -86,31 +67,29 @@ def write_data_object(to: Path, arch: str, symbol: str, data: Path) -> None:
 
 def sections(code: bytes, flag: int) -> bytes:
     """The content of an ELF file's sections that have that flag."""
-    table, count = struct.unpack_from("<40xQ12xH", code)
-    headers = (struct.unpack_from("<8xQ8xQQ", code, table + 64 * n) for n in range(count))
-    return b"".join(code[at : at + size] for flags, at, size in headers if flags & flag)
+    found = _elf(code).iter_sections()
+    return b"".join(section.data() for section in found if section["sh_flags"] & flag)
 
 
 def rename(code: bytes, old: str, new: str) -> bytes:
     """Replaces text, with as much, in an ELF object's symbols. Embedded GPU code keeps its own."""
-    table, count = struct.unpack_from("<40xQ12xH", code)
-    sections = [struct.unpack_from("<4xI16xQQI", code, table + 64 * n) for n in range(count)]
-    names = next(linked for kind, _, _, linked in sections if kind == _SYMBOL_TABLE)
-    _, start, size, _ = sections[names]
-    changed = code[start : start + size].replace(old.encode(), new.encode())
-    return code[:start] + changed + code[start + size :]
+    names = next(_elf(code).iter_sections("SHT_SYMTAB")).stringtable
+    start, text = int(names["sh_offset"]), bytes(names.data())
+    return code[:start] + text.replace(old.encode(), new.encode()) + code[start + len(text) :]
 
 
-@contextmanager
-def _combined(objects: Sequence[bytes | Path], *command: str) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="rlens-") as name:
-        folder, names = Path(name), []
-        for number, content in enumerate(objects):
-            names.append(str(content.absolute()) if isinstance(content, Path) else f"{number}.o")
-            if isinstance(content, bytes):
-                write_file(folder / names[-1], content)
-        _zig(folder, *command, "out", *names)
-        yield folder / "out"
+def _elf(code: bytes) -> Any:
+    from elftools.elf.elffile import ELFFile  # slow to load, and few runs need it
+
+    return ELFFile(io.BytesIO(code))
+
+
+def _combined(objects: Sequence[bytes | Path], *command: str) -> AbstractContextManager[Path]:
+    named = {
+        str(x.absolute()) if isinstance(x, Path) else f"{n}.o": x for n, x in enumerate(objects)
+    }
+    files = {name: content for name, content in named.items() if isinstance(content, bytes)}
+    return made_by([ZIG, *command, OUT, *named], files)
 
 
 def binary_from_c(body: str, arch: str) -> Binary:

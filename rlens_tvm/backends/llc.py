@@ -1,19 +1,17 @@
-"""The client of rlens-llc. docs/rlens-llc.md describes the protocol."""
+"""rlens-llc as a helper process that stays, with a deadline on each request."""
 
-import base64
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rlens_tvm.backends.llc_protocol import Compilation, encode, request_for
 from rlens_tvm.ir.decisions import STOCK, Advice, Hints
 from rlens_tvm.ir.report import Report
 from rlens_tvm.ir.target import Target
-from rlens_tvm.support.errors import FarmError
 from rlens_tvm.support.process import Message, Worker, Workers
-from rlens_tvm.support.toolchain import LLC, PROTOCOL
+from rlens_tvm.support.toolchain import LLC
 
 EXECUTABLE = Path(LLC)
 BUILD_TIMEOUT = 3600.0  # a user's build would rather wait than fail
@@ -23,15 +21,7 @@ Look = Callable[[Advice], Report | None]
 Advisor = Callable[[str, int, Look], Advice]
 
 
-@dataclass(frozen=True)
-class Emitted:
-    code: bytes
-    functions: dict[str, Report]
-    warned: bool = False  # of something in the source
-
-
-@dataclass(frozen=True)
-class Defined:
+class Defined(NamedTuple):
     """A function in a user's module. Types are in LLVM's spelling."""
 
     symbol: str
@@ -51,29 +41,18 @@ class Description(NamedTuple):
     known_features: list[str]
 
 
-def _emitted(reply: Message) -> Emitted:
-    reports = {name: Report.from_json(report) for name, report in reply["functions"].items()}
-    return Emitted(base64.b64decode(reply["code"]), reports, reply.get("warned", False))
-
-
 class Llc:
     """Raises WorkerError for a request that LLVM refuses, crashes on or does not finish."""
 
     def __init__(self, timeout: float = 60.0, slots: threading.Semaphore | None = None) -> None:
-        make = partial(Worker, "rlens-llc", [str(EXECUTABLE)])
+        make = partial(Worker, "rlens-llc", [LLC])
         self._workers = Workers(make, slots or threading.Semaphore())
         self._timeout = timeout
 
     @property
     def llvm_version(self) -> str:
         with self._workers.one() as worker:
-            greeting = worker.greeting()
-        if greeting["protocol"] != PROTOCOL:
-            raise FarmError(
-                f"rlens-llc speaks protocol {greeting['protocol']}, not {PROTOCOL}; "
-                "reinstall rlens_tvm to rebuild it"
-            )
-        return str(greeting["llvm"])
+            return str(worker.greeting()["llvm"])
 
     def describe(self, target: Target) -> Description:
         # Asking about a CPU compiles nothing, so the limit on compiling does not apply.
@@ -84,16 +63,16 @@ class Llc:
 
     def read(self, module: bytes, target: Target) -> tuple[str, list[Defined]]:
         """Checks IR given as text or bitcode, and returns its text and its functions."""
-        reply = self._call("read", target, ir=base64.b64encode(module).decode())
+        reply = self._call("read", target, ir=encode(module))
         return reply["ir"], [Defined(**function) for function in reply["functions"]]
 
-    def emit(self, ir: str, target: Target, hints: Hints = STOCK, **fields: Any) -> Emitted:
-        """`fields` are the protocol's: ask, advisor, verify, assembly and sections."""
-        return _emitted(self._call("compile", target, ir=ir, **hints.to_json(), **fields))
+    def emit(self, ir: str, target: Target, hints: Hints = STOCK, **fields: Any) -> Compilation:
+        """`fields` are the protocol's, such as ask, verify and assembly."""
+        return Compilation(self._call("compile", target, ir=ir, **hints.to_json(), **fields))
 
     def converse(
         self, ir: str, target: Target, advisor: Advisor, **fields: Any
-    ) -> tuple[Emitted, Hints]:
+    ) -> tuple[Compilation, Hints]:
         """One compile, in which `advisor` is asked about each function in turn."""
 
         def look(advice: Advice) -> Report | None:
@@ -112,7 +91,7 @@ class Llc:
             except BaseException:
                 worker.close()  # it would take the next request for an answer
                 raise
-        return _emitted(reply), Hints.of(*settled)
+        return Compilation(reply), Hints.of(*settled)
 
     def close(self) -> None:
         self._workers.close()
@@ -123,4 +102,4 @@ class Llc:
 
 def _request(op: str, target: Target, **fields: Any) -> Message:
     machine = {"triple": target.triple, "cpu": target.mcpu, "features": ",".join(target.mattr)}
-    return {"protocol": PROTOCOL, "op": op, **machine, **fields}
+    return request_for(op, machine | fields)

@@ -24,8 +24,8 @@ from rlens_tvm.ops.function import Function
 from rlens_tvm.ops.reference import Expected, expect, sample_positions
 from rlens_tvm.ops.user_schedule import UserSchedule
 from rlens_tvm.ops.workload import Workload
-from rlens_tvm.support.errors import InputError, quote
-from rlens_tvm.support.process import Message, WorkerError
+from rlens_tvm.support.errors import InputError, WorkerError, as_bad_input, quote
+from rlens_tvm.support.process import Message
 
 
 def _hash(text: str) -> str:
@@ -76,10 +76,8 @@ class TemplateSource:
 
 class ScheduleSource(TemplateSource):
     def inspect(self, workload: UserSchedule, target: Target) -> Workload:
-        try:
+        with as_bad_input(f"cannot use {quote(workload)}", WorkerError):
             reply = self._ask("inspect", workload, target)
-        except WorkerError as error:
-            raise InputError(f"cannot use {quote(workload)}: {error}") from None
         buffers = (Tensor(name, tuple(shape), DType(t)) for name, shape, t in reply["tensors"])
         return replace(
             workload,
@@ -91,10 +89,8 @@ class ScheduleSource(TemplateSource):
     def expect(self, workload: UserSchedule, target: Target, seed: int) -> Expected:
         """It has no reference but TVM's own build of it."""
         positions = sample_positions(workload, seed)
-        try:
+        with as_bad_input(f"TVM cannot run {quote(workload)}", WorkerError):
             reply = self._ask("expect", workload, target, seed=seed, positions=positions.tolist())
-        except WorkerError as error:
-            raise InputError(f"TVM cannot run {quote(workload)}: {error}") from None
         values = np.array(reply["values"])
         if not np.isfinite(values).all():
             raise InputError(f"{quote(workload)} gives NaN or infinity for inputs in (-1, 1)")
@@ -112,7 +108,7 @@ class FunctionSource(TemplateSource):
 
     def inspect(self, workload: Function, target: Target) -> Workload:
         ir, defined = self._read(workload.path, workload.cflags, target)
-        result = caller.result_dtype(caller.find(workload, defined))
+        result = caller.RESULTS[caller.find(workload, defined).result]
         return replace(workload, result=result, fingerprint=_hash(f"{workload!r}{ir}"))
 
     def expect(self, workload: Function, target: Target, seed: int) -> None:
@@ -136,10 +132,8 @@ class FunctionSource(TemplateSource):
         self, path: str, cflags: tuple[str, ...], target: Target
     ) -> tuple[str, list[Defined]]:
         module = read_source(Path(path), cflags, target, self._tools.timeout)
-        try:
+        with as_bad_input(f"cannot use {quote(path)}", WorkerError):
             return self._tools.llc.read(module, target)
-        except WorkerError as error:
-            raise InputError(f"cannot use {quote(path)}: {error}") from None
 
 
 SOURCES = {"template": TemplateSource, "schedule": ScheduleSource, "C": FunctionSource}

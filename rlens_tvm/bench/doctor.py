@@ -91,13 +91,10 @@ def _examine_key(
             device, server = lease.device, listing.servers.get(lease.address, "stock")
             problems = [*_problems(device, noise, disturbance, server), *_clashes(device, seen)]
             problems += _gpu_problems(device)
-            problems += [
-                Problem(
-                    f"its {name} failed the softmax self-check: {row['error']}", _SELF_CHECK_REMEDY
-                )
-                for name, row in softmax.items()
-                if row["error"]
-            ]
+            for name, row in softmax.items():
+                if row["error"]:
+                    failed = f"its {name} failed the softmax self-check: {row['error']}"
+                    problems.append(Problem(failed, _SELF_CHECK_REMEDY))
             facts = asdict(device) | {"features": sorted(device.features), "server": server}
             for private in ("llvm_names", "machine"):
                 del facts[private]
@@ -132,9 +129,7 @@ def _noise(lease: Lease, kernel: Binary) -> tuple[float | None, str]:
     if lease.device.emulated:
         return None, ""
     workload, effort = parse_workload("matmul:M=64,N=64,K=64"), Effort(20, 0.5)
-    request = kernel_request(
-        Mode.TIME, workload, [kernel], threads=1, timeout=_LIMIT, seed=0, effort=effort
-    )
+    request = kernel_request(Mode.TIME, workload, [kernel], timeout=_LIMIT, effort=effort)
     if (answer := lease.invoke(request)).status:
         where = f"{quote(lease.device.key)} at {lease.address}"
         raise DeviceError(lease.address, f"{where} failed a test kernel: status {answer.status}")

@@ -116,10 +116,9 @@ def _run_for(seconds: float, pool: Pool, kernels: Iterator[Binary]) -> list[tupl
 def _trial(pool: Pool, candidate: Binary, baseline: Binary) -> tuple[float, float]:
     """Uploads, checks and times a kernel. Returns the seconds in all, and those on the device."""
     began, on_device = time.monotonic(), 0.0
-    settings: dict[str, Any] = {"threads": 1, "timeout": 30, "seed": 0, "effort": Effort(1, 0)}
+    pair, effort = [candidate, baseline], Effort(1, 0)
     for mode, samples in ((Mode.CHECK, [0] * 2000), (Mode.TIME, [])):
-        pair = [candidate, baseline]
-        request = kernel_request(mode, _WORKLOAD, pair, samples=samples, **settings)
+        request = kernel_request(mode, _WORKLOAD, pair, timeout=30, effort=effort, samples=samples)
         if (answer := pool.run(request)).status:
             raise FarmError(f"a sleeping kernel failed with status {answer.status}")
         on_device += answer.seconds

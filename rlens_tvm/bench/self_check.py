@@ -12,14 +12,13 @@ from rlens_tvm.backends.catalog import BACKENDS, backend_of
 from rlens_tvm.backends.targets import choose_target
 from rlens_tvm.farm.harness import read_failure
 from rlens_tvm.farm.lease import Lease
-from rlens_tvm.farm.request import Effort, Mode, kernel_request
+from rlens_tvm.farm.request import Mode, kernel_request
 from rlens_tvm.ir.binary import Binary
 from rlens_tvm.ir.dtypes import Array
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ops.softmax import Softmax
 from rlens_tvm.search.ranking import Ranking
-from rlens_tvm.support.errors import InputError
-from rlens_tvm.support.process import WorkerError
+from rlens_tvm.support.errors import InputError, WorkerError
 
 LOGITS = np.array([[0, 1, -1], [3, 4, 5], [1, 1, 1]], np.float32)
 UPSTREAM = np.array([[1, 0, 0]] * 3, np.float32)
@@ -38,10 +37,9 @@ class SelfCheck:
         found = {"NumPy": _row(forward, backward, None)}
         for backend in (each for each in BACKENDS.values() if each.processor(lease.device)):
             name = {"llvm": "CPU"}.get(backend.kind, backend.kind.upper())
+            request = TargetRequest(kind=backend.kind)
             try:
-                target = choose_target(
-                    TargetRequest(kind=backend.kind), lease.device, self._builder
-                )
+                target = choose_target(request, lease.device, self._builder)
                 self._builder.version(target)
                 own = self._call(lease, target, LOGITS)
                 pair = own, self._call(lease, target, own, UPSTREAM)
@@ -60,10 +58,7 @@ class SelfCheck:
         workload = Softmax(3, 3, backward=len(inputs) > 1)
         request = kernel_request(
             *(Mode.CHECK, workload, [self._binary(workload, target)]),
-            threads=1,
             timeout=SECONDS,
-            seed=0,
-            effort=Effort(0, 0),
             samples=range(LOGITS.size),
             on_gpu=backend_of(target).on_gpu,
             inputs=[array.tobytes() for array in inputs],

@@ -9,13 +9,12 @@ import os
 import subprocess
 import time
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
+from rlens_tvm.backends.llc_protocol import Compilation
 from rlens_tvm.cc.clang_jobs import Compile, output_of, source_name
 from rlens_tvm.support.toolchain import ZIG
-
-if TYPE_CHECKING:
-    from rlens_tvm.cc.unit import UnitCode
 
 ARCHIVE, ELF, BITCODE = b"!<arch>\n", b"\x7fELF", b"BC\xc0\xde"
 SETTINGS = "settings"
@@ -29,14 +28,13 @@ def digest(content: bytes) -> str:
 
 def for_device(words: list[str], record: str) -> list[str]:
     """The build's flags, with "native" meaning the device that will run it."""
-    with open(os.path.join(record, SETTINGS)) as file:
-        settings = json.load(file)
+    settings = json.loads(Path(record, SETTINGS).read_bytes())
     native = settings["native"]
     own = [each for word in words for each in (native if word in _NATIVE and native else [word])]
     return [*settings["first"], *own]
 
 
-def record_compile(record: str, job: Compile, bitcode: bytes, compiled: "UnitCode") -> None:
+def record_compile(record: str, job: Compile, bitcode: bytes, compiled: Compilation) -> None:
     facts: dict[str, Any] = {"file": os.path.basename(job.source), "request": job.request}
     facts["sources"] = [source[:3] for source in compiled.sources]
     name = digest(compiled.code)
@@ -49,7 +47,7 @@ def record_unadvised(record: str, job: list[str], counted: Compile | None) -> No
     if not os.path.isfile(output := output_of(job)):
         return
     facts: dict[str, Any] = {"file": source_name(job), "request": None}
-    _keep(record, name := digest(content := _read(output)), content)
+    _keep(record, name := digest(content := Path(output).read_bytes()), content)
     if counted:
         front = subprocess.run(counted.front_end, capture_output=True, check=False)
         facts["request"] = None if front.returncode else counted.request
@@ -76,28 +74,22 @@ def record_link(record: str, command: list[str]) -> None:
                 _keep(record, name, content)
                 inputs[place] = name
     if os.path.isfile(command[at]):
-        _keep(record, made := digest(content := _read(command[at])), content)
+        _keep(record, made := digest(content := Path(command[at]).read_bytes()), content)
         facts: dict[str, Any] = {"command": command, "folder": os.getcwd(), "inputs": inputs}
         facts |= {"output": at, "made": made}
         _keep(record, f"{time.time_ns()}-{made}.link", json.dumps(facts).encode())
 
 
-def _read(path: str) -> bytes:
-    with open(path, "rb") as file:
-        return file.read()
-
-
 def _read_input(path: str, record: str) -> bytes:
     """A thin archive, as meson makes them, only names its members. This takes them in."""
-    if not (content := _read(path)).startswith(b"!<thin>"):
+    if not (content := Path(path).read_bytes()).startswith(b"!<thin>"):
         return content
     whole = os.path.join(record, f"{time.time_ns()}-{os.getpid()}.a")
     subprocess.run([ZIG, "ar", "qcL", whole, path], check=False)
-    return _read(whole)
+    return Path(whole).read_bytes()
 
 
 def _keep(record: str, name: str, content: bytes) -> None:
-    path = os.path.join(record, name)
-    with open(partial := f"{path}.{os.getpid()}", "wb") as file:  # two jobs may make the same
-        file.write(content)
-    os.replace(partial, path)
+    partial = Path(record, f"{name}.{os.getpid()}")  # two jobs may make the same
+    partial.write_bytes(content)
+    partial.replace(Path(record, name))

@@ -58,8 +58,8 @@ class Compile(NamedTuple):
     request: dict[str, Any]  # the fields that tell rlens-llc what clang's flags say
 
 
-def list_jobs(command: list[str], folder: str = "") -> tuple[list[list[str]], str] | None:
-    """Each job's command, and clang's warnings; None if it has errors. Jobs meet in `folder`."""
+def list_jobs(command: list[str], folder: str = "") -> tuple[list[list[str]], str]:
+    """Each job's command, and clang's warnings; neither after an error. Jobs meet in `folder`."""
     environment = os.environ | {"TMPDIR": folder} if folder else None
     done = subprocess.run([*command, "-###"], capture_output=True, env=environment, check=False)
     said = os.fsdecode(done.stderr)
@@ -68,7 +68,7 @@ def list_jobs(command: list[str], folder: str = "") -> tuple[list[list[str]], st
         for job in _JOB.finditer(said)
     ]
     rest = _BANNER.sub("", _JOB.sub("", said))
-    return None if done.returncode or done.stdout or "error:" in rest else (jobs, rest)
+    return ([], "") if done.returncode or done.stdout or "error:" in rest else (jobs, rest)
 
 
 def known_flags(job: list[str], more_starts: tuple[str, ...] = ()) -> dict[str, list[str]] | None:

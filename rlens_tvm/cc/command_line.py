@@ -9,10 +9,10 @@ from rlens_tvm.ops.function import IR_SUFFIXES
 from rlens_tvm.support.errors import InputError, quote
 
 _C_SUFFIXES = (".c", ".i", ".cc", ".cp", ".cpp", ".cxx", ".c++", ".ii")
-_OURS = {"-o": "output", "--output": "output", "--policy": "policy"}
-_OURS |= {"--target": "target", "-target": "target"}
-_RELOCATION = {"pic": "-fPIC", "static": "-fno-pic"}
-_LLC = {f"{dashes}{name}" for dashes in ("-", "--") for name in ("mtriple", "mcpu", "mattr")}
+_LLC = "mtriple", "mcpu", "mattr", "relocation-model", "filetype"
+_OURS = {"-o", "--output", "--policy", "--target", "-target"}
+_OURS |= {dashes + name for dashes in ("-", "--") for name in _LLC}
+_CHOICES = {"relocation-model": ("pic", "static"), "filetype": ("asm", "obj")}
 # clang's flags whose value is the next word, which must not be taken for a source.
 _WITH_VALUE = re.compile(
     r"-([DIUxBFL]|M[FTQJ]|include(-pch)?|imacros|i(system|quote|dirafter|prefix|sysroot)|mllvm"
@@ -40,13 +40,9 @@ class CommandLine:
     json: bool = False
     assembly: bool = False
 
-    def has(self, *flags: str) -> bool:
-        return any(flag in self.flags for flag in flags)
-
     def needs_only_clang(self, source: Path | None) -> bool:
-        return any(map(_NO_CODE.fullmatch, self.flags)) or (
-            source is not None and source.suffix.lower() == ".s"
-        )
+        is_assembly = source is not None and source.suffix.lower() == ".s"
+        return is_assembly or any(map(_NO_CODE.fullmatch, self.flags))
 
     @property
     def optimizes(self) -> bool:
@@ -57,7 +53,7 @@ class CommandLine:
 
     def dependency_flags(self, output: Path) -> list[str]:
         """clang would name the rule and its file after the IR that it writes for us."""
-        if not self.has("-MD", "-MMD"):
+        if not {"-MD", "-MMD"}.intersection(self.flags):
             return []
         starts = {flag[:3] for flag in self.flags}
         file = [] if "-MF" in starts else ["-MF", str(output.with_suffix(".d"))]
@@ -73,24 +69,23 @@ def read_command_line(arguments: Sequence[str]) -> CommandLine:
         return value
 
     for word in words:
-        name, equals, value = word.partition("=")
+        name, equals, value = ("-filetype=asm" if word == "-S" else word).partition("=")
         if name in _OURS:
-            setattr(line, _OURS[name], value if equals else value_of(name))
+            key, value = name.lstrip("-"), value if equals else value_of(name)
+            if key in _CHOICES and value not in _CHOICES[key]:
+                raise InputError(f"{name} is {' or '.join(_CHOICES[key])}, not {quote(value)}")
+            if key == "relocation-model":
+                line.flags.append("-fPIC" if value == "pic" else "-fno-pic")
+            elif key == "filetype":
+                line.assembly = value == "asm"
+            elif key in _LLC:
+                machine.append(f"{name}={value}")
+            else:
+                setattr(line, "output" if key == "o" else key, value)
         elif word.startswith("-o") and not word.startswith("-objc"):
             line.output = word[2:]
-        elif name in _LLC:
-            machine.append(f"{name}={value if equals else value_of(name)}")
-        elif name.lstrip("-") == "relocation-model":
-            if (model := value if equals else value_of(name)) not in _RELOCATION:
-                raise InputError(f"{name} is pic or static, not {quote(model)}")
-            line.flags.append(_RELOCATION[model])
         elif word == "--json":
             line.json = True
-        elif word == "-S" or name.lstrip("-") == "filetype":
-            kind = "asm" if word == "-S" else value if equals else value_of(name)
-            if kind not in ("asm", "obj"):
-                raise InputError(f"{name} is asm or obj, not {quote(kind)}")
-            line.assembly = kind == "asm"
         elif _UNSUPPORTED.fullmatch(word):
             raise InputError(f"{quote(word)} is not supported; use clang for that file")
         elif _WITH_VALUE.fullmatch(word):

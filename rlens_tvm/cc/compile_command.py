@@ -1,20 +1,26 @@
-"""The run behind the `compile` command."""
+"""The `compile` command: rlens-cc's steps, for a command line that may be llc's.
 
+Unlike rlens-cc it lets clang optimise, so that it can hint IR, and C under -ffast-math or -Os.
+"""
+
+import os
 import subprocess
-import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rlens_tvm.backends.cpu.clang import clang_command, read_ir
 from rlens_tvm.backends.cpu.targets import offline_target
-from rlens_tvm.backends.llc import BUILD_TIMEOUT, Emitted, Llc, Look
+from rlens_tvm.backends.llc import BUILD_TIMEOUT, Llc, Look
+from rlens_tvm.backends.llc_protocol import Compilation
 from rlens_tvm.backends.targets import parse_cpu_target
 from rlens_tvm.cc.clang_jobs import back_end_flags, known_flags, list_jobs
 from rlens_tvm.cc.command_line import CommandLine
+from rlens_tvm.cc.driver import run_front_end, write_output
 from rlens_tvm.cc.overwrites import overwritten_input
 from rlens_tvm.ir.decisions import STOCK, Advice
 from rlens_tvm.ir.result import SCHEMA
@@ -22,9 +28,9 @@ from rlens_tvm.ir.target import Target
 from rlens_tvm.ops.function import IR_SUFFIXES
 from rlens_tvm.policy import one_pass
 from rlens_tvm.policy.checkpoint import Checkpoint, find_checkpoint
-from rlens_tvm.support.errors import InputError, quote
-from rlens_tvm.support.process import WorkerError
+from rlens_tvm.support.errors import InputError, WorkerError, as_bad_input, quote
 
+_Hinted = tuple[Compilation, dict[str, Any]]  # with its part of a line of --json
 # clang's optimiser runs here, so these have done their work before rlens-llc starts.
 _FOR_THE_OPTIMISER = (
     *("-O", "-ffast-math", "-ffp-contract=", "-ffinite-math", "-menable-no-", "-fapprox-func"),
@@ -41,73 +47,60 @@ def compile_each(line: CommandLine) -> Iterator[dict[str, Any]]:
         target = offline_target(request, llc)
         if policy:
             policy.require_fit(target)
-        if not line.sources:
-            _clang(line, target, None)  # --version and the like
+        clang = [*clang_command(target), "-fPIC", *line.flags]
+        if not line.sources and subprocess.call(clang):  # --version and the like
+            raise InputError("clang failed")
         action, named = "-S" if line.assembly else "-c", ["-o", line.output] if line.output else []
-        whole = _command(line, target, None, *map(str, line.sources), action, *named)
-        if lost := overwritten_input(whole):
+        if lost := overwritten_input([*clang, *map(str, line.sources), action, *named]):
             raise InputError(f"the output would overwrite the source {quote(lost)}")
+        back_end = partial(_back_end, llc, target, policy if line.optimizes else None)
         for source in line.sources:
+            command, output = [*clang, str(source)], line.output_for(source)
             if line.needs_only_clang(source):
-                _clang(line, target, source, action, *named)
+                _by_clang(source, [*command, action, *named])
                 continue
-            output = line.output_for(source)
-            if not (facts := _with_hints(llc, line, target, source, policy)):
-                _clang(line, target, source, action, "-o", str(output))
+            if not (facts := _with_hints(line, source, command, back_end)):
+                _by_clang(source, [*command, action, "-o", str(output)])
                 facts = {"policy": "clang", "functions": [], "hints": STOCK.to_json()}
             names = {"source": str(source), "output": str(output), "target": target.to_json()}
             yield {"schema": SCHEMA, "status": "ok", **names, "measured": False, **facts}
 
 
+def _by_clang(source: Path, command: list[str]) -> None:
+    if subprocess.call(command):
+        raise InputError(f"clang failed on {quote(source)}")
+
+
 def _with_hints(
-    llc: Llc, line: CommandLine, target: Target, source: Path, policy: Checkpoint | None
+    line: CommandLine, source: Path, command: list[str], back_end: Callable[..., _Hinted]
 ) -> dict[str, Any] | None:
     """Writes the object, unless a flag or a warning needs clang's own back end."""
-    output, said, is_ir = line.output_for(source), b"", source.suffix.lower() in IR_SUFFIXES
-    jobs, _ = list_jobs(_command(line, target, source, "-c")) or ([], "")
+    jobs, _ = list_jobs([*command, "-c"])
     if len(jobs) != 1 or not (known := known_flags(jobs[0], _FOR_THE_OPTIMISER)):
         return None
     # GNU's assembler does not know the table that clang adds unasked.
-    given = back_end_flags(known) | {"addrsig": "-faddrsig" in known and line.has("-faddrsig")}
-    form = {"assembly": line.assembly, "flags": given}
+    flags = back_end_flags(known) | {"addrsig": "-faddrsig" in known and "-faddrsig" in line.flags}
+    output, module, warnings = line.output_for(source), source, b""
     with tempfile.TemporaryDirectory(prefix="rlens-") as folder:
-        module = source
-        if not is_ir:
+        if source.suffix.lower() not in IR_SUFFIXES:
             module = Path(folder, "out.bc")
-            flags = *line.dependency_flags(output), "-c", "-emit-llvm", "-o", str(module)
-            said = _clang(line, target, source, *flags, hold_warnings=True)
-        try:
-            ir, _ = llc.read(read_ir(module), target)
-            emitted, facts = _back_end(llc, ir, target, form, policy if line.optimizes else None)
-        except WorkerError as error:
-            raise InputError(f"cannot compile {quote(source)}: {error}") from None
-    if emitted.warned and source.is_file():
+            to_ir = *line.dependency_flags(output), "-c", "-emit-llvm", "-o", str(module)
+            if not (front := run_front_end([*command, *to_ir])):
+                raise InputError(f"clang failed on {quote(source)}")
+            warnings = front.stderr
+            print(os.fsdecode(front.stdout), end="")  # as with -MF -
+        with as_bad_input(f"cannot compile {quote(source)}", WorkerError):
+            compiled, facts = back_end(read_ir(module), assembly=line.assembly, flags=flags)
+    if compiled.warned and source.is_file():
         return None
-    sys.stderr.buffer.write(said)
-    _write(output, emitted.code)
+    write_output(str(output), compiled.code, warnings)
     return facts
 
 
-def _command(line: CommandLine, target: Target, source: Path | None, *more: str) -> list[str]:
-    return [*clang_command(target), "-fPIC", *line.flags, *([str(source)] if source else []), *more]
-
-
-def _clang(
-    line: CommandLine, target: Target, source: Path | None, *more: str, hold_warnings: bool = False
-) -> bytes:
-    """Its errors go to stderr as they are, and so do its warnings unless they are returned."""
-    stderr = subprocess.PIPE if hold_warnings else None
-    done = subprocess.run(_command(line, target, source, *more), stderr=stderr, check=False)
-    if done.returncode:
-        sys.stderr.buffer.write(done.stderr or b"")
-        raise InputError(f"clang failed on {quote(source)}" if source else "clang failed")
-    return done.stderr
-
-
 def _back_end(
-    llc: Llc, ir: str, target: Target, form: dict[str, Any], policy: Checkpoint | None
-) -> tuple[Emitted, dict[str, Any]]:
-    spent: dict[str, float] = {}
+    llc: Llc, target: Target, policy: Checkpoint | None, module: bytes, **fields: Any
+) -> _Hinted:
+    (ir, _), spent = llc.read(module, target), dict[str, float]()
 
     def advisor(function: str, size: int, look: Look) -> Advice:
         assert policy is not None
@@ -117,9 +110,9 @@ def _back_end(
         return advice
 
     if policy:
-        emitted, hints = llc.converse(ir, target, advisor, **form)
+        compiled, hints = llc.converse(ir, target, advisor, **fields)
     else:
-        emitted, hints = llc.emit(ir, target, **form), STOCK
+        compiled, hints = llc.emit(ir, target, **fields), STOCK
     hinted = {advice.function for advice in hints.functions}
     functions = [
         {
@@ -130,17 +123,7 @@ def _back_end(
             "hot_spills": report.hot_spills,
             "policy_seconds": spent.get(name, 0.0),
         }
-        for name, report in sorted(emitted.functions.items())
+        for name, report in sorted(compiled.functions.items())
     ]
     name = f"learned:{policy.fingerprint}" if policy else "stock"
-    return emitted, {"policy": name, "functions": functions, "hints": hints.to_json()}
-
-
-def _write(output: Path, code: bytes) -> None:
-    try:
-        if str(output) == "-":
-            sys.stdout.buffer.write(code)
-        else:
-            output.write_bytes(code)
-    except OSError as error:
-        raise InputError(f"cannot write {quote(output)}: {error.strerror}") from None
+    return compiled, {"policy": name, "functions": functions, "hints": hints.to_json()}

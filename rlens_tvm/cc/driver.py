@@ -6,19 +6,12 @@ import sys
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from rlens_tvm.cc.clang_jobs import (
-    Compile,
-    as_counted,
-    as_ours,
-    list_jobs,
-    makes_code,
-    output_of,
-    source_name,
-)
+from rlens_tvm.backends.llc_protocol import Compilation, compile_once, encode
+from rlens_tvm.cc import clang_jobs
+from rlens_tvm.cc.clang_jobs import Compile, list_jobs, makes_code
 from rlens_tvm.cc.one_compile import compile_with_policy
-from rlens_tvm.cc.unit import Refused, UnitCode, compile_unit, encode
-from rlens_tvm.support.errors import InputError, quote
-from rlens_tvm.support.toolchain import OLDEST_GLIBC, ZIG
+from rlens_tvm.support.errors import InputError, WorkerError, quote
+from rlens_tvm.support.toolchain import ZIG, zig_cc
 
 NO_ADVICE = (
     "advice needs -O1, -O2 or -O3, and none of -flto, -ffast-math and the other flags and pragmas "
@@ -44,25 +37,25 @@ class Driver:
     def run(self, command: list[str]) -> int | None:
         """The exit status, or None if there is nothing but to hand clang the whole command."""
         with ExitStack() as stack:
-            jobs, warnings = list_jobs(command) or ([], "")
+            jobs, warnings = list_jobs(command)
             if len(jobs) > 1:  # they may hand each other files
                 import tempfile
 
                 folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="rlens-"))
-                jobs, warnings = list_jobs(command, folder) or ([], "")
-            ours = list(map(as_ours, jobs))
+                jobs, warnings = list_jobs(command, folder)
+            ours = list(map(clang_jobs.as_ours, jobs))
             links = bool(jobs) and not jobs[-1][1].startswith("-cc1") and "-m" in jobs[-1]
             link = self._linker(jobs) if links else None
             is_watched = self._record and (link or any(map(makes_code, jobs)))
             if not (any(ours) or is_watched or (link and link != jobs[-1])):
-                self._warn(jobs)
+                self.warn(jobs)
                 return None
-            _say(os.fsencode(warnings))
+            _say(warnings)
             statuses = [
                 self._compile(own, job) if own else self._by_clang(job)
                 for own, job in zip(ours[: len(jobs) - links], jobs, strict=False)
             ]
-            self._warn(self._unadvised)
+            self.warn(self._unadvised)
             if any(statuses) or not link:
                 return int(any(statuses))
             if _call(link):
@@ -73,13 +66,9 @@ class Driver:
                 record_link(self._record, link)
             return 0
 
-    def leave_to_clang(self, command: list[str]) -> None:
-        jobs, _ = list_jobs(command) or ([], "")
-        self._warn(jobs)
-
-    def _warn(self, jobs: list[list[str]]) -> None:
+    def warn(self, jobs: list[list[str]]) -> None:
         """Once for the command, if the hints file has advice for the source of any of those."""
-        sources = dict.fromkeys(source_name(job) for job in jobs if makes_code(job))
+        sources = dict.fromkeys(clang_jobs.source_name(job) for job in jobs if makes_code(job))
         if not (self._hints_file and sources):
             return
         from rlens_tvm.cc.hints_file import read_hints
@@ -87,10 +76,8 @@ class Driver:
         named = {function.file for function in read_hints(self._hints_file).function}
         if missed := [source for source in sources if source in named]:
             _say(
-                os.fsencode(
-                    f"{', '.join(missed)}: warning: the advice of RLENS_HINTS "
-                    f"({quote(self._hints_file)}) was not taken: {NO_ADVICE}\n"
-                )
+                f"{', '.join(missed)}: warning: the advice of RLENS_HINTS "
+                f"({quote(self._hints_file)}) was not taken: {NO_ADVICE}\n"
             )
 
     def _by_clang(self, job: list[str]) -> int:
@@ -105,18 +92,15 @@ class Driver:
         if self._record:
             from rlens_tvm.cc.build_log import record_unadvised
 
-            record_unadvised(self._record, job, as_counted(job))
+            record_unadvised(self._record, job, clang_jobs.as_counted(job))
 
     def _linker(self, jobs: list[list[str]]) -> list[str]:
         *compiles, link = jobs
         if not self._bare:  # for -flto; Zig has no plugin for other linkers
             is_lto = any(word.endswith("/LLVMgold.so") for word in link)
             return [ZIG, "ld.lld", *link[1:]] if is_lto else link
-        made = {job[-1]: output_of(job) for job in compiles}
-        command, words = (
-            [ZIG, "cc", "-target", f"{self._bare}-linux-gnu.{OLDEST_GLIBC}"],
-            iter(self._words),
-        )
+        made = {job[-1]: clang_jobs.output_of(job) for job in compiles}
+        command, words = zig_cc(self._bare), iter(self._words)
         for word in words:
             if word in ("-x", "-target", "-Xclang"):
                 next(words, None)
@@ -125,33 +109,22 @@ class Driver:
         return command if "-o" in command else [*command, "-o", "a.out"]
 
     def _compile(self, own: Compile, job: list[str]) -> int:
-        front = subprocess.run(own.front_end, capture_output=True, check=False)
-        if front.returncode:
-            _say(front.stderr)
+        if not (front := run_front_end(own.front_end)):
             return 1
         request = {**own.request, "bitcode": encode(front.stdout), "optimize": True}
         try:
             compiled = self._advised(own, request)
-        except Refused:
+        except WorkerError:
             return self._by_clang(job)
         if compiled.warned:
             return self._by_clang(job)
-        _say(front.stderr)
+        write_output(own.output, compiled.code, front.stderr)
         if compiled.stale and compiled.exact:
             names = ", ".join(dict.fromkeys(compiled.stale))
             _say(
-                os.fsencode(
-                    f"{own.source}: warning: dropped the advice of {quote(self._hints_file)} for "
-                    f"what has changed since it was tuned: {names}\n"
-                )
+                f"{own.source}: warning: dropped the advice of {quote(self._hints_file)} for "
+                f"what has changed since it was tuned: {names}\n"
             )
-        try:
-            with open(own.output, "wb") as file:
-                file.write(compiled.code)
-        except OSError as error:
-            if os.path.isfile(own.output):  # make would take half an object for a whole one
-                os.unlink(own.output)
-            raise InputError(f"cannot write {quote(own.output)}: {error.strerror}") from None
         if not compiled.exact:
             self._note_unadvised(job)
         elif self._record:
@@ -160,7 +133,7 @@ class Driver:
             record_compile(self._record, own, front.stdout, compiled)
         return 0
 
-    def _advised(self, own: Compile, request: dict[str, Any]) -> UnitCode:
+    def _advised(self, own: Compile, request: dict[str, Any]) -> Compilation:
         if self._hints_file:
             from rlens_tvm.cc.hints_file import read_hints
 
@@ -168,29 +141,49 @@ class Driver:
             if advice := hints.request_for(os.path.basename(own.source)):
                 return self._with_advice(own, request, advice)
         if self._policy.lower() == "stock":
-            return compile_unit(request)
+            return compile_once(request)
         return compile_with_policy(self._policy, request)
 
     def _with_advice(
         self, own: Compile, request: dict[str, Any], advice: dict[str, Any]
-    ) -> UnitCode:
-        with suppress(Refused):
-            return compile_unit(request | advice)
+    ) -> Compilation:
+        with suppress(WorkerError):
+            return compile_once(request | advice)
         # Other flags can number the live ranges anew, though the IR is the same.
         ranged = [source["name"] for source in advice["sources"] if source.pop("regalloc", None)]
         try:
-            compiled = compile_unit(request | advice)
-        except Refused as error:
-            compile_unit(request)  # if this fails too, the hints are not the cause
+            compiled = compile_once(request | advice)
+        except WorkerError as error:
+            compile_once(request)  # if this fails too, the hints are not the cause
             where = f"the hints file {quote(self._hints_file)}"
             raise InputError(f"{where} cannot be used for {own.source}: {error}") from None
-        return compiled._replace(stale=compiled.stale + ranged)
+        compiled.stale += ranged
+        return compiled
+
+
+def run_front_end(command: list[str]) -> subprocess.CompletedProcess[bytes] | None:
+    """Shows its errors, and then gives None. Its warnings wait, since clang may yet repeat them."""
+    front = subprocess.run(command, capture_output=True, check=False)
+    if front.returncode:
+        _say(front.stderr)
+    return None if front.returncode else front
+
+
+def write_output(path: str, code: bytes, warnings: bytes) -> None:
+    _say(warnings)
+    try:
+        with open(os.dup(1) if path == "-" else path, "wb") as file:
+            file.write(code)
+    except OSError as error:
+        if path != "-" and os.path.isfile(path):  # make would take half an object for a whole one
+            os.unlink(path)
+        raise InputError(f"cannot write {quote(path)}: {error.strerror}") from None
 
 
 def _call(command: list[str]) -> int:
     return subprocess.call(command, close_fds=False)  # make's job server is among them
 
 
-def _say(text: bytes) -> None:
-    sys.stderr.buffer.write(text)
+def _say(text: str | bytes) -> None:
+    sys.stderr.buffer.write(os.fsencode(text))
     sys.stderr.buffer.flush()

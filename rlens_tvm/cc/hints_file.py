@@ -1,6 +1,5 @@
 """The hints file that `tune` writes and rlens-cc reads. docs/programs.md describes it."""
 
-import json
 import tomllib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
@@ -116,18 +115,9 @@ def read_hints(path: str) -> ProgramHints:
 
 
 def format_hints(hints: ProgramHints, heading: Sequence[str]) -> str:
-    whole = {"format": FORMAT, **hints.to_json()}
-    lines = [f"# {_value(line)[1:-1]}" for line in heading]
-    functions = whole.pop("function")
-    for table in (whole, *functions):
-        lines += [""] if table is whole else ["", "[[function]]"]
-        lines += (f"{key} = {_value(value)}" for key, value in table.items())
-    return "\n".join([*lines, ""])
+    import tomli_w  # rlens-cc only reads
 
-
-def _value(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{key} = {_value(each)}" for key, each in value.items()) + "}"
-    if isinstance(value, list):
-        return "[" + ", ".join(map(_value, value)) + "]"
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", r"\u007f")
+    # A comment may hold no line break, nor any other control character.
+    comments = "".join(f"# {x if x.isprintable() else repr(x)[1:-1]}\n" for x in heading)
+    whole = {key: value for key, value in hints.to_json().items() if value}
+    return f"{comments}\n{tomli_w.dumps({'format': FORMAT, **whole})}"

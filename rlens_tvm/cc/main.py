@@ -37,6 +37,7 @@ def _main(mode: list[str]) -> NoReturn:
     may_be_ours = record or arch or any(w.startswith(("-O", "--opt", "@", "-flto")) for w in words)
     is_clangs = any(w.startswith(_DRIVER_ONLY) or w in _DRIVER_WORDS for w in words)
     if hints or (may_be_ours and not is_clangs):
+        from rlens_tvm.cc.clang_jobs import list_jobs
         from rlens_tvm.cc.driver import Driver
         from rlens_tvm.support.errors import InputError
 
@@ -44,7 +45,7 @@ def _main(mode: list[str]) -> NoReturn:
         try:
             driver = Driver(words, arch, record)
             if is_clangs:
-                driver.leave_to_clang(command)
+                driver.warn(list_jobs(command)[0])
             elif (status := driver.run(command)) is not None:
                 os._exit(status)  # nothing is buffered, and Python's own shutdown is slow
         except (InputError, OSError) as error:

@@ -22,15 +22,11 @@ def overwritten_input(command: list[str]) -> str | None:
     done = subprocess.run([*command, "-ccc-print-bindings"], capture_output=True, check=False)
     jobs = re.findall(r'inputs: \[(.*)\], output: "(.*)"$', os.fsdecode(done.stderr), re.MULTILINE)
     outputs = [output for _, output in jobs]
-    outputs += (word[3:] or after for word, after in pairwise([*command, ""]) if _is_list(word))
+    lists = "-MF", "-MJ"  # of dependencies and commands, which are no job's own output
+    outputs += (word[3:] or after for word, after in pairwise([*command, ""]) if word[:3] in lists)
     written = set(filter(None, map(_identity, outputs)))
     inputs = (name for names, _ in jobs for name in re.findall(r'"(.*?)"(?:, |$)', names))
     return next((name for name in inputs if _identity(name) in written), None)
-
-
-def _is_list(flag: str) -> bool:
-    """Whether it names a file of dependencies or commands, which is no job's own output."""
-    return flag.startswith(("-MF", "-MJ"))
 
 
 def _identity(path: str) -> tuple[int, int] | None:

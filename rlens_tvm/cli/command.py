@@ -114,11 +114,8 @@ def run(commands: Commands, program: str, arguments: Sequence[str] | None = None
     except typer.TyperException as error:
         print_error(error.format_message())
         sys.exit(BAD_INPUT)
-    except (InputError, FarmError) as error:
+    except (InputError, FarmError, OSError) as error:  # the last is such as a full disk
         print_error(error)
-        sys.exit(BAD_INPUT if isinstance(error, InputError) else FARM_FAILURE)
-    except OSError as error:  # such as a full disk, wherever it is met
-        print_error(error)
-        sys.exit(BAD_INPUT)
+        sys.exit(FARM_FAILURE if isinstance(error, FarmError) else BAD_INPUT)
     except (KeyboardInterrupt, typer.Abort):
         sys.exit(INTERRUPTED)

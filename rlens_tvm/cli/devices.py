@@ -71,7 +71,7 @@ def _serve(
     no_secret: _NoSecret = False,
 ) -> int:
     """Offer this machine to a tracker."""
-    words = _server_flags(locals())
+    words = _server_flags(dict(locals()))
     from rlens_tvm.farm import binaries
 
     program = str(binaries.server_program())
@@ -105,7 +105,6 @@ def _server_flags(given: dict[str, object]) -> list[str]:
     """The server itself has no secret unless it is given one."""
     from rlens_tvm.farm.rpc.secret import VARIABLE, own_secret_file
 
-    given = dict(given)
     is_open = bool(given.pop("no_secret"))
     if not (is_open or given["secret_file"] or os.environ.get(VARIABLE)):
         given["secret_file"] = own_secret_file()
@@ -134,7 +133,7 @@ def _list(tracker: _Tracker, secret_file: _SecretFile = None, as_json: Json = Fa
     from rlens_tvm.views.devices import listing_rows, print_listings
 
     with closing(Tracker(parse_address(tracker, read_secret(secret_file)))) as client:
-        rows = listing_rows(client.listings())
+        rows = list(listing_rows(client.listings()))
     if as_json:
         for row in rows:
             print_json(row)

@@ -3,31 +3,27 @@
 import ctypes
 import importlib.util
 import os
-import platform
 from pathlib import Path
 
-from rlens_tvm import _native
+from rlens_tvm.support.toolchain import HOST, LLC
 
 RUNTIME = {"tvm": "lib/libtvm_runtime.so", "tvm_ffi": "lib/libtvm_ffi.so"}  # by package
+_BUILT = Path(LLC).parent
 
 
 def harness_library(arch: str) -> bytes:
-    return _harness(arch).read_bytes()
+    return (_BUILT / f"rlens-harness-{arch}.so").read_bytes()
 
 
 def usable_cores() -> int:
     """How many threads this process can keep busy, by its cores and its cgroups' quotas."""
-    usable_cpus = ctypes.CDLL(str(_harness(platform.machine()))).rlens_usable_cpus
+    usable_cpus = ctypes.CDLL(f"{_BUILT}/rlens-harness-{HOST}.so").rlens_usable_cpus
     usable_cpus.restype = ctypes.c_double
     return max(1, int(usable_cpus()))
 
 
-def _harness(arch: str) -> Path:
-    return Path(_native.__file__).with_name(f"rlens-harness-{arch}.so")
-
-
-def server_program(arch: str = platform.machine()) -> Path:
-    return Path(_native.__file__).with_name(f"rlens-server-{arch}")
+def server_program(arch: str = HOST) -> Path:
+    return _BUILT / f"rlens-server-{arch}"
 
 
 def server_environment() -> dict[str, str]:

@@ -12,7 +12,7 @@ from zipfile import ZipFile
 
 from rlens_tvm.farm import binaries
 from rlens_tvm.ir.target import ARCHITECTURES
-from rlens_tvm.support.errors import FarmError, InputError, quote, suggest
+from rlens_tvm.support.errors import FarmError, InputError, as_bad_input, quote, suggest
 from rlens_tvm.support.files import locked, marked, replace_files, require_ours
 
 SERVER = "rlens-server"
@@ -37,7 +37,7 @@ def parse_arch(text: str) -> str:
 
 def build_bundle(arch: str, out: Path) -> None:
     """Writes into a new or empty folder, or over an earlier bundle, which may be running."""
-    try:
+    with as_bad_input(f"cannot write the bundle {quote(out)}"):
         out.mkdir(parents=True, exist_ok=True)
         with locked(out):
             _require_bundle(out)
@@ -48,8 +48,6 @@ def build_bundle(arch: str, out: Path) -> None:
             files[SERVER] = binaries.server_program(arch).read_bytes()  # last: it marks a whole one
             writers = {n: partial(_write, c, n in ("serve", SERVER)) for n, c in files.items()}
             replace_files(out, writers)
-    except OSError as error:
-        raise InputError(f"cannot write the bundle {quote(out)}: {error.strerror}") from None
 
 
 def _require_bundle(out: Path) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from rlens_tvm.farm.harness import run_request
 from rlens_tvm.farm.pool import Pool
-from rlens_tvm.farm.request import program_request
+from rlens_tvm.farm.request import Mode, Request, without_kernels
 from rlens_tvm.ir.timing import Failure
 from rlens_tvm.support.errors import FarmError, quote
 
@@ -66,8 +66,11 @@ def run_command(
         for side in sides
     ]
     uploads = {f"{files.name}.tar": files.packed for side in sides for files in side}
-    request = program_request(command, set_up, uploads, rounds, threads, timeout, counters)
-    answer = run_request(pool, request, timeout)
+    content = without_kernels(Mode.PROGRAM, timeout, threads, rounds, counters)
+    content += "\0".join([command, *set_up, "", ""]).encode()
+    answer = run_request(
+        pool, Request(content, uploads, timeout, command * (len(sides) > 1)), timeout
+    )
     if isinstance(answer, Failure):
         return answer
     reply = answer.reply

@@ -82,14 +82,11 @@ class Harness:
 
     def check(self, binary: Binary, expected: Expected | None, slack: float = 1.0) -> str | Failure:
         """A digest of the whole output, if the kernel keeps to its arrays and is as expected."""
-        inputs: dict[str, Any] = {"seed": 0}
+        inputs: dict[str, Any] = {}
         if expected:
-            inputs = {
-                "seed": expected.seed,
-                "samples": expected.positions,
-                "stress": expected.stress,
-            }
-        request = self._request(Mode.CHECK, self._workload, [binary], effort=Effort(0, 0), **inputs)
+            inputs = {"seed": expected.seed, "samples": expected.positions}
+            inputs["stress"] = expected.stress
+        request = self._request(Mode.CHECK, self._workload, [binary], **inputs)
         if isinstance(answer := run_request(self.pool, request, self._timeout), Failure):
             return answer
         reply = answer.reply

@@ -14,9 +14,9 @@ from rlens_tvm.farm.rpc import session
 from rlens_tvm.farm.rpc.secret import SecretError
 from rlens_tvm.farm.rpc.session import Module, OtherRuntime, RemoteError, Session, StaleGrant
 from rlens_tvm.farm.rpc.tracker import Grant
-from rlens_tvm.farm.rpc.wire import Address, cause
+from rlens_tvm.farm.rpc.wire import Address
 from rlens_tvm.ir.target import host_first_architectures
-from rlens_tvm.support.errors import FarmError, quote
+from rlens_tvm.support.errors import FarmError, cause, quote
 from rlens_tvm.support.process import Message
 
 # A stock server frees itself of a client that lost power only by the session's own time limit.
@@ -113,10 +113,8 @@ class Lease:
             return Session(grant, seconds)
         except StaleGrant as error:
             raise self._error(f"turned us away: {error}", Stale) from None
-        except SecretError as error:
+        except (SecretError, OtherRuntime) as error:
             raise self._error(str(error)) from None
-        except OtherRuntime as error:
-            raise self._other_runtime(error) from None
         except OSError as error:
             raise self._error(
                 f"is listed but cannot be reached: {cause(error)}; check the server's --host and "
@@ -132,7 +130,7 @@ class Lease:
             try:
                 module = Module(self._session.call("tvm.rpc.server.load_module", name))
             except RemoteError as error:
-                refusals.append(str(error))
+                refusals.append(str(error.args[0]))
                 continue
             getter = "tvm.rpc.server.ModuleGetFunction"
             return int(self._session.call(getter, module, "rlens_harness", False))
@@ -159,16 +157,10 @@ class Lease:
         try:
             yield
         except OtherRuntime as error:
-            raise self._other_runtime(error) from None
+            raise self._error(str(error)) from None
         except (OSError, ValueError) as error:
             self._session.close()
             raise self._error(f"was lost: {cause(error)}", kind) from None
-
-    def _other_runtime(self, error: OtherRuntime) -> DeviceError:
-        return self._error(
-            f"runs another TVM runtime: {error}. This host needs TVM {session.OLDEST_TVM} or later "
-            f"(RPC protocol {session.PROTOCOL}); upgrade it there, or serve from `devices bundle`"
-        )
 
     def _error(self, text: str, kind: type[DeviceError] = DeviceError) -> DeviceError:
         return kind(self.address, f"{self._name} {text}")

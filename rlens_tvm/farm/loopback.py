@@ -4,18 +4,18 @@ They have a secret of their own, which travels only through pipes, so no other u
 """
 
 import secrets
-import subprocess
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
+from subprocess import PIPE, Popen
 
 from rlens_tvm.farm import binaries
 from rlens_tvm.farm.rpc import tracker_server
 from rlens_tvm.farm.rpc.wire import Address
 from rlens_tvm.farm.threads import in_background
-from rlens_tvm.support.errors import FarmError
-from rlens_tvm.support.process import START_SECONDS, Message, Worker, WorkerError, serve
+from rlens_tvm.support.errors import FarmError, WorkerError
+from rlens_tvm.support.process import START_SECONDS, Message, Worker, serve
 
 KEY = "local"
 
@@ -40,16 +40,9 @@ def _start(request: Message) -> Message:
         if running.done():
             running.result()
     tracker, environment = Address(*listener.getsockname()), binaries.server_environment()
-    command = [
-        str(binaries.server_program()),
-        f"--tracker={tracker}",
-        "--port=0",
-        "--secret-file=-",
-    ]
+    command = binaries.server_program(), f"--tracker={tracker}", "--port=0", "--secret-file=-"
     for key in request["keys"]:
-        server = subprocess.Popen(
-            [*command, f"--key={key}"], stdin=subprocess.PIPE, env=environment
-        )
+        server = Popen([*command, f"--key={key}"], stdin=PIPE, env=environment)
         assert server.stdin
         with server.stdin:
             server.stdin.write(secret)

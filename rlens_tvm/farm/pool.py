@@ -14,11 +14,10 @@ from collections.abc import Callable
 from functools import partial
 
 from rlens_tvm.farm import lease as leases
-from rlens_tvm.farm.activity import Activity
 from rlens_tvm.farm.census import take_census
 from rlens_tvm.farm.lease import Answer, DeviceError, Lease, LostRunning, Stale
 from rlens_tvm.farm.request import Request
-from rlens_tvm.farm.roster import Roster
+from rlens_tvm.farm.roster import Activity, Standing
 from rlens_tvm.farm.rpc.session import Session
 from rlens_tvm.farm.rpc.tracker import Grant, Listing, Tracker, TrackerAway
 from rlens_tvm.farm.rpc.wire import Address
@@ -57,7 +56,10 @@ class Pool:
         self.activities = defaultdict[Address, Activity](Activity)
         self.starved_seconds = 0.0  # spent waiting with no device at all
         self._tracker, self._longest, self._wait = tracker, longest, wait
-        self._changed, self._roster = threading.Condition(), Roster()
+        self._changed, self._roster = (
+            threading.Condition(),
+            defaultdict[Address, Standing](Standing),
+        )
         self._needed = threading.Event()
         self._idle: dict[Lease, float] = {}  # since when; the most recently used last
         self._busy: set[Lease] = set()
@@ -102,8 +104,24 @@ class Pool:
 
     def run(self, request: Request) -> Answer:
         """Moves on from a device that is lost. Raises FarmError when there is none to move to."""
+        victims: list[Address] = []
         with self.turns.resting():
-            return self._run(request)
+            while True:
+                lease = self._take()
+                try:
+                    answer = self._invoke(lease, request)
+                except DeviceError as error:
+                    self._drop(lease)
+                    self._fail(error)
+                    victims += [error.address] * isinstance(error, LostRunning)
+                    if len(set(victims)) >= GUILTY_DEVICES or len(victims) >= GUILTY_LOSSES:
+                        raise self._blame(victims) from None
+                except BaseException:
+                    self._drop(lease)
+                    raise
+                else:
+                    self._give_back(lease)
+                    return answer
 
     def _invoke(self, lease: Lease, request: Request) -> Answer:
         activity = self.activities[lease.address]
@@ -116,25 +134,6 @@ class Pool:
         if request.timed:
             activity.count_timing()
         return answer
-
-    def _run(self, request: Request) -> Answer:
-        victims: list[Address] = []
-        while True:
-            lease = self._take()
-            try:
-                answer = self._invoke(lease, request)
-            except DeviceError as error:
-                self._drop(lease)
-                self._fail(error)
-                victims += [error.address] * isinstance(error, LostRunning)
-                if len(set(victims)) >= GUILTY_DEVICES or len(victims) >= GUILTY_LOSSES:
-                    raise self._blame(victims) from None
-            except BaseException:
-                self._drop(lease)
-                raise
-            else:
-                self._give_back(lease)
-                return answer
 
     def note(self, event: str) -> None:
         with self._changed:
@@ -178,7 +177,7 @@ class Pool:
 
     @property
     def _usable(self) -> int:
-        return sum(not self._roster.is_set_aside(address) for address in self._listing.servers)
+        return sum(not self._roster[address].is_set_aside for address in self._listing.servers)
 
     def _take(self) -> Lease:
         with self._changed:
@@ -207,7 +206,7 @@ class Pool:
 
     def _give_back(self, lease: Lease) -> None:
         with self._changed:
-            self._roster.succeeded(lease.address)
+            self._roster[lease.address].succeeded()
             self._trouble = ""
             if not self._closed and not self._has_had_its_turn(lease):
                 self._busy.remove(lease)
@@ -233,13 +232,13 @@ class Pool:
             self.activities[error.address].faults += 1
             self._trouble = str(error)
             self.note(self._trouble)
-            if self._roster.failed(error.address):
+            if self._roster[error.address].failed():
                 self.note(f"{quote(self.key)} at {error.address} keeps failing and was set aside")
 
     def _blame(self, victims: list[Address]) -> KernelKills:
         with self._changed:
             for address in victims:
-                self._roster.acquit(address)
+                self._roster[address].acquit()
         count = len(set(victims))
         what = f"{count} devices" if count > 1 else f"the device {len(victims)} times"
         return KernelKills(f"it took down {what}")
@@ -250,7 +249,7 @@ class Pool:
             self.activities[lease.address].name = _label(device)
             other_gpu = self.on_gpu and device.gpu != self.device.gpu
             if device.kind != self.device.kind or device.cores < self._cores or other_gpu:
-                self._roster.leave_out(lease.address)
+                self._roster[lease.address].leave_out()
                 self.note(
                     f"{quote(self.key)} at {lease.address} was left out: it has {_label(device)}, "
                     f"and this run is for {_label(self.device)}; give each kind its own --key"
@@ -305,7 +304,7 @@ class Pool:
         if grant is None:
             return
         with self._changed:
-            unwanted = self._roster.is_set_aside(grant.address)
+            unwanted = self._roster[grant.address].is_set_aside
             self._opening += not unwanted
         in_background(partial(_decline if unwanted else self._lease, grant))
         if unwanted:

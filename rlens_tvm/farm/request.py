@@ -50,6 +50,9 @@ class Effort(NamedTuple):
     fresh: bool = False  # at new addresses, even on a GPU, which otherwise keeps its arrays
 
 
+_UNTIMED = Effort(0, 0)
+
+
 class Request(NamedTuple):
     content: bytes
     libraries: dict[str, bytes]  # by file name
@@ -57,29 +60,12 @@ class Request(NamedTuple):
     timed: str = ""  # what it times, in a few words, if it does
 
 
-_NO_KERNELS = bytes(MAX_TENSORS * _TENSOR.size + 2 * _KERNEL.size)
-PROBE = Request(
-    _HEADER.pack(Mode.PROBE, int(_PROBE_SECONDS * 1000), *[0] * 10) + _NO_KERNELS,
-    {},
-    _PROBE_SECONDS,
-)
+def without_kernels(mode: Mode, limit: float, threads: int, rounds: int, counters: int) -> bytes:
+    fields = mode, max(1, int(limit * 1e3)), threads, 0, 0, rounds, 0, counters, 0, 0, 0, 0
+    return _HEADER.pack(*fields).ljust(KERNELS_AT + 2 * _KERNEL.size, b"\0")
 
 
-def program_request(
-    command: str,
-    set_up: Sequence[str],
-    files: dict[str, bytes],
-    rounds: int,
-    threads: int,
-    limit: float,
-    counters: int,
-) -> Request:
-    """`set_up` has a command for each of one or two sides, which is run before each of its runs."""
-    fields = Mode.PROGRAM, max(1, int(limit * 1e3)), threads, 0, 0, rounds, 0, counters, 0, 0, 0, 0
-    commands = "\0".join([command, *set_up, "", ""]).encode()
-    return Request(
-        _HEADER.pack(*fields) + _NO_KERNELS + commands, files, limit, command * (len(set_up) > 1)
-    )
+PROBE = Request(without_kernels(Mode.PROBE, _PROBE_SECONDS, 0, 0, 0), {}, _PROBE_SECONDS)
 
 
 def kernel_request(
@@ -87,10 +73,10 @@ def kernel_request(
     workload: Workload,
     binaries: Sequence[Binary],
     *,
-    threads: int,
     timeout: float,
-    seed: int,
-    effort: Effort,
+    threads: int = 1,
+    seed: int = 0,
+    effort: Effort = _UNTIMED,
     samples: ArrayLike = (),
     on_gpu: bool = False,
     inputs: Sequence[bytes] = (),

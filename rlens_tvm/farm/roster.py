@@ -1,53 +1,61 @@
-"""Which of a key's servers are worth asking for."""
+"""What a pool knows of each of its key's servers."""
 
 import time
-from dataclasses import dataclass
-
-from rlens_tvm.farm.rpc.wire import Address
+from collections import deque
+from dataclasses import dataclass, field
 
 STRIKES = 3
 REST_SECONDS = 15.0  # doubled by each further failure
 FORGIVEN_AFTER = 20  # requests in a row that it answered
 OTHER_KIND_SECONDS = 600.0  # another board may take over the address
+_WINDOW_SECONDS = 10.0
+
+
+class Standing:
+    """Whether a server is worth asking for."""
+
+    def __init__(self) -> None:
+        self._failures, self._successes, self._until = 0, 0, 0.0
+
+    @property
+    def is_set_aside(self) -> bool:
+        return time.monotonic() < self._until
+
+    def succeeded(self) -> None:
+        self._successes += 1
+        if self._successes >= FORGIVEN_AFTER:
+            self._failures = 0
+
+    def failed(self) -> bool:
+        """Returns whether that sets it aside."""
+        self._failures, self._successes = self._failures + 1, 0
+        if self._failures >= STRIKES:
+            self._until = time.monotonic() + REST_SECONDS * 2.0 ** (self._failures - STRIKES)
+        return self._failures >= STRIKES
+
+    def acquit(self) -> None:
+        """Its last failure has turned out to be a kernel's doing."""
+        self._failures, self._until = max(0, self._failures - 1), 0.0
+
+    def leave_out(self) -> None:
+        self._until = time.monotonic() + OTHER_KIND_SECONDS
 
 
 @dataclass
-class _Record:
-    failures: int = 0
-    successes: int = 0
-    until: float = 0.0
+class Activity:
+    """What a server is doing, for the live view of a run."""
 
+    name: str = ""
+    doing: str = ""
+    faults: int = 0  # times that it was lost or refused us
+    _met: float = field(default_factory=time.monotonic)
+    _timings: deque[float] = field(default_factory=lambda: deque(maxlen=1000))  # when each ended
 
-class Roster:
-    def __init__(self) -> None:
-        self._records: dict[Address, _Record] = {}
+    def count_timing(self) -> None:
+        self._timings.append(time.monotonic())
 
-    def is_set_aside(self, address: Address) -> bool:
-        return time.monotonic() < self._of(address).until
-
-    def succeeded(self, address: Address) -> None:
-        record = self._of(address)
-        record.successes += 1
-        if record.successes >= FORGIVEN_AFTER:
-            record.failures = 0
-
-    def failed(self, address: Address) -> float:
-        """Returns the seconds for which that sets it aside."""
-        record = self._of(address)
-        record.failures, record.successes = record.failures + 1, 0
-        if record.failures < STRIKES:
-            return 0.0
-        seconds = REST_SECONDS * 2.0 ** (record.failures - STRIKES)
-        record.until = time.monotonic() + seconds
-        return seconds
-
-    def acquit(self, address: Address) -> None:
-        """Its last failure has turned out to be a kernel's doing."""
-        record = self._of(address)
-        record.failures, record.until = max(0, record.failures - 1), 0.0
-
-    def leave_out(self, address: Address) -> None:
-        self._of(address).until = time.monotonic() + OTHER_KIND_SECONDS
-
-    def _of(self, address: Address) -> _Record:
-        return self._records.setdefault(address, _Record())
+    @property
+    def trials_per_second(self) -> float:
+        now = time.monotonic()
+        span = min(_WINDOW_SECONDS, now - self._met)
+        return sum(end > now - span for end in self._timings.copy()) / span

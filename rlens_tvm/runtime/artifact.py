@@ -5,28 +5,41 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, Field, ValidationError
 
 from rlens_tvm.ir.binary import Binary, Layout
 from rlens_tvm.ir.target import MAX_THREADS, Target
 from rlens_tvm.ir.tensor import MAX_RANK, MAX_TENSORS, Role, Tensor
-from rlens_tvm.support.errors import InputError, quote, require_format
+from rlens_tvm.support.errors import InputError, as_bad_input, quote, require_format
 from rlens_tvm.support.files import locked, may_replace, replace_files, require_ours
 
-FORMAT = 1
 MANIFEST = "manifest.json"
 _NAME = "kernel-[0-9a-f]{24}"
 
 
-class _Versioned(BaseModel):
-    format: int
+class Versioned(BaseModel):
+    """A manifest, an artifact's or an exported model's. Its default format is its newest."""
+
+    format: int = 1
+
+    @classmethod
+    def read(cls, path: Path, kind: str) -> Self:
+        text, newest = path.read_bytes(), cls.model_fields["format"].default
+        try:
+            require_format(path.parent, kind, Versioned.model_validate_json(text).format, newest)
+            return cls.model_validate_json(text)
+        except ValidationError as error:
+            first = error.errors()[0]
+            cause = f"{'.'.join(map(str, first['loc']))} {first['msg']}".strip()
+            raise InputError(f"the manifest {quote(path)} is damaged: {cause}") from None
 
 
-class _Named(_Versioned):
+class _Named(BaseModel):
     """What tells a manifest of ours from another program's."""
 
+    format: int
     name: str = Field(pattern=f"^{_NAME}$")
 
 
@@ -36,7 +49,7 @@ def _usable(tensor: Tensor) -> Tensor:
     return tensor
 
 
-class Manifest(BaseModel):
+class Manifest(Versioned):
     format: Literal[1] = 1
     workload: str
     tensors: tuple[Annotated[Tensor, AfterValidator(_usable)], ...] = Field(
@@ -91,19 +104,12 @@ def open_artifact(path: Path) -> Iterator[tuple[Manifest, Path]]:
     """Yields the manifest and the library, which no tuner replaces meanwhile."""
     folder = _find(path)
     with locked(folder, shared=True):
-        try:
-            text = (folder / MANIFEST).read_bytes()
-            require_format(folder, "artifact", _Versioned.model_validate_json(text).format, FORMAT)
-            manifest = Manifest.model_validate_json(text)
-            library = folder.resolve() / f"{manifest.name}.so"
-            intact = Binary(b"", library.read_bytes(), manifest.layout).name == manifest.name
-        except ValidationError as error:
-            first = error.errors()[0]
-            cause = f"{'.'.join(map(str, first['loc']))} {first['msg']}".strip()
-            raise InputError(f"the manifest in {quote(folder)} is damaged: {cause}") from None
-        except OSError as error:
-            raise InputError(f"cannot read {quote(error.filename)}: {error.strerror}") from None
-        if not intact:
+        with as_bad_input(f"cannot read {quote(folder / MANIFEST)}"):
+            manifest = Manifest.read(folder / MANIFEST, "artifact")
+        library = folder.resolve() / f"{manifest.name}.so"
+        with as_bad_input(f"cannot read {quote(library)}"):
+            content = library.read_bytes()
+        if Binary(b"", content, manifest.layout).name != manifest.name:
             raise InputError(f"{quote(library)} is damaged; tune again to rewrite it")
         yield manifest, library
 

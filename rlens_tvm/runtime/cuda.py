@@ -5,7 +5,6 @@ import struct
 import sys
 from collections.abc import Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from rlens_tvm.ir.binary import WITH_SCRATCH, Layout
@@ -20,21 +19,13 @@ ALIGNMENT = 16
 class CudaKernel(Kernel):
     """Its work is queued on torch's current stream, on the device that holds the tensors."""
 
-    def __init__(
-        self,
-        workload: str,
-        tensors: tuple[Tensor, ...],
-        library: Path,
-        layout: Layout,
-        threads: int,
-    ) -> None:
-        super().__init__(workload, tensors, library, layout, threads)
-        self._layout, self._table = layout, struct.Struct(f"{len(tensors)}P")
+    def _prepare(self, layout: Layout) -> None:
+        self._layout, self._table = layout, struct.Struct(f"{len(self._tensors)}P")
         run = layout.run + WITH_SCRATCH * bool(layout.scratch_bytes)
         self._pack_entry, self._run_entry = self._library[layout.pack], self._library[run]
         for entry in (self._pack_entry, self._run_entry):
             entry.argtypes = ctypes.c_char_p, *[ctypes.c_void_p] * 3
-        self._sizes = [tensor.nbytes for tensor in tensors]
+        self._sizes = [tensor.nbytes for tensor in self._tensors]
 
     def __repr__(self) -> str:
         return f"<rlens_tvm.Kernel {self.workload}, CUDA>"

@@ -34,20 +34,16 @@ class Kernel:
         self._fixed = tuple(tensor for tensor in tensors[1:-1] if tensor.name != "residual")
         self._packs = layout.packed_bytes > 0
         self._library = ctypes.CDLL(str(library))
-        entries = [
-            ctypes.cast(self._library[name], ctypes.c_void_p) for name in (layout.pack, layout.run)
-        ]
-        # The `plan` of native/python.c.
-        words = [entry.value for entry in entries]
-        words += [layout.packed_bytes, layout.scratch_bytes, threads, len(self._tensors)]
+        self._prepare(layout)
+
+    def _prepare(self, layout: Layout) -> None:
+        """Makes the `plan` of native/python.c."""
+        entries = self._library[layout.pack], self._library[layout.run]
+        words = [ctypes.cast(entry, ctypes.c_void_p).value for entry in entries]
+        words += [layout.packed_bytes, layout.scratch_bytes, self._threads, len(self._tensors)]
         for tensor in self._tensors:
-            padding = [0] * (MAX_RANK - len(tensor.shape))
-            words += [
-                ord(np.dtype(tensor.dtype.storage).char),
-                len(tensor.shape),
-                *tensor.shape,
-                *padding,
-            ]
+            letter, rank = np.dtype(tensor.dtype.storage).char, len(tensor.shape)
+            words += [ord(letter), rank, *tensor.shape, *[0] * (MAX_RANK - rank)]
         self._plan = struct.pack(f"{len(words)}Q", *words)
 
     @property

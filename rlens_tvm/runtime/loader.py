@@ -25,9 +25,8 @@ def load(artifact: str | os.PathLike[str], *, threads: int | None = None) -> Any
     The folder that `export` wrote loads as a model, on one thread or on `threads`.
     An artifact holds machine code: load only those that you trust.
     """
-    if not (
-        threads is None or (isinstance(threads, numbers.Integral) and 0 < threads <= MAX_THREADS)
-    ):
+    is_count = isinstance(threads, numbers.Integral) and 0 < threads <= MAX_THREADS
+    if threads is not None and not is_count:
         raise InputError(f"threads must be from 1 to {MAX_THREADS}, not {threads!r}")
     if (path := as_path(artifact, "artifact")).name == model.MANIFEST:
         return model.Model(path.parent, threads or 1)

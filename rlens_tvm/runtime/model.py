@@ -2,7 +2,6 @@
 
 import ctypes
 import hashlib
-import itertools
 import mmap
 import platform
 import shutil
@@ -14,18 +13,19 @@ import weakref
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
 from rlens_tvm.ir.dtypes import Array, DType
 from rlens_tvm.runtime.arrays import is_torch
-from rlens_tvm.support.errors import InputError, quote, require_format, suggest
+from rlens_tvm.runtime.artifact import Versioned
+from rlens_tvm.support.errors import InputError, quote, suggest
 from rlens_tvm.support.files import IsOurs, locked
 
-FORMAT = 1
 MANIFEST, CODE, WEIGHTS = "model.json", "model.so", "model.weights"
 _ALL_STEPS = 2**31 - 1
 
@@ -36,11 +36,7 @@ class ModelPort(BaseModel):
     shape: list[int | str | None]  # a dimension's name, or None for a size that follows from some
 
 
-class _Versioned(BaseModel):
-    format: int = FORMAT
-
-
-class ModelManifest(_Versioned):
+class ModelManifest(Versioned):
     prefix: Annotated[str, Field(pattern=r"^\w+$")]
     arch: str
     dims: dict[str, tuple[int, int]]
@@ -84,9 +80,7 @@ class Instance:
             raise MemoryError(complaint.decode())
         self._values = function("values", ctypes.POINTER(ctypes.c_long), pointer)(self._self)
         ranks = (len(port.shape) for port in (*manifest.inputs, *manifest.outputs))
-        self._spans = list(
-            itertools.pairwise(itertools.accumulate(ranks, initial=len(manifest.dims)))
-        )
+        self._spans = list(pairwise(accumulate(ranks, initial=len(manifest.dims))))
         unread = self._table(*(1 for _ in self._spans))  # as no step runs
         if complaint := self._run(self._self, unread, 0, 0):
             raise InputError(complaint.decode())
@@ -175,9 +169,8 @@ class Model:
                 self._instance = _instance(folder, manifest, threads)
         except OSError as error:
             raise InputError(f"cannot load {quote(folder)}: {error}") from None
-        self.inputs, self.outputs = (
-            [p.name for p in s] for s in (manifest.inputs, manifest.outputs)
-        )
+        self.inputs = [port.name for port in manifest.inputs]
+        self.outputs = [port.name for port in manifest.outputs]
         self.dims = dict(manifest.dims)
 
     def __call__(self, /, *positional: Any, **named: Any) -> dict[str, Any]:
@@ -235,14 +228,7 @@ OWN_FILES: dict[str, IsOurs] = {
 
 
 def _read_manifest(folder: Path) -> ModelManifest:
-    text = (folder / MANIFEST).read_bytes()
-    try:
-        require_format(folder, "model", _Versioned.model_validate_json(text).format, FORMAT)
-        return ModelManifest.model_validate_json(text)
-    except ValidationError as error:
-        raise InputError(
-            f"{quote(folder / MANIFEST)} is damaged: {error.errors()[0]['msg']}"
-        ) from None
+    return ModelManifest.read(folder / MANIFEST, "model")
 
 
 def _array(value: Any, port: ModelPort) -> Array:

@@ -3,9 +3,9 @@
 import json
 import sqlite3
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import asdict, fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from rlens_tvm.ir.decisions import Hints, Schedule
 from rlens_tvm.ir.records import RunKey, StoredRun
 from rlens_tvm.ir.result import Result
 from rlens_tvm.ir.timing import Clock, Failure, Fault, Registers, Round, Tie, Timing, Trial
-from rlens_tvm.support.errors import InputError, quote, require_format
+from rlens_tvm.support.errors import InputError, as_bad_input, quote, require_format
 
 FORMAT = 1
 _APPLICATION_ID = int.from_bytes(b"RLNS")
@@ -57,7 +57,8 @@ _SUMMARY = {
 class Store:
     def __init__(self, path: Path, *, read_only: bool = False) -> None:
         self._path, self._read_only = path, read_only
-        with self._as_input_error():
+        self._as_bad_input = partial(as_bad_input, f"cannot use {quote(path)} as a store")
+        with self._as_bad_input(*_FAULTS):
             if not read_only:
                 path.parent.mkdir(parents=True, exist_ok=True)
             if path.is_file() and path.stat().st_size == 1:  # which SQLite takes for an empty one
@@ -107,7 +108,7 @@ class Store:
         names = ", ".join(f"{value} AS {name}" for name, value in columns.items())
         query = f"SELECT {names}, json_valid(rounds) AS intact FROM trials WHERE run = :run"
         rows = self._query(f"{query} ORDER BY id", {"run": run})
-        with self._as_input_error(_DAMAGE):
+        with self._as_bad_input(*_DAMAGE):
             return [_read_trial(row, samples) for row in rows]
 
     def add_result(self, run: int, result: Result) -> None:
@@ -116,19 +117,15 @@ class Store:
     def last_result(self, run: int) -> Result | None:
         query = "SELECT result FROM results WHERE run = :run ORDER BY created DESC, id DESC"
         rows = self._query(query, {"run": run})
-        with self._as_input_error(_DAMAGE):
+        with self._as_bad_input(*_DAMAGE):
             return Result(**json.loads(rows[0]["result"])) if rows else None
 
     def runs(self, *, samples: bool = True) -> list[StoredRun]:
         """All that it holds, the oldest run first."""
+        keys = {row["id"]: _read_key(row) for row in self._query("SELECT * FROM runs ORDER BY id")}
         return [
-            StoredRun(
-                row["id"],
-                _read_key(row),
-                self.trials(row["id"], samples=samples),
-                self.last_result(row["id"]),
-            )
-            for row in self._query("SELECT * FROM runs ORDER BY id")
+            StoredRun(run, key, self.trials(run, samples=samples), self.last_result(run))
+            for run, key in keys.items()
         ]
 
     def keys(self, workload: str | None, threads: int) -> dict[int, RunKey]:
@@ -141,7 +138,7 @@ class Store:
     def merge(self, sources: Sequence["Store"]) -> Counter[str]:
         """Adds what it does not have yet, all or nothing. Returns the new rows, by table."""
         added = Counter({"trials": 0, "results": 0})
-        with self._as_input_error(), self._connection:
+        with self._as_bad_input(*_FAULTS), self._connection:
             self._query("BEGIN IMMEDIATE")
             for source in sources:
                 for theirs in source._query("SELECT * FROM runs ORDER BY id"):
@@ -184,15 +181,8 @@ class Store:
         self._query(f"INSERT {conflict} INTO {table} ({names}) VALUES ({places})", row)
 
     def _query(self, sql: str, values: dict[str, Any] | None = None) -> list[sqlite3.Row]:
-        with self._as_input_error():
+        with self._as_bad_input(*_FAULTS):
             return self._connection.execute(sql, values or {}).fetchall()
-
-    @contextmanager
-    def _as_input_error(self, kinds: tuple[type[Exception], ...] = _FAULTS) -> Iterator[None]:
-        try:
-            yield
-        except kinds as error:
-            raise InputError(f"cannot use {quote(self._path)} as a store: {error}") from None
 
 
 def _read_key(row: sqlite3.Row) -> RunKey:

@@ -1,6 +1,7 @@
-"""The errors that end a run. A candidate that fails is a value instead: see ir/timing.py."""
+"""Errors, and the wording of their messages. A candidate that fails is a value: ir/timing.py."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class InputError(ValueError):
@@ -11,10 +12,31 @@ class FarmError(RuntimeError):
     """A tracker, device or helper process failed. Commands exit with status 3."""
 
 
+class WorkerError(Exception):
+    """A helper process refused a request, or died. It starts again for the next one."""
+
+
+class WorkerTimeout(WorkerError):
+    pass
+
+
 def quote(text: object) -> str:
     """User text for a one-line message: escaped, and cut if it is long."""
     shown = str(text)
     return repr(shown if len(shown) <= 120 else shown[:117] + "...")
+
+
+def cause(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error)
+
+
+@contextmanager
+def as_bad_input(problem: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Raises those errors, or any OSError if none is named, as an InputError with their cause."""
+    try:
+        yield
+    except kinds or OSError as error:  # noqa: B030
+        raise InputError(f"{problem}: {cause(error)}") from None
 
 
 def require_format(path: object, kind: str, found: int, newest: int) -> None:

@@ -6,12 +6,14 @@ for several files, `require_ours` again and `replace_files` while it holds the f
 
 import fcntl
 import os
+import shutil
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from io import BufferedWriter
 from pathlib import Path
 
-from rlens_tvm.support.errors import InputError, quote
+from rlens_tvm.support.errors import InputError, as_bad_input, quote
 
 Content = bytes | Callable[[Path], None]  # or a function that writes it
 IsOurs = Callable[[Path], object]  # may raise OSError or ValueError for "no"
@@ -88,8 +90,6 @@ def replace_files(folder: Path, files: Mapping[str, Content], remove: Iterable[s
 
     A name may have folders in it. The files to `remove` go just before the first new one comes.
     """
-    import tempfile  # slow to load, for rlens-cc
-
     with _naming(folder), tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=folder) as scratch:
         new = {folder / name: Path(scratch, name.replace("/", "%")) for name in files}
         for (path, partial), content in zip(new.items(), files.values(), strict=True):
@@ -105,12 +105,8 @@ def replace_files(folder: Path, files: Mapping[str, Content], remove: Iterable[s
                 partial.replace(path)
 
 
-@contextmanager
-def _naming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"cannot write {quote(path)}: {error.strerror}") from None
+def _naming(path: Path) -> AbstractContextManager[None]:
+    return as_bad_input(f"cannot write {quote(path)}")
 
 
 # These write in place, and are for files in a private folder.
@@ -130,5 +126,4 @@ def write_file(path: Path, content: bytes | bytearray) -> None:
 def copy_file(source: Path, to: Path, before: bytes = b"") -> None:
     with source.open("rb") as old, writing(to) as new:
         new.write(before)
-        while block := old.read(1 << 20):
-            new.write(block)
+        shutil.copyfileobj(old, new)

@@ -19,18 +19,12 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from rlens_tvm.support.errors import WorkerError as WorkerError
+from rlens_tvm.support.errors import WorkerTimeout as WorkerTimeout
 from rlens_tvm.support.interrupts import uninterrupted
 
 Message = dict[str, Any]
 START_SECONDS = 120.0
-
-
-class WorkerError(Exception):
-    """The helper refused a request, or died. It starts again for the next one."""
-
-
-class WorkerTimeout(WorkerError):
-    pass
 
 
 class Worker:

@@ -18,12 +18,16 @@ def _beside(module: str, name: str) -> str:
 
 ZIG, LIBRARY = _beside("ziglang", "zig"), _beside("ziglang", "lib")
 LLC = _beside("rlens_tvm._native", "rlens-llc")
-PROTOCOL = 1  # of rlens-llc
 
 
 def clang(arch: str) -> list[str]:
     """Zig's clang would otherwise build for musl."""
     return [ZIG, "clang", f"--target={arch}-linux-gnu", f"-resource-dir={LIBRARY}"]
+
+
+def zig_cc(arch: str) -> list[str]:
+    """That clang behind Zig's own driver, which can link for any architecture."""
+    return [ZIG, "cc", "-target", f"{arch}-linux-gnu.{OLDEST_GLIBC}"]
 
 
 def foreign_headers(arch: str) -> list[str]:

@@ -1,7 +1,7 @@
 """What the `devices` commands print."""
 
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from rich.table import Table
@@ -16,21 +16,14 @@ from rlens_tvm.views.tables import console_for_results, plain_table
 Row = Mapping[str, Any]
 
 
-def listing_rows(listings: Mapping[str, Listing]) -> list[Row]:
-    return [
-        {
-            **{"schema": SCHEMA, "key": key, "free": listing.free, "waiting": listing.waiting},
-            "servers": [
-                {
-                    "address": str(address),
-                    "server": kind,
-                    "device": _device(listing.told.get(address)),
-                }
-                for address, kind in listing.servers.items()
-            ],
-        }
-        for key, listing in sorted(listings.items())
-    ]
+def listing_rows(listings: Mapping[str, Listing]) -> Iterator[Row]:
+    for key, listing in sorted(listings.items()):
+        servers = [
+            {"address": str(address), "server": kind, "device": _device(listing.told.get(address))}
+            for address, kind in listing.servers.items()
+        ]
+        queue = {"free": listing.free, "waiting": listing.waiting}
+        yield {"schema": SCHEMA, "key": key, **queue, "servers": servers}
 
 
 def _device(told: Any) -> Row | None:
@@ -47,12 +40,8 @@ def _device(told: Any) -> Row | None:
 def _described(server: Row) -> str:
     if not (d := server["device"]):
         return f"{server['address']} ({server['server']}; `devices doctor` says what it is)"
-    parts = (
-        d["board"],
-        f"{d['cores']} × {d['cpu']}",
-        d["arch"],
-        f"{d['memory_bytes'] / 2**30:.0f} GiB",
-    )
+    memory = f"{d['memory_bytes'] / 2**30:.0f} GiB"
+    parts = d["board"], f"{d['cores']} × {d['cpu']}", d["arch"], memory
     what = ", ".join(filter(None, (*parts, d["gpu"], "wants a secret" * d["secret"])))
     return f"{server['address']} ({server['server']}): {what}"
 

@@ -26,6 +26,12 @@ def _plot_registers(loops: Mapping[str, Any]) -> "Figure":
     return plots.live_ranges(pages.read_loops(loops))
 
 
+def _html(template: str, **values: Any) -> str:
+    from rlens_tvm.views import pages
+
+    return pages.render(template, **values)
+
+
 class Results(list[plain.Result]):
     def to_frame(self) -> "DataFrame":
         """A row for each result."""
@@ -40,9 +46,7 @@ class Results(list[plain.Result]):
         return plots.speedups(self)
 
     def _repr_html_(self) -> str:
-        from rlens_tvm.views import pages
-
-        return pages.results_page(self)
+        return _html("results.html", results=self)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,9 +86,7 @@ class Result(plain.Result):
         return _plot_registers(self.loops)
 
     def _repr_html_(self) -> str:
-        from rlens_tvm.views import pages
-
-        return pages.result_page(self, self._history)
+        return _html("result.html", results=[self], trials=self._history)
 
     def _repr_pretty_(self, printer: Any, _: bool) -> None:
         """For IPython in a terminal."""
@@ -103,6 +105,4 @@ class Replay(Measurement):
         return _plot_registers(self.loops)
 
     def _repr_html_(self) -> str:
-        from rlens_tvm.views import pages
-
-        return pages.measurement_page(self, self.loops)
+        return _html("measurement.html", measurement=self, loops=self.loops)

@@ -9,9 +9,8 @@ import jinja2
 from markupsafe import Markup
 
 from rlens_tvm.ir.loop_code import LoopCode
-from rlens_tvm.ir.measurement import Measurement
 from rlens_tvm.ir.records import StoredRun
-from rlens_tvm.ir.result import Result, chip, is_tensor_code, without_noise
+from rlens_tvm.ir.result import chip, is_tensor_code, without_noise
 from rlens_tvm.ir.timing import Trial, over_default
 from rlens_tvm.views import cells, plots
 
@@ -30,28 +29,16 @@ def search_figure(trials: Sequence[Trial], loops: Mapping[str, Any]) -> plots.Fi
     return plots.search(trials, stock.limit if stock and stock.bank == "vector" else None)
 
 
-def result_page(result: Result, trials: Sequence[Trial]) -> str:
-    return _render("result.html", results=[result], trials=trials)
-
-
-def results_page(results: Sequence[Result]) -> str:
-    return _render("results.html", results=results)
-
-
-def measurement_page(measurement: Measurement, loops: Mapping[str, Any]) -> str:
-    return _render("measurement.html", measurement=measurement, loops=loops)
-
-
 def report_page(name: str, runs: Sequence[StoredRun]) -> str:
     """The newest runs come first."""
     finished = [run._replace(result=without_noise(run.result)) for run in runs[::-1] if run.result]
     others = [run for run in runs[::-1] if run.trials and not run.result]
     results, count = [run.result for run in finished], sum(len(run.trials) for run in runs)
     lists = {"finished": finished, "others": others, "results": results}
-    return _render("report.html", name=name, trial_count=count, **lists)
+    return render("report.html", name=name, trial_count=count, **lists)
 
 
-def _render(template: str, **values: Any) -> str:
+def render(template: str, **values: Any) -> str:
     return _environment().get_template(template).render(values)
 
 
@@ -64,10 +51,9 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals |= {"cells": cells, "plots": plots, "chip": chip, "MAX_DRAWN": MAX_DRAWN}
-    environment.globals["MAX_GAINS"] = MAX_GAINS
+    environment.globals.update(cells=cells, plots=plots, MAX_DRAWN=MAX_DRAWN, MAX_GAINS=MAX_GAINS)
+    environment.globals.update(chip=chip, read_loops=read_loops, search_figure=search_figure)
     environment.tests["tensor_code"] = is_tensor_code
-    environment.globals |= {"read_loops": read_loops, "search_figure": search_figure}
     environment.filters |= {"address": _address, "breakable": _breakable}
     return environment
 

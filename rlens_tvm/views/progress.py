@@ -95,9 +95,8 @@ class RunView:
             self._console.print(activity_table(self._pools))
 
     def _picture(self) -> Group:
-        return Group(
-            self._bars.get_renderable(), *[activity_table(self._pools)] * bool(self._pools)
-        )
+        devices = [activity_table(self._pools)] if self._pools else []
+        return Group(self._bars.get_renderable(), *devices)
 
     def _redraw(self) -> None:
         if self._cell:

@@ -1,6 +1,6 @@
 """The tables that commands print."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from rich import box
@@ -12,6 +12,7 @@ from rlens_tvm.support.errors import quote
 from rlens_tvm.views import cells
 
 _PIPED_WIDTH = 220
+_CANDIDATE = "schedule", "hint", "registers", "spills", "reloads", "shared", "occupancy", ""
 
 
 def console_for_results() -> Console:
@@ -46,9 +47,8 @@ def _candidate_row(row: dict[str, Any], saved: str | None) -> list[str]:
 def print_results(results: Sequence[Result]) -> None:
     console = console_for_results()
     if unrun := dict.fromkeys(result.target["arch"] for result in results if result.candidates):
-        console.print(
-            f"Nothing was timed: with no GPU, these were only built for {', '.join(unrun)}."
-        )
+        built_for = ", ".join(unrun)
+        console.print(f"Nothing was timed: with no GPU, these were only built for {built_for}.")
     for number, result in enumerate(results, start=1):
         status = "" if result.status == "ok" else f", {result.status.replace('_', ' ')}"
         tried = f"{result.trials} trials on {result.device['key']} ({chip(result)}){status}"
@@ -56,27 +56,16 @@ def print_results(results: Sequence[Result]) -> None:
         lines += [result.schedule if is_tensor_code(result) and result.schedule != "own:" else None]
         lines += [result.artifact or result.hints_file]
         if result.measured and "per_thread" in result.registers:
-            lines += [
-                "{0} registers, {3} bytes shared, {4} occupancy".format(*_gpu_use(result.registers))
-            ]
+            registers, _, _, shared, occupancy = _gpu_use(result.registers)
+            lines += [f"{registers} registers, {shared} bytes shared, {occupancy} occupancy"]
         console.print(f"{number}  {result.workload}", soft_wrap=True)
         for line in filter(None, (*lines, *result.notes)):
             console.print(f"   {line}", soft_wrap=True)
         if result.functions:
             console.print("", plain_table(cells.DECISIONS, cells.decisions(result)), "")
         if result.candidates:
-            headings = [
-                "schedule",
-                "hint",
-                "registers",
-                "spills",
-                "reloads",
-                "shared",
-                "occupancy",
-                "",
-            ]
             rows = (_candidate_row(row, result.schedule) for row in result.candidates)
-            console.print("", plain_table(headings, rows), "")
+            console.print("", plain_table(_CANDIDATE, rows), "")
     if unrun:
         return
     headings, *figures = cells.table(results)
@@ -88,34 +77,29 @@ def print_results(results: Sequence[Result]) -> None:
 
 
 def print_export(export: Export) -> None:
-    lines = [export.header, export.library, export.cmake]
-    if export.target["kind"] == "llvm":
-        sizes = export.weight_bytes / 1e6, export.scratch_bytes / 1e6
-        cpus = ", ".join(target["mcpu"] for target in export.targets)
-        lines.append(
-            "{:.1f} MB of weights and {:.1f} MB of scratch memory, for ".format(*sizes) + cpus
-        )
-    lines += [
-        f"{quote(name)} may be from {low} to {high}" for name, (low, high) in export.dims.items()
-    ]
-    if total := sum(row["seconds"] for row in export.profile):
-        lines.append(
-            f"one run here{', at typical sizes,' * bool(export.dims)} takes {cells.time(total)}:"
-        )
-        lines += [
-            f"  {row['seconds'] / total:4.0%} {row['count']:4} × {row['step']}"
-            for row in export.profile[:8]
-        ]
-    if export.difference is not None:
-        lines.append(
-            f"on random inputs it differs from the model by at most {export.difference:.2g}"
-        )
-    elif export.unchecked:
-        lines.append("it is unchecked, since this machine cannot run the library")
-    if export.untuned:
-        lines.append(f"{len(export.untuned)} of {len(export.layers)} distinct layers are untuned:")
-    for line in (*lines, *(f"  {workload}" for workload in export.untuned)):
+    for line in _export_lines(export):
         console_for_results().print(line, soft_wrap=True)
+
+
+def _export_lines(export: Export) -> Iterator[str]:
+    yield from (export.header, export.library, export.cmake)
+    if export.target["kind"] == "llvm":
+        weights, scratch = export.weight_bytes / 1e6, export.scratch_bytes / 1e6
+        cpus = ", ".join(target["mcpu"] for target in export.targets)
+        yield f"{weights:.1f} MB of weights and {scratch:.1f} MB of scratch memory, for {cpus}"
+    for name, (low, high) in export.dims.items():
+        yield f"{quote(name)} may be from {low} to {high}"
+    if total := sum(row["seconds"] for row in export.profile):
+        yield f"one run here{', at typical sizes,' * bool(export.dims)} takes {cells.time(total)}:"
+        for row in export.profile[:8]:
+            yield f"  {row['seconds'] / total:4.0%} {row['count']:4} × {row['step']}"
+    if export.difference is not None:
+        yield f"on random inputs it differs from the model by at most {export.difference:.2g}"
+    elif export.unchecked:
+        yield "it is unchecked, since this machine cannot run the library"
+    if export.untuned:
+        yield f"{len(export.untuned)} of {len(export.layers)} distinct layers are untuned:"
+        yield from (f"  {workload}" for workload in export.untuned)
 
 
 def print_model_bench(row: dict[str, Any]) -> None:
@@ -169,27 +153,19 @@ def print_bench(rows: Sequence[dict[str, Any]], groups: Sequence[dict[str, Any]]
         ]
 
     console = console_for_results()
-    headings = [
-        "workload",
-        "GFLOP/s",
-        "hints alone" if on_gpu else "of FMA peak",
-        *names,
-        "vs best library",
-    ]
+    third = "hints alone" if on_gpu else "of FMA peak"
+    headings = ["workload", "GFLOP/s", third, *names, "vs best library"]
     console.print(plain_table(headings, map(line, rows)))
     console.print()
+    headings = ["against the best library", "rows", "geometric mean", "worst"]
     means = (
         [g["group"], str(g["rows"]), f"{g['mean']:.2f}×", f"{g['worst']:.2f}×"] for g in groups
     )
-    console.print(
-        plain_table(["against the best library", "rows", "geometric mean", "worst"], means)
-    )
+    console.print(plain_table(headings, means))
     console.print()
-    peers = (
-        "Every output matched torch's; TF32 was off"
-        if on_gpu
-        else f"NumPy's BLAS: {rows[0]['blas']}"
-    )
+    peers = "Every output matched torch's; TF32 was off"
+    if not on_gpu:
+        peers = f"NumPy's BLAS: {rows[0]['blas']}"
     console.print(f"Ratios are our speed over the other's. {peers}.")
     for row in (row for row in rows if row.get("left_out")):
         forms = ", ".join(row["left_out"])

@@ -69,6 +69,7 @@ def test_a_device_and_the_host_keep_to_them(farm, tmp_path, monkeypatch):
     device = farm.pool("k").device
     assert (device.memory_bytes, device.cores) == (300 * MIB, 1)
     assert any("time of 0.5 cores" in said for said, _ in _problems(device, None, "", "rlens"))
-    (library := tmp_path / "harness.so").write_bytes(binaries.harness_library(device.arch))
-    monkeypatch.setattr(binaries, "_harness", lambda _: library)
+    library = tmp_path / f"rlens-harness-{device.arch}.so"
+    library.write_bytes(binaries.harness_library(device.arch))
+    monkeypatch.setattr(binaries, "_BUILT", tmp_path)
     assert binaries.usable_cores() == 1

@@ -10,10 +10,10 @@ import pytest
 import random_advice
 from support import ROOT, run_command
 
+from rlens_tvm.backends.llc_protocol import compile_once, encode
 from rlens_tvm.cc.clang_jobs import as_ours, list_jobs
-from rlens_tvm.cc.hints_file import FunctionHints, ProgramHints, format_hints
+from rlens_tvm.cc.hints_file import FunctionHints, ProgramHints, format_hints, read_hints
 from rlens_tvm.cc.one_compile import compile_with_policy
-from rlens_tvm.cc.unit import compile_unit, encode
 from rlens_tvm.support.toolchain import HOST, clang
 
 CC, CXX = (str(Path(sys.executable).with_name(name)) for name in ("rlens-cc", "rlens-c++"))
@@ -46,13 +46,13 @@ def request_for(path, *flags):
 def advised(path, name, *flags, **advice):
     """The assembly of a file, with that advice for one function."""
     request = request_for(path, *flags) | {"assembly": True}
-    (source,) = (s for s in compile_unit(request).sources if s.name == name)
+    (source,) = (s for s in compile_once(request).sources if s.name == name)
     sources = [{"name": name, "hash": source.hash, **advice}]
-    return compile_unit(request | {"sources": sources}).code.decode()
+    return compile_once(request | {"sources": sources}).code.decode()
 
 
 def write_hints(demo, **advice):
-    sources = compile_unit(request_for(demo / "words.c")).sources
+    sources = compile_once(request_for(demo / "words.c")).sources
     functions = [FunctionHints("words.c", s.name, s.hash, **advice) for s in sources]
     (path := demo.parent / "demo.hints").write_text(
         format_hints(ProgramHints(function=functions), [])
@@ -160,7 +160,7 @@ def test_one_compile_suits_the_core_and_leaves_loose_code_alone(tmp_path):
         )
         request = request_for(path, *flags)
         done = compile_with_policy("learned", request) if policy is None else None
-        return (done or compile_unit(request | policy)).code
+        return (done or compile_once(request | policy)).code
 
     assert code(None, "-march=cascadelake") == code({"align_branches": True}, "-march=cascadelake")
     assert code(None, "-march=znver5") != code({}, "-march=znver5")
@@ -170,7 +170,7 @@ def test_one_compile_suits_the_core_and_leaves_loose_code_alone(tmp_path):
 
 def test_with_no_advice_the_code_is_stock_llvms(demo):
     request = request_for(demo / "words.c", "-ffp-contract=off")
-    assert compile_unit(request).code == compile_unit(request | {"advisor": False}).code
+    assert compile_once(request).code == compile_once(request | {"advisor": False}).code
 
 
 def test_each_kind_of_advice_takes_effect(tmp_path):
@@ -245,6 +245,22 @@ def test_hints_survive_other_edits_and_a_changed_function_gets_one_warning(demo)
     assert warning.endswith("has changed since it was tuned: weight")
 
 
+def test_a_hints_file_reads_back_whatever_its_names_and_heading_hold(tmp_path):
+    advice = {"loops": [{"loop": 0, "unroll": 2}], "switches": {"pre-RA-sched": "list-burr"}}
+    functions = [FunctionHints('a"\x7f.c', "é", "1", counts="5 0", **advice), FunctionHints(*"abc")]
+    hints = ProgramHints(7, True, functions, {"tail-dup-size": "6"})
+    (path := tmp_path / "h").write_text(format_hints(hints, ["Hints for\nformat = 2\x7f", "é"]))
+    assert read_hints(str(path)) == hints
+    assert path.read_text().startswith("# Hints for")
+
+
+def test_a_plain_compile_loads_nothing_slow(demo):
+    said = succeed(demo, sys.executable, "-X", "importtime", CC, "-O2", "-c", "main.c").stderr
+    modules = {line.rpartition("|")[2].strip() for line in said.splitlines()}
+    assert "rlens_tvm.backends.llc_protocol" in modules
+    assert not modules & {"numpy", "dataclasses", "asyncio", "tempfile", "tomllib", "tomli_w"}
+
+
 def test_a_hints_file_as_people_save_it_and_as_it_was_first_written(demo):
     def code(path):
         assert not succeed(demo, CC, "-O2", "-c", "words.c", RLENS_HINTS=str(path)).stderr
@@ -272,7 +288,7 @@ def test_a_damaged_hints_file_is_named(demo, damage, cause):
     path.write_text(damage(path.read_text()))
     done = call(demo, CC, "-O2", "-c", "words.c", RLENS_HINTS=str(path))
     assert (done.returncode, (demo / "words.o").exists()) == (1, False)
-    assert done.stderr.startswith(f"rlens-cc: error: the hints file '{path}'")
+    assert done.stderr.replace("the hints file ", "").startswith(f"rlens-cc: error: '{path}'")
     assert cause in done.stderr
 
 

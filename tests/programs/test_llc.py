@@ -13,7 +13,7 @@ from support import CPUS, random_inputs, spilling_tile, torch_answer, wait_until
 
 from rlens_tvm.backends.llc import EXECUTABLE, Llc
 from rlens_tvm.ir.decisions import Advice, Hints, RangeHint, UnrollHint
-from rlens_tvm.support.process import WorkerError, WorkerTimeout
+from rlens_tvm.support.errors import WorkerError, WorkerTimeout
 
 REVERSED = (("greedy-reverse-local-assignment", "true"),)
 

@@ -10,8 +10,8 @@ from rlens_tvm.ir.dtypes import DType
 from rlens_tvm.ops.function import Argument, Function
 from rlens_tvm.support.errors import InputError, quote
 
-_RESULTS: dict[str, DType | None] = {d.llvm: d for d in DType if not d.startswith("uint")}
-_RESULTS |= {"void": None, "i1": DType.UINT8}
+RESULTS: dict[str, DType | None] = {d.llvm: d for d in DType if not d.startswith("uint")}
+RESULTS |= {"void": None, "i1": DType.UINT8}
 _LISTED = 20
 
 
@@ -32,20 +32,16 @@ def find(function: Function, defined: Sequence[Defined]) -> Defined:
     return found[0]
 
 
-def result_dtype(callee: Defined) -> DType | None:
-    return _RESULTS[callee.result]
-
-
 def _require_match(function: Function, callee: Defined) -> None:
     name, given = quote(function.name), function.arguments
-    if callee.result not in _RESULTS or {"struct", "..."} & set(callee.parameters):
+    if callee.result not in RESULTS or {"struct", "..."} & set(callee.parameters):
         raise InputError(f"{name} must take only pointers and numbers, and return at most a number")
     if len(given) != len(callee.parameters):
         raise InputError(f"{name} takes {len(callee.parameters)} arguments, not {len(given)}")
     for number, (argument, kind) in enumerate(zip(given, callee.parameters, strict=True), 1):
         is_bool = kind == "i1" and _ir_type(argument) == "i8" and argument.value in (0, 1)
         if kind != _ir_type(argument) and not is_bool:
-            takes = "an array" if kind == "ptr" else _RESULTS.get(kind, kind)
+            takes = "an array" if kind == "ptr" else RESULTS.get(kind, kind)
             got = "an array" if argument.shape else argument.dtype
             raise InputError(f"argument {number} of {name} is {takes}, but args gives {got}")
     if callee.result == "void" and all(array.role == "in" for array in function.arrays):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from rlens_tvm.backends.llc import Llc
 from rlens_tvm.ir.decisions import Hints
 from rlens_tvm.ir.target import Target
-from rlens_tvm.support.process import WorkerError
+from rlens_tvm.support.errors import WorkerError
 
 # Vector code is made of these, so it would be a waste to ask.
 _VECTORS = frozenset(("sse3", "ssse3", "sse4.1", "sse4.2", "avx", "avx2", "fma", "avx512f"))

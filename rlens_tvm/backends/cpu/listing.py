@@ -10,7 +10,7 @@ from rlens_tvm.backends.llc import Llc
 from rlens_tvm.ir.decisions import STOCK, Hints
 from rlens_tvm.ir.loop_code import Line, LoopCode, is_slot
 from rlens_tvm.ir.report import Listing, Pressure
-from rlens_tvm.support.process import WorkerError
+from rlens_tvm.support.errors import WorkerError
 
 MAX_LINES = 3000
 

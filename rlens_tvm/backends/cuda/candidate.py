@@ -14,7 +14,7 @@ from rlens_tvm.ir.decisions import Hints
 from rlens_tvm.ir.gpu import MAX_REGISTERS, MIN_BLOCKS, REGISTER_CAP, Gpu
 from rlens_tvm.ir.spec import whole_number
 from rlens_tvm.ir.timing import Registers
-from rlens_tvm.support.process import WorkerError
+from rlens_tvm.support.errors import WorkerError
 
 HINTED = "run"  # the one function that takes hints
 _FEWEST_REGISTERS = 16

@@ -5,7 +5,6 @@ import ctypes
 import importlib.metadata
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -33,8 +32,7 @@ class Usage(NamedTuple):
     shared_bytes: int  # static; a launch may add more
 
 
-@dataclass(frozen=True)
-class Cubin:
+class Cubin(NamedTuple):
     cubin: bytes
     ptx: str
     usage: dict[str, Usage]

@@ -15,7 +15,7 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from rlens_tvm.farm.rpc.wire import Wire
-from rlens_tvm.support.errors import InputError, quote
+from rlens_tvm.support.errors import InputError, as_bad_input, quote
 
 VARIABLE = "RLENS_SECRET_FILE"
 CHALLENGE, ACCEPTED, REFUSED = 0x524C01, 0x524C02, 0x524C03
@@ -63,11 +63,11 @@ def own_secret_file() -> Path:
 
 def _read(path: str | Path, what: str) -> bytes:
     """A dash is standard input."""
-    try:
-        with nullcontext(sys.stdin.buffer) if str(path) == "-" else open(path, "rb") as file:
-            content, mode = file.read(LONGEST + 1), os.fstat(file.fileno()).st_mode
-    except OSError as error:
-        raise InputError(f"cannot read {what} {quote(path)}: {error.strerror}") from None
+    with (
+        as_bad_input(f"cannot read {what} {quote(path)}"),
+        nullcontext(sys.stdin.buffer) if str(path) == "-" else open(path, "rb") as file,
+    ):
+        content, mode = file.read(LONGEST + 1), os.fstat(file.fileno()).st_mode
     secret = content.removeprefix(codecs.BOM_UTF8).strip()
     if len(secret) < SHORTEST or len(content) > LONGEST:
         raise InputError(

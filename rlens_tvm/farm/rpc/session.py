@@ -28,7 +28,11 @@ class RemoteError(OSError):
 
 
 class OtherRuntime(RemoteError):
-    pass
+    def __str__(self) -> str:
+        return (
+            f"runs another TVM runtime: {self.args[0]}. This host needs TVM {OLDEST_TVM} or later "
+            f"(RPC protocol {PROTOCOL}); upgrade it there, or serve from `devices bundle`"
+        )
 
 
 class Module(NamedTuple):
@@ -55,7 +59,10 @@ class Session:
             if answer != _MAGIC:
                 raise ConnectionError("something other than a TVM RPC server is on that port")
             wire.receive(wire.receive_number())
-            self._agree_on_protocol()
+            try:
+                self._exchange(_INIT, _sized(PROTOCOL.encode()) + _encode())
+            except RemoteError as error:
+                raise OtherRuntime(*error.args) from None
         except BaseException as error:
             wire.close(linger=isinstance(error, SecretError))
             raise
@@ -76,12 +83,6 @@ class Session:
 
     def close(self, linger: float = 0.0) -> None:
         self._wire.close(linger)
-
-    def _agree_on_protocol(self) -> None:
-        try:
-            self._exchange(_INIT, _sized(PROTOCOL.encode()) + _encode())
-        except RemoteError as error:
-            raise OtherRuntime(str(error)) from None
 
     def _exchange(self, code: int, body: bytes) -> list[Any]:
         self._wire.allow(ANSWER_SECONDS + len(body) / SLOWEST_UPLOAD)

@@ -7,8 +7,8 @@ from types import MappingProxyType
 from typing import Any, NamedTuple, TypeVar
 
 from rlens_tvm.farm.rpc.secret import CHALLENGE, TRACKER, SecretError, answer_challenge
-from rlens_tvm.farm.rpc.wire import Address, Wire, cause
-from rlens_tvm.support.errors import FarmError
+from rlens_tvm.farm.rpc.wire import Address, Wire
+from rlens_tvm.support.errors import FarmError, cause
 
 ANSWER_SECONDS = 5.0
 _MAGIC = 0x2F271
@@ -42,7 +42,7 @@ class Tracker:
     def __init__(self, address: Address) -> None:
         self.address = address
         self._wire: Wire | None = None
-        self._requested = False
+        self.is_queued = False
         # Only those who know it can join a closed tracker, so an open server there is an impostor.
         self._secret = address.secret
 
@@ -68,10 +68,10 @@ class Tracker:
         """With no grant in time, it keeps its place in the queue until the next call or `close`."""
 
         def ask(wire: Wire) -> Grant | None:
-            if not self._requested:
+            if not self.is_queued:
                 _send(wire, [_REQUEST, key, "", 1])
-            self._requested = not wire.is_readable(seconds)
-            if self._requested:
+            self.is_queued = not wire.is_readable(seconds)
+            if self.is_queued:
                 return None
             wire.allow(ANSWER_SECONDS)
             host, port, match_key = _receive(wire)
@@ -79,14 +79,10 @@ class Tracker:
 
         return self._talk(ask)
 
-    @property
-    def is_queued(self) -> bool:
-        return self._requested
-
     def close(self) -> None:
         if self._wire is not None:
             self._wire.close()
-        self._wire, self._requested = None, False
+        self._wire, self.is_queued = None, False
 
     def _talk(self, ask: Callable[[Wire], T]) -> T:
         try:

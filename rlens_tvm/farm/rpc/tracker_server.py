@@ -9,8 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from rlens_tvm.farm.rpc.secret import ACCEPTED, CHALLENGE, REFUSED, SIZE, TRACKER, proofs
-from rlens_tvm.farm.rpc.wire import cause
-from rlens_tvm.support.errors import InputError, quote
+from rlens_tvm.support.errors import InputError, cause, quote
 from rlens_tvm.support.process import hide_tvms_extras
 
 LOOPBACK = "127.0.0.1"

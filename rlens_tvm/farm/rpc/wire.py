@@ -33,10 +33,6 @@ def parse_address(text: str, secret: bytes | None = None) -> Address:
     return Address(host.strip("[] "), number, secret)
 
 
-def cause(error: Exception) -> str:
-    return getattr(error, "strerror", None) or str(error)
-
-
 class Wire:
     """Whatever goes wrong with the peer is an OSError."""
 
