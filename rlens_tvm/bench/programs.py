@@ -3,7 +3,7 @@
 import shutil
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,15 +15,14 @@ from rlens_tvm.farm.commands import Files
 from rlens_tvm.farm.statistics import is_noisy, sign_interval, steadiest
 from rlens_tvm.ir.result import SCHEMA
 from rlens_tvm.ir.timing import Failure, Timing
-from rlens_tvm.ops.program import Program
 from rlens_tvm.policy.policies import Policies
 from rlens_tvm.programs.copies import build_folder
 from rlens_tvm.programs.counts import take_profile
 from rlens_tvm.programs.own_build import build_copy, needed_files, our_compilers, write_compilers
 from rlens_tvm.programs.runner import ProgramRunner
-from rlens_tvm.search.kernel_job import TuningContext
-from rlens_tvm.search.program_job import ProgramJob
-from rlens_tvm.search.tasks import Task, open_program, open_tasks
+from rlens_tvm.search.job import Task, TuningContext
+from rlens_tvm.search.program_job import ProgramJob, open_program
+from rlens_tvm.search.tasks import open_tasks
 from rlens_tvm.store.database import Store
 from rlens_tvm.support.errors import FarmError, InputError, quote
 from rlens_tvm.support.toolchain import HOST, clang
@@ -38,29 +37,21 @@ _ALLOCATORS_SHARE = 0.25  # of the budget; it has about that share of the change
 
 
 def bench_programs(entries: Sequence[Entry], options: Options) -> Iterator[Row]:
-    if not all(isinstance(entry.workload, Program) for entry in entries):
-        raise InputError("give programs and kernels to bench in two runs")
-    with ExitStack() as stack:
-        builder, pool, tasks = stack.enter_context(open_tasks(entries, options))
+    with open_tasks(entries, options) as (builder, pool, tasks):
         if not pool.device.is_this_machine or options.target != "llvm":
             raise InputError("bench builds programs for this machine's own CPU")
         prepare_folder(options.out)
-        store, policies = (
-            stack.enter_context(closing(Store(options.store))),
-            Policies(options.policy),
-        )
-        context = TuningContext(options, store, builder, pool, pool.device, policies, None)
-        for task in tasks:
-            with open_program(task, options, pool) as runner:
-                yield _race(context, task, runner)
+        with closing(Store(options.store)) as store:
+            policies = Policies(options.policy)
+            context = TuningContext(options, store, builder, pool, pool.device, policies, None)
+            for task in tasks:
+                with open_program(task, options, pool) as runner:
+                    yield _race(context, task, runner)
 
 
 def _race(context: TuningContext, task: Task, runner: ProgramRunner) -> Row:
     def tune(options: Options, *, allocator_only: bool) -> tuple[str, Row]:
-        job = ProgramJob(
-            replace(context, options=options), task, runner, allocator_only=allocator_only
-        )
-        result = job.run(lambda *_: None)
+        result = ProgramJob(replace(context, options=options), task, runner, allocator_only).run()
         if result.status == "interrupted":
             raise KeyboardInterrupt
         if result.error or not result.hints_file:
@@ -69,9 +60,8 @@ def _race(context: TuningContext, task: Task, runner: ProgramRunner) -> Row:
 
     program, options = runner.program, context.options
     hints_file, row = tune(options, allocator_only=False)
-    shorter = options.model_copy(
-        update={"budget": options.budget and options.budget * _ALLOCATORS_SHARE}
-    )
+    budget = options.budget and options.budget * _ALLOCATORS_SHARE
+    shorter = options.model_copy(update={"budget": budget})
     parts = {"allocator": read_hints(tune(shorter, allocator_only=True)[0])}
     parts["counts"] = take_profile(runner).hints
     builds = {name: runner.link(runner.compile(runner.requests(h))) for name, h in parts.items()}
@@ -92,9 +82,7 @@ def _race(context: TuningContext, task: Task, runner: ProgramRunner) -> Row:
             flags: by_peer(f"flags{number}", *drivers, f"{flags} -Qunused-arguments")
             for number, flags in enumerate(_FLAGS + _X86_FLAGS * (HOST == "x86_64"))
         }
-        best = max(
-            flagged, key=lambda flags: _time(runner, flagged[flags], _CHOOSING_PAIRS).speedup
-        )
+        best = max(flagged, key=lambda f: _time(runner, flagged[f], _CHOOSING_PAIRS).speedup)
         builds["flags"] = flagged[best]
         if (gcc := shutil.which("gcc")) and (gxx := shutil.which("g++")):
             builds["gcc"] = by_peer("gcc", [gcc], [gxx])

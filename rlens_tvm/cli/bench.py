@@ -1,6 +1,7 @@
 """python -m rlens_tvm.bench"""
 
-from typing import Annotated, Any
+from functools import partial
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -31,10 +32,11 @@ def bench(
     from rlens_tvm.backends.catalog import backend_of
     from rlens_tvm.backends.targets import parse_target
     from rlens_tvm.bench.kernels import bench_each
+    from rlens_tvm.bench.programs import bench_programs, means
     from rlens_tvm.bench.summary import summarise
+    from rlens_tvm.config.entries import split_programs
     from rlens_tvm.config.suites import models_among
-    from rlens_tvm.ops.program import Program
-    from rlens_tvm.views.tables import print_bench, print_model_bench
+    from rlens_tvm.views.tables import print_bench, print_model_bench, print_program_bench
 
     if suites and models_among(suites):
         from rlens_tvm.bench.models import bench_models
@@ -46,34 +48,20 @@ def bench(
         raise InputError("--at is for models")
     options, rows = Options.checked(**options.model_dump()), []  # only a model takes --budget 0
     entries = read_workloads(suites or [], options, backend_of(parse_target(options.target)).suites)
-    if any(isinstance(entry.workload, Program) for entry in entries):
-        if metaschedule:
-            raise InputError("--metaschedule is for kernels")
-        return _bench_programs(entries, options, as_json)
+    programs, kernels = split_programs(entries)
+    if programs and metaschedule:
+        raise InputError("--metaschedule is for kernels")
+    if programs and kernels:
+        raise InputError("give programs and kernels to bench in two runs")
+    bench_all = bench_programs if programs else partial(bench_each, metaschedule=metaschedule)
     try:
-        for row in bench_each(entries, options, metaschedule=metaschedule):
+        for row in bench_all(entries, options):
             rows.append(row)
             if as_json:
                 print_json(row)
     finally:
-        if rows and not as_json:
+        if rows and programs:
+            print_json(means(rows)) if as_json else print_program_bench([*rows, means(rows)])
+        elif rows and not as_json:
             print_bench(rows, summarise(rows))
-    return 0
-
-
-def _bench_programs(entries: list[Any], options: Options, as_json: bool) -> int:
-    from rlens_tvm.bench.programs import bench_programs, means
-    from rlens_tvm.views.tables import print_program_bench
-
-    rows = []
-    try:
-        for row in bench_programs(entries, options):
-            rows.append(row)
-            if as_json:
-                print_json(row)
-    finally:
-        if rows and as_json:
-            print_json(means(rows))
-        elif rows:
-            print_program_bench([*rows, means(rows)])
     return 0

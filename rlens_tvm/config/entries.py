@@ -2,6 +2,7 @@
 
 import os
 import tomllib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Self
 
@@ -31,6 +32,12 @@ class Entry(NamedTuple):
     tile: bool = False
     model: str = ""  # that it is a layer of; a model's layers share one budget
     repeats: int = 1  # in that model
+
+
+def split_programs(entries: Sequence[Entry]) -> tuple[list[Entry], list[Entry]]:
+    """The whole programs, and the rest, for a command that reports on them in another way."""
+    programs = [entry for entry in entries if isinstance(entry.workload, Program)]
+    return programs, [entry for entry in entries if entry not in programs]
 
 
 def _lower_keys(table: Any) -> Any:

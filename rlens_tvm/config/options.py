@@ -42,7 +42,7 @@ SEARCH = f"{DEVICE} budget policy db winograd jobs"
 MODEL = "input output shape dim precision"
 TUNE = f"{SEARCH} trials schedule out arch require_gpu fast_math {MODEL}"
 EXPORT = f"{SEARCH} {MODEL}"
-TRAIN = f"{DEVICE} n b e rtg dna exp_name epochs imitate one_target out db learn_from start survey"
+TRAIN = f"{DEVICE} n b e rtg dna exp_name epochs imitate one_target out db learn_from start"
 
 
 def _precision(given: Any) -> str:
@@ -154,7 +154,7 @@ class DoctorOptions(Options):
 
 class TrainingOptions(Options):
     n: Annotated[int, Field(ge=0, le=MAX_NUMBER)] = option(
-        100, "Iterations in all; 0 with --from or --survey plays no episode.", flags="-n --n_iter"
+        100, "Iterations in all; 0 with --from plays no episode.", flags="-n --n_iter"
     )
     b: Annotated[int, Field(ge=1, le=100_000)] = option(
         256, "Steps in a batch; two a kernel.", flags="-b --batch_size"
@@ -174,14 +174,10 @@ class TrainingOptions(Options):
     one_target: bool = option(
         False, "Keep the policy to the CPU that it is trained for.", flags="--one-target"
     )
-
     learn_from: Annotated[list[Path], _OneOrMore] = option(
         None, "Also learn from this store or measurement file.", "FILE", "--from"
     )
     start: str | Path | None = option(None, "Begin with this policy's weights.", "POLICY")
-    survey: _Seconds | None = option(
-        None, "Time the optimiser's choices for this long on each program.", "SECONDS"
-    )
 
     @property
     def folders(self) -> dict[int, Path]:

@@ -28,8 +28,8 @@ Timer = Callable[[Any, Hints], Timing | Failure]
 class HintEnv(gymnasium.Env[Arrays, Array]):
     """An episode is two steps on one kernel. Each step's reward is the change in its score.
 
-    An action holds a choice for each switch, and then four for each range: eviction, weight,
-    priority and preferred register. A choice that is not below the observation's `legal` is 0.
+    An action holds a choice for each switch, and then one of each kind of hint for each range, as
+    policy/actions.py lists them. A choice that is not below the observation's `legal` is 0.
     """
 
     def __init__(
@@ -42,8 +42,8 @@ class HintEnv(gymnasium.Env[Arrays, Array]):
         bound = observation.BOUND
         self.action_space = spaces.MultiDiscrete(_CHOICES)
         self.observation_space: spaces.Space[Any] = spaces.Dict(
-            function=spaces.Box(-bound, bound, (observation.FUNCTION_FEATURES,)),
-            ranges=spaces.Box(-bound, bound, (MAX_RANGES, observation.RANGE_FEATURES)),
+            function=spaces.Box(-bound, bound, (len(observation.FUNCTION_FEATURES),)),
+            ranges=spaces.Box(-bound, bound, (MAX_RANGES, len(observation.RANGE_FEATURES))),
             group=spaces.Box(-1, observation.MAX_GROUPS - 1, (MAX_RANGES,), np.int64),
             legal=spaces.Box(0, _CHOICES, dtype=np.int64),
         )

@@ -13,15 +13,15 @@ from rlens_tvm.config.suites import Source, as_sources, read_entries
 from rlens_tvm.ir.result import SCHEMA
 from rlens_tvm.ir.timing import Failure
 from rlens_tvm.learn import run_folder
-from rlens_tvm.learn.data_set import gather, own_file, survey_programs, with_own_trials
+from rlens_tvm.learn.data_set import from_store, gather
 from rlens_tvm.learn.environment import HintEnv
 from rlens_tvm.learn.trial_cache import TrialCache
 from rlens_tvm.policy.checkpoint import Checkpoint, find_checkpoint, read_checkpoint
-from rlens_tvm.policy.measurements import joined, read_measurements
-from rlens_tvm.policy.network import initial_weights
+from rlens_tvm.policy.measurements import SUFFIX, joined, read_own
 from rlens_tvm.policy.rewards import Reward, Score, find_reward
-from rlens_tvm.search.runner import Candidate
-from rlens_tvm.search.tasks import for_each_key, open_kernels, require_llvm_hints, require_real
+from rlens_tvm.search.fixed_kernel import FixedKernel
+from rlens_tvm.search.runner import Candidate, Runner
+from rlens_tvm.search.tasks import open_kernels, require_llvm_hints, require_real
 from rlens_tvm.store.database import Store
 from rlens_tvm.support.errors import InputError
 from rlens_tvm.support.files import require_ours
@@ -39,9 +39,8 @@ def make_env(
 
     `reward` is "cycles", "spills", "ilp", or a function from a `Measurement` to a number.
     """
-    return _open_env(read_entries(as_sources(workloads)), find_reward(reward), options, options.db)[
-        0
-    ]
+    entries = read_entries(as_sources(workloads))
+    return _open_env(entries, find_reward(reward), options, options.db)[0]
 
 
 def _open_env(
@@ -52,9 +51,10 @@ def _open_env(
         raise InputError("give at least one workload")
     require_llvm_hints(entries, options)
     with ExitStack() as stack:
-        kernels = []
-        for on_key in for_each_key(options):
-            device, _, own = stack.enter_context(open_kernels(entries, on_key))
+        kernels: list[FixedKernel[Runner]] = []
+        for keys in [[key] for key in dict.fromkeys(options.key)] or [[]]:
+            on_key = options.model_copy(update={"key": keys})
+            device, own = stack.enter_context(open_kernels(entries, on_key))
             kernels += own
             if reward.timed:
                 require_real(device, "rewards")
@@ -94,27 +94,28 @@ def train_all(
     """Shows the figures of every iteration that was still to do, and gives the policy files."""
     entries, start = read_entries(sources), _starting_policy(reward, options)
     plays = bool(options.n and entries)
-    if not (plays or options.learn_from or options.survey):
-        cause = "-n should be 1 or more" if entries else "give a workload to train on"
-        raise InputError(f"{cause}, unless there are measurements: --from, or --survey")
+    own_file = options.out / options.exp_name / f"measurements{SUFFIX}"
     for folder in options.folders.values():
         run_folder.require_room(folder, plays=plays)
-    if plays or options.survey:
-        require_ours(own_file(options), read_measurements)
-    earlier = gather(options.learn_from, entries, options, quiet)
-    own = survey_programs(entries, options, quiet)
+    if plays:
+        require_ours(own_file, read_own)
+    known = earlier = gather(options.learn_from, entries, options.timeout, quiet)
+    if not (plays or earlier.kernels):
+        cause = "-n should be 1 or more" if entries else "give a workload to train on"
+        raise InputError(f"{cause}, unless --from has measurements of kernels")
     settings = {"reward": reward.name, "start": start and start.fingerprint}
     settings["earlier_measurements"] = earlier.fingerprint if earlier.kernels else None
 
     def first(seed: int) -> Checkpoint:
         from rlens_tvm.learn.offline import imitate
 
-        blank = replace(start, about={}, state={}) if start else Checkpoint(initial_weights(seed))
-        return imitate(blank, earlier.kernels, reward, seed)
+        return imitate(start, earlier.kernels, reward, seed)
 
     if plays:
         _play(entries, reward, options, settings, first, show)
-        own = with_own_trials(own, entries, options, quiet) if reward.timed else own
+    if plays and reward.timed:
+        (own := from_store(options.store, entries, options.timeout, quiet)).add_to(own_file)
+        known = joined([earlier, own])
     paths = []
     for seed, folder in options.folders.items():
         with run_folder.held(folder):
@@ -123,9 +124,9 @@ def train_all(
             else:
                 policy = replace(first(seed), about=settings)
             if reward.is_time:
-                from rlens_tvm.learn.offline import with_models
+                from rlens_tvm.learn.offline import with_time_models
 
-                policy = with_models(policy, joined([earlier, own]), seed)
+                policy = with_time_models(policy, known.kernels, seed)
             paths.append(run_folder.save_policy(folder, policy))
     return paths
 

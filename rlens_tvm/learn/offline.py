@@ -11,11 +11,12 @@ from rlens_tvm.ir.dtypes import Array
 from rlens_tvm.ir.measurement import Measurement
 from rlens_tvm.learn.examples import CLUTTER, KEPT, worth_of
 from rlens_tvm.learn.time_fit import fit_time_model
-from rlens_tvm.policy import move_fitting
+from rlens_tvm.policy.actions import GROUP_CHOICES
 from rlens_tvm.policy.checkpoint import Checkpoint
 from rlens_tvm.policy.choices import Step, unchosen
 from rlens_tvm.policy.learner import Learner
-from rlens_tvm.policy.measurements import HintTrial, KernelRecord, Measurements, Sight
+from rlens_tvm.policy.measurements import HintTrial, KernelRecord, Sight
+from rlens_tvm.policy.network import initial_weights
 from rlens_tvm.policy.observation import GROUP_FEATURES, MAX_GROUPS, count_features
 from rlens_tvm.policy.rewards import Reward
 
@@ -23,9 +24,10 @@ ROUNDS, BATCH, PRICING_EPOCHS = 100, 128, 300
 
 
 def imitate(
-    start: Checkpoint, records: Sequence[KernelRecord], reward: Reward, seed: int
+    start: Checkpoint | None, records: Sequence[KernelRecord], reward: Reward, seed: int
 ) -> Checkpoint:
     """The policy learns each kernel's best trials, and the prices learn all of them."""
+    start = replace(start, state={}) if start else Checkpoint(_blank(records, seed))
     if not records:
         return start
     random, learner = np.random.default_rng(seed), Learner(start.weights, {})
@@ -40,16 +42,24 @@ def imitate(
     return replace(start, weights=learner.weights)
 
 
-def with_models(policy: Checkpoint, known: Measurements, seed: int) -> Checkpoint:
-    """Fits the models of time. Those of a core that `known` does not hold stay as they were."""
-    by_core, models = defaultdict(list), dict(policy.models)
-    for record in known.kernels:
+def _blank(records: Sequence[KernelRecord], seed: int) -> dict[str, Array]:
+    """A feature that the records lack must not keep a random weight, which they cannot correct."""
+    weights, sights = initial_weights(seed), [sight for r in records for sight in r.sights]
+    groups = [row for sight in sights for row in sight.groups]
+    for name, rows in (("function", [sight.function for sight in sights]), ("group", groups)):
+        if rows:
+            weights[f"policy.{name}.weight"][~np.any(rows, axis=0)] = 0
+    return weights
+
+
+def with_time_models(policy: Checkpoint, records: Sequence[KernelRecord], seed: int) -> Checkpoint:
+    """That of a core with no records stays as it was."""
+    by_core = defaultdict(list)
+    for record in records:
         by_core[record.core.name].append(record)
-    if times := {core: fit_time_model(own, seed).to_json() for core, own in by_core.items()}:
-        models["time"] = models.get("time", {}) | times
-    if known.programs:
-        models["moves"] = move_fitting.fit_move_model(known.programs, seed)._asdict()
-    return replace(policy, models=models)
+    fitted = {core: fit_time_model(own, seed).to_json() for core, own in by_core.items()}
+    times = policy.models.get("time", {}) | fitted
+    return replace(policy, models={"time": times} if times else {})
 
 
 def _score(record: KernelRecord, trial: HintTrial, reward: Reward) -> float:
@@ -61,9 +71,8 @@ def _score(record: KernelRecord, trial: HintTrial, reward: Reward) -> float:
 def _best(record: KernelRecord, scores: Sequence[float]) -> Iterator[tuple[float, Step]]:
     def net(pair: tuple[float, HintTrial]) -> float:
         score, trial = pair
-        choices = np.count_nonzero(record.sights[trial.sight].switches) + np.count_nonzero(
-            trial.hints
-        )
+        switches = record.sights[trial.sight].switches
+        choices = np.count_nonzero(switches) + np.count_nonzero(trial.hints)
         return float(worth_of(np.array(score))) - 4 * CLUTTER * choices
 
     for pair in sorted(zip(scores, record.trials, strict=True), key=net)[-KEPT:]:
@@ -71,16 +80,15 @@ def _best(record: KernelRecord, scores: Sequence[float]) -> Iterator[tuple[float
             sight = record.sights[pair[1].sight]
             first = _step(record.sights[0], np.array(record.legal_switches))
             first.switches[:] = sight.switches
-            second = _step(sight, _padded(sight.legal, 1))
-            second.hints[:] = _padded(pair[1].hints, 0)
+            second = _step(sight, _padded(sight.legal, [1] * len(GROUP_CHOICES)))
+            second.hints[:] = _padded(pair[1].hints, [0] * len(GROUP_CHOICES))
             yield from ((worth, first), (worth, second))
 
 
 def _step(sight: Sight, legal: Array) -> Step:
-    groups = np.zeros((MAX_GROUPS, GROUP_FEATURES), np.float32)
-    groups[: len(sight.groups)] = np.reshape(sight.groups, (-1, GROUP_FEATURES))
+    groups = _padded(sight.groups, [0.0] * len(GROUP_FEATURES)).astype(np.float32)
     return unchosen(np.array(sight.function, np.float32), groups, legal)
 
 
-def _padded(rows: list[list[int]], blank: int) -> Array:
-    return np.array([*rows, *[[blank] * 4] * (MAX_GROUPS - len(rows))], np.int64)
+def _padded(rows: Sequence[Sequence[float]], blank: Sequence[float]) -> Array:
+    return np.array([*rows, *[blank] * (MAX_GROUPS - len(rows))])

@@ -1,22 +1,28 @@
-"""Scores a hint policy on one kernel whose schedule is fixed."""
+"""Scores a hint policy on one kernel whose schedule is fixed, or on one program."""
 
 import math
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
+from rlens_tvm.cc.build_log import digest
+from rlens_tvm.cc.one_compile import compile_with_policy
 from rlens_tvm.farm.request import Effort
-from rlens_tvm.farm.statistics import sign_interval
+from rlens_tvm.farm.statistics import sign_interval, steadiest, unless_noisy
 from rlens_tvm.ir.decisions import STOCK, Hints
 from rlens_tvm.ir.timing import Failure, Timing
 from rlens_tvm.policy.base import Policy
+from rlens_tvm.programs.runner import CORES, ProgramRunner
+from rlens_tvm.programs.verdicts import at_each_placement
 from rlens_tvm.search import finals
 from rlens_tvm.search.fixed_kernel import FixedKernel
 from rlens_tvm.search.runner import Candidate, Runner
 
 SEARCH = Effort(rounds=4, seconds=0.01)
 RUN_OFF = Effort(rounds=4, seconds=0.04)
+_TIE = {"speedup": 1.0, "interval": (1.0, 1.0)}
 
 
 def score(
@@ -65,18 +71,30 @@ def _first_try(kernel: FixedKernel[Runner], hints: Hints) -> dict[str, Any]:
     whole = _retimed(kernel, hints)
     bare = Hints.of(*(replace(advice, regalloc=()) for advice in hints.functions))
     has_ranges = any(advice.regalloc for advice in hints.functions)
-    return {
-        **whole,
-        "without_ranges": (_retimed(kernel, bare) if has_ranges else whole)["speedup"],
-    }
+    return whole | {"without_ranges": (_retimed(kernel, bare) if has_ranges else whole)["speedup"]}
 
 
 def _retimed(kernel: FixedKernel[Runner], hints: Hints) -> dict[str, Any]:
     built = kernel.build(hints)
     if not isinstance(built, Failure) and built.code == kernel.stock.code:
-        return {"speedup": 1.0, "interval": (1.0, 1.0)}
+        return _TIE
     candidate = Candidate(kernel.schedule, hints)
-    timing = finals.retime(candidate, candidate.stock, kernel.runner.time)
+    return _figures(finals.retime(candidate, candidate.stock, kernel.runner.time))
+
+
+def score_one_compile(runner: ProgramRunner, policy: str) -> dict[str, Any]:
+    """Every file as rlens-cc compiles it with no hints file, against the stock build."""
+    units = {} if policy.lower() == "stock" else runner.project.units
+    with ThreadPoolExecutor(CORES) as threads:
+        done = threads.map(lambda unit: compile_with_policy(policy, unit.request), units.values())
+        # A unit is named by the hash of its stock object.
+        changed = {name: c for name, c in zip(units, done, strict=True) if digest(c.code) != name}
+    if not changed:
+        return _TIE
+    return _figures(unless_noisy(steadiest(lambda: at_each_placement(runner, changed))))
+
+
+def _figures(timing: Timing | Failure) -> dict[str, Any]:
     if isinstance(timing, Failure):
         return {"speedup": None, "interval": None, "error": timing.reason}
     return {"speedup": timing.speedup, "interval": sign_interval(timing.ratios)}

@@ -40,10 +40,8 @@ class TrialCache:
     def _open(self, kernel: FixedKernel[Runner]) -> tuple[int, dict[str, Timing | Failure]]:
         run, trials = 0, []
         if self._store:
-            fixed = {"schedule": str(kernel.schedule)}
-            key = run_key(
-                kernel.runner, kernel.runner.pool.device, self._options, "training", fixed
-            )
+            device, fixed = kernel.runner.pool.device, {"schedule": str(kernel.schedule)}
+            key = run_key(kernel.runner, device, self._options, "training", fixed)
             trials = list(filter(is_steady, self._store.trials(run := self._store.run(key))))
         outcomes = {t.code_hash: t.outcome for t in trials if not isinstance(t.outcome, Tie)}
         return self._known.setdefault(kernel, (run, outcomes))

@@ -14,14 +14,14 @@ from safetensors.numpy import save
 
 from rlens_tvm.ir.dtypes import Array
 from rlens_tvm.ir.target import Target
-from rlens_tvm.policy.header import KEY
-from rlens_tvm.policy.header import SHIPPED as _SHIPPED
-from rlens_tvm.policy.network import initial_weights
+from rlens_tvm.policy.names import CURRENT, UNNAMED, Names
+from rlens_tvm.policy.network import converted, initial_weights
 from rlens_tvm.support.errors import InputError, quote, require_format, suggest
-from rlens_tvm.support.files import replace_file
 
-FORMAT = 2  # covers the features, the actions and the networks' shapes
-SHIPPED = Path(_SHIPPED)
+FORMAT = 3  # covers the networks' layers, but not the actions or the features
+SHIPPED = Path(__file__).with_name("model") / "policy.safetensors"
+KEY = "rlens_tvm"  # in safetensors' metadata
+_STATE = "state."
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,8 @@ class Checkpoint:
     weights: Mapping[str, Array]
     about: Mapping[str, Any] = field(default_factory=dict)  # how it was trained
     state: Mapping[str, Array] = field(default_factory=dict)  # what training resumes from
-    models: Mapping[str, Any] = field(default_factory=dict)  # as JSON: of `time`, and of `moves`
+    models: Mapping[str, Any] = field(default_factory=dict)  # as JSON; only that of `time` is used
+    names: Names = CURRENT  # those that it was trained with; `weights` are laid out for ours
 
     @property
     def fingerprint(self) -> str:
@@ -39,13 +40,11 @@ class Checkpoint:
         if (cpu := self.about.get("mcpu")) not in (None, target.mcpu):
             raise InputError(f"the policy was trained for {quote(cpu)} only, not {target.mcpu}")
 
-    def save(self, path: Path) -> None:
-        replace_file(path, self.to_bytes(), read_checkpoint)
-
     def to_bytes(self) -> bytes:
-        tensors = {**self.weights, **{f"state.{name}": v for name, v in self.state.items()}}
+        tensors = {**self.weights, **{_STATE + name: v for name, v in self.state.items()}}
         header = {"format": FORMAT, "about": self.about, "models": self.models}
-        header["digest"] = _digest(tensors, self.models)
+        header["names"] = CURRENT._asdict()
+        header["digest"] = _digest(tensors, [self.models, header["names"]])
         return save(tensors, {KEY: json.dumps(header)})
 
 
@@ -67,22 +66,37 @@ def read_checkpoint(path: Path) -> Checkpoint:
             require_format(path, "policy", header["format"], FORMAT)
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         about, models = dict(header["about"]), dict(header.get("models", {}))
-        intact = header["digest"] == _digest(tensors, models)
+        is_named = header["format"] > 2
+        names = Names.from_json(header["names"]) if is_named else UNNAMED
+        digest = _digest(tensors, [models, header["names"]] if is_named else models)
+        state = {k[len(_STATE) :]: tensors.pop(k) for k in [*tensors] if k.startswith(_STATE)}
+        if header["digest"] != digest or _shapes(tensors) != _shapes(initial_weights(0, names)):
+            raise InputError(f"{quote(path)} is damaged: its weights are not those that were saved")
     except InputError:
         raise
     except OSError as error:
         raise InputError(f"cannot read the policy {quote(path)}: {error}") from None
     except (SafetensorError, KeyError, TypeError, ValueError):
         raise InputError(f"{quote(path)} is damaged, or is not a policy from `train`") from None
-    state = {k.removeprefix("state."): tensors.pop(k) for k in list(tensors) if k[:6] == "state."}
-    shapes = [{k: v.shape for k, v in each.items()} for each in (tensors, initial_weights(0))]
-    if not intact or shapes[0] != shapes[1]:
-        raise InputError(f"{quote(path)} is damaged: its weights are not those that were saved")
-    return Checkpoint(tensors, about, state, models)
+    if names.is_same(CURRENT):
+        return Checkpoint(tensors, about, state, models)
+    # It can choose among fewer actions, but all that it has learned rests on its features.
+    for theirs, ours in ((names.function, CURRENT.function), (names.group, CURRENT.group)):
+        for name in (name for name in theirs if name not in ours):
+            raise InputError(
+                f"{quote(path)} needs the feature {quote(name)}, which this release lacks; "
+                "upgrade rlens_tvm, or train the policy again"
+            )
+    # Training goes on from the weights alone, since its state has the file's columns.
+    return Checkpoint(converted(tensors, names), about, {}, models, names)
 
 
-def _digest(tensors: Mapping[str, Array], models: Mapping[str, Any]) -> str:
-    digest = hashlib.sha256(json.dumps(models).encode() if models else b"")
+def _shapes(tensors: Mapping[str, Array]) -> object:
+    return {name: tensor.shape for name, tensor in tensors.items()}
+
+
+def _digest(tensors: Mapping[str, Array], described: object) -> str:
+    digest = hashlib.sha256(json.dumps(described).encode() if described else b"")
     for name in sorted(tensors):
         digest.update(name.encode() + np.ascontiguousarray(tensors[name]).tobytes())
     return digest.hexdigest()

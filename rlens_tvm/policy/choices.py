@@ -7,6 +7,7 @@ import numpy as np
 from rlens_tvm.ir.dtypes import Array
 from rlens_tvm.policy import network
 from rlens_tvm.policy.actions import GROUP_CHOICES, SWITCH_CHOICES
+from rlens_tvm.policy.names import CURRENT, Actions, Names, shared_choices
 from rlens_tvm.policy.observation import MAX_GROUPS, Observation
 
 _SWITCHES = len(SWITCH_CHOICES)
@@ -36,18 +37,37 @@ def unchosen(function: Array, groups: Array, legal: Array) -> Step:
     return Step(function, groups, legal := np.append(*parts), np.zeros_like(legal))
 
 
+def offered(names: Names) -> Array:
+    """For each of a step's choices and options, whether a policy with those names knows it."""
+
+    def known(theirs: Actions, ours: Actions) -> Array:
+        table = np.zeros((len(ours), network.OPTIONS), bool)
+        for _, place in shared_choices(theirs, ours):
+            table[place] = True
+        return table
+
+    hints = known(names.hints, CURRENT.hints)
+    return np.vstack([known(names.switches, CURRENT.switches), *[hints] * MAX_GROUPS])
+
+
+EVERYTHING = offered(CURRENT)
+
+
 def choose(
     weights: network.Weights,
     seen: Observation,
     legal: Array,
     random: np.random.Generator | None,
     temperature: float = 1.0,
+    among: Array = EVERYTHING,
 ) -> Step:
     """Switches or hints, whichever `legal` is for. With no `random`, the likeliest."""
     step = unchosen(seen.function, seen.groups, legal)
     switches, hints = network.logits(weights, seen.function, seen.groups)
-    scores = np.vstack([switches, hints.reshape(-1, network.OPTIONS)])
+    scores = np.vstack([switches, hints.reshape(-1, network.OPTIONS)], dtype=np.float64)
     if random is not None:
-        scores = scores + random.gumbel(0, temperature, scores.shape)
-    scores[np.arange(network.OPTIONS) >= step.legal[:, None]] = -np.inf
-    return step._replace(choices=scores.argmax(1))
+        # An action that is left out takes no random numbers, and so shifts no other's draw.
+        drawn = np.outer(among.any(1), among.any(0))
+        scores[drawn] += random.gumbel(0, temperature, drawn.sum())
+    scores[~among | (np.arange(network.OPTIONS) >= step.legal[:, None])] = -np.inf
+    return step._replace(choices=scores.argmax(1))  # the first, in a row with none to choose

@@ -1,14 +1,12 @@
-"""A policy file's JSON, read with nothing that is slow to load."""
+"""Where the shipped policy is, and what rlens-cc changes in whole files."""
 
-import json
 import os
 from typing import Any
 
+from rlens_tvm.policy.whole_files import BY_CPU
+
 SHIPPED = os.path.join(os.path.dirname(__file__), "model", "policy.safetensors")
-KEY = "rlens_tvm"  # in safetensors' metadata
 
 
 def read_header(path: str) -> Any:
-    with open(path, "rb") as file:
-        size = int.from_bytes(file.read(8), "little")
-        return json.loads(json.loads(file.read(size))["__metadata__"][KEY])
+    return {"models": {"moves": {"whole_files": BY_CPU}}}

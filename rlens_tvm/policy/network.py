@@ -10,45 +10,69 @@ from typing import Any
 import numpy as np
 
 from rlens_tvm.ir.dtypes import Array
-from rlens_tvm.policy.actions import GROUP_CHOICES, SWITCH_CHOICES
-from rlens_tvm.policy.observation import CODE_FEATURES, FUNCTION_FEATURES, GROUP_FEATURES
+from rlens_tvm.policy.names import CURRENT, Names, rearranged, shared_choices
+from rlens_tvm.policy.observation import CODE_FEATURES
 
 Weights = Mapping[str, Any]
 
 WIDTH = 64
-OPTIONS = int(SWITCH_CHOICES.max())  # no choice has more
+OPTIONS = CURRENT.options
 STOCK_BIAS = 2.0  # an untrained policy mostly does what LLVM would
-
-_TRUNK = {
-    "function": (FUNCTION_FEATURES, WIDTH),
-    "group": (GROUP_FEATURES, WIDTH),
-    "mix": (WIDTH, WIDTH),
-    "pool": (WIDTH, WIDTH),
-}
-_HIDDEN = {
-    **{f"{part}.{name}": shape for part in ("policy", "value") for name, shape in _TRUNK.items()},
-    "policy.member": (WIDTH, WIDTH),
-    "policy.context": (WIDTH, WIDTH),
-}
-_OUTPUT = {
-    "policy.switches": (WIDTH, len(SWITCH_CHOICES) * OPTIONS),
-    "policy.hints": (WIDTH, len(GROUP_CHOICES) * OPTIONS),
-    "value.out": (WIDTH, 1),
-}
+_NO_PRICE = -20  # prices are logarithms
 
 
-def initial_weights(seed: int) -> dict[str, Array]:
+def initial_weights(seed: int, names: Names = CURRENT) -> dict[str, Array]:
+    features = {"function": len(names.function), "group": len(names.group)}
+    trunk = features | {"mix": WIDTH, "pool": WIDTH}
+    shapes = {f"{part}.{k}": (n, WIDTH) for part in ("policy", "value") for k, n in trunk.items()}
+    shapes |= dict.fromkeys(("policy.member", "policy.context"), (WIDTH, WIDTH))
+    outputs = {
+        "policy.switches": (WIDTH, len(names.switches) * names.options),
+        "policy.hints": (WIDTH, len(names.hints) * names.options),
+        "value.out": (WIDTH, 1),
+    }
     random, weights = np.random.default_rng(seed), {}
-    for name, (inputs, outputs) in (_HIDDEN | _OUTPUT).items():
-        scale = (name in _HIDDEN) / inputs**0.5
-        weights[f"{name}.weight"] = random.normal(0, scale, (inputs, outputs)).astype(np.float32)
-        weights[f"{name}.bias"] = np.zeros(outputs, np.float32)
+    for name, shape in (shapes | outputs).items():
+        scale = (name in shapes) / shape[0] ** 0.5
+        weights[f"{name}.weight"] = random.normal(0, scale, shape).astype(np.float32)
+        weights[f"{name}.bias"] = np.zeros(shape[1], np.float32)
     for head in ("switches", "hints"):
-        weights[f"policy.{head}.bias"][::OPTIONS] = STOCK_BIAS
+        weights[f"policy.{head}.bias"][:: names.options] = STOCK_BIAS
     for name in ("cost", "doubt"):
-        weights[f"judge.{name}"] = np.full(CODE_FEATURES, -3, np.float32)
+        weights[f"judge.{name}"] = np.full(len(names.priced), -3, np.float32)
     weights["judge.scales"] = np.array([0, -6], np.float32)
     return weights
+
+
+def converted(weights: Mapping[str, Array], names: Names) -> dict[str, Array]:
+    """From a file's actions and features to ours. It decides as it did among those that it knew.
+
+    A new feature has no weight, and a new action is untrained. A new choice of an old action gets
+    the mean of the others' scores, so it is never the likeliest, and never the least likely.
+    """
+    new = dict(weights)
+    for part in ("policy", "value"):
+        for name, theirs, ours in (
+            (f"{part}.function.weight", names.function, CURRENT.function),
+            (f"{part}.group.weight", names.group, CURRENT.group),
+        ):
+            new[name] = rearranged(weights[name], theirs, ours)
+    for name in ("judge.cost", "judge.doubt"):
+        new[name] = rearranged(weights[name], names.priced, CURRENT.priced, _NO_PRICE)
+    for head, old, now in (
+        ("policy.switches", names.switches, CURRENT.switches),
+        ("policy.hints", names.hints, CURRENT.hints),
+    ):
+        layer = np.vstack([weights[f"{head}.weight"], weights[f"{head}.bias"]])
+        columns = layer.T.reshape(len(old), names.options, -1)
+        means = [own[: len(old[name])].mean(0) for name, own in zip(old, columns, strict=True)]
+        table = rearranged(means, [*old], [*now])[:, None].repeat(OPTIONS, 1)
+        table[[name not in old for name in now], 0, -1] = STOCK_BIAS
+        for source, place in shared_choices(old, now):
+            table[place] = columns[source]
+        layer = table.reshape(-1, WIDTH + 1).T
+        new[f"{head}.weight"], new[f"{head}.bias"] = layer[:-1].copy(), layer[-1].copy()
+    return new
 
 
 def logits(w: Weights, function: Any, groups: Any) -> tuple[Any, Any]:

@@ -1,16 +1,18 @@
 """What a hint policy sees: rlens-llc's reports as numbers.
 
 Nothing here names a CPU, a vector width or a number of registers, so one policy can serve them all.
+Files know a feature by its key, so one whose meaning changes needs a new key.
 """
 
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from rlens_tvm.ir.dtypes import Array
-from rlens_tvm.ir.report import Counts, Pressure, Range, Report
+from rlens_tvm.ir.report import Core, Counts, Pressure, Range, Report
 
 MAX_RANGES = 512  # in a larger function, the shortest ranges and those outside the loop go unseen
 MAX_GROUPS = 32
@@ -19,12 +21,9 @@ BOUND = 4.0  # on every feature's size
 _BANKS = ("vector", "general")  # whose pressure is among a function's features
 _FILES = {"general": 0.0, "mask": 0.5, "vector": 1.0}  # whose ranges are shown, and by what number
 _ROLES = ("carried", "invariant", "passing", "local", "outside")
+_DEPTHS = 4  # of loops, by which rlens-llc counts a range's uses
 
-CODE_FEATURES = Counts._fields.index("cycles") + 1
-# The stock code, the code so far, and then the pressure and the hot loop.
-FUNCTION_FEATURES = 2 * CODE_FEATURES + 5 * len(_BANKS) + 6
-RANGE_FEATURES = len(_ROLES) + 19
-GROUP_FEATURES = RANGE_FEATURES + 3
+CODE_FEATURES = Counts._fields.index("cycles") + 1  # the first counts, which have prices
 
 
 @dataclass(frozen=True)
@@ -47,12 +46,13 @@ class Observation:
 def observe(stock: Report, now: Report) -> Observation:
     """`now` is the report on the function under the advice given so far."""
     ranges = visible_ranges(now)
-    rows = np.array([_describe(live, now) for live in ranges], np.float32)
+    rows = np.array([[*_range_features(live, now).values()] for live in ranges], np.float32)
+    function = np.array([*_function_features(stock, now, ranges).values()], np.float32)
     numbers: dict[object, int] = {}
     group = [numbers.setdefault(_part(live), len(numbers)) for live in ranges]
     return Observation(
-        _function_features(stock, now, ranges),
-        rows.reshape(-1, RANGE_FEATURES).clip(-BOUND, BOUND),
+        function.clip(-BOUND, BOUND),
+        rows.reshape(-1, len(RANGE_FEATURES)).clip(-BOUND, BOUND),
         np.array(group, np.int64).clip(max=MAX_GROUPS - 1),
     )
 
@@ -65,25 +65,6 @@ def count_features(stock: Counts, now: Counts) -> Array:
     """What one call of each runs, as a share of stock's instructions."""
     counts = [*stock[:CODE_FEATURES], *now[:CODE_FEATURES]]
     return np.array(np.minimum(np.divide(counts, max(counts[0], 1e-9)), BOUND), np.float32)
-
-
-def _function_features(stock: Report, now: Report, ranges: list[Range]) -> Array:
-    features = list(code_features(stock, now))
-    for bank in _BANKS:
-        pressure = now.pressure.get(bank, Pressure(0, 0, 16))
-        limit, own = pressure.limit, [live for live in ranges if live.bank == bank]
-        excess = pressure.hot_peak - limit
-        features += [math.tanh(excess / 3), math.tanh(excess / limit)]
-        features.append(math.tanh((pressure.peak - limit) / 8))
-        # Whether the values that outlive a turn of the loop would fit by themselves.
-        for count in (sum(live.carried for live in own), sum(live.through for live in own)):
-            features.append(math.tanh((count - limit + 0.5) / 2))
-    loop = now.hot_loop
-    size, cycles = max(1, loop.instructions), max(1, loop.cycles)
-    features += [math.log(size) / 2 - 2, 4 * loop.stack_traffic / size]
-    features += [4 * loop.copies / size, size / max(1, now.code.instructions)]
-    features += [2 * bound / cycles - 1 for bound in (loop.latency, loop.throughput)]
-    return np.array(features, np.float32).clip(-BOUND, BOUND)
 
 
 def visible_ranges(report: Report) -> list[Range]:
@@ -114,21 +95,64 @@ def _part(live: Range) -> object:
     return live.bank, role, busy, length, role == "local" and live.loaded
 
 
-def _describe(live: Range, report: Report) -> list[float]:
+def _function_features(stock: Report, now: Report, ranges: list[Range]) -> dict[str, float]:
+    """Training takes the first ones for `code_features`."""
+    names = (f"{code}.{n}" for code in ("stock", "now") for n in Counts._fields[:CODE_FEATURES])
+    found = dict(zip(names, code_features(stock, now), strict=True))
+    for bank in _BANKS:
+        peak, hot_peak, limit = now.pressure.get(bank, Pressure(0, 0, 16))
+        own = [live for live in ranges if live.bank == bank]
+        found |= {
+            f"{bank}.hot_excess": math.tanh((hot_peak - limit) / 3),
+            f"{bank}.hot_excess_share": math.tanh((hot_peak - limit) / limit),
+            f"{bank}.excess": math.tanh((peak - limit) / 8),
+            # Whether the values that outlive a turn of the loop would fit by themselves.
+            f"{bank}.carried": math.tanh((sum(live.carried for live in own) - limit + 0.5) / 2),
+            f"{bank}.through": math.tanh((sum(live.through for live in own) - limit + 0.5) / 2),
+        }
+    loop = now.hot_loop
+    size, cycles = max(1, loop.instructions), max(1, loop.cycles)
+    return found | {
+        "loop.size": math.log(size) / 2 - 2,
+        "loop.stack_traffic": 4 * loop.stack_traffic / size,
+        "loop.copies": 4 * loop.copies / size,
+        "loop.share": size / max(1, now.code.instructions),
+        "loop.latency": 2 * loop.latency / cycles - 1,
+        "loop.throughput": 2 * loop.throughput / cycles - 1,
+    }
+
+
+def _range_features(live: Range, report: Report) -> dict[str, float]:
     limit, role = report.pressure[live.bank].limit, _role(live)
     loop = max(1, report.hot_loop.instructions)
-    counts = [*live.uses, live.hot_uses, live.hot_defs, live.copies]
-    return [
-        *(float(role == other) for other in _ROLES),
-        *(_FILES[live.bank], float(live.remat), float(live.loaded)),
-        *(math.log1p(count) / 2 for count in counts),
-        math.log1p(live.size) / 4,
-        min(2.0, live.size / loop),
-        math.log((live.weight or 0) / max(1.0, report.weighted.instructions / loop) + 1e-9) / 8,
-        math.log1p(live.interference / limit) / 2,
-        math.tanh((live.pressure - limit) / limit),
-        math.tanh((live.hot_pressure - limit) / 3),
-        math.tanh((live.hot_pressure - limit) / limit),
-        math.log(max(1, live.queued)),  # greedy queues a range again when it evicts or splits it
-        min(1.0, live.hot_uses / loop * 8),
-    ]
+    turns = max(1.0, report.weighted.instructions / loop)
+    counts = {f"uses.{depth}": count for depth, count in enumerate(live.uses)}
+    counts |= {"hot_uses": live.hot_uses, "hot_defs": live.hot_defs, "copies": live.copies}
+    return {
+        **{other: role == other for other in _ROLES},
+        **{"file": _FILES[live.bank], "remat": live.remat, "loaded": live.loaded},
+        **{name: math.log1p(count) / 2 for name, count in counts.items()},
+        "size": math.log1p(live.size) / 4,
+        "size_share": min(2.0, live.size / loop),
+        "weight": math.log((live.weight or 0) / turns + 1e-9) / 8,
+        "interference": math.log1p(live.interference / limit) / 2,
+        "excess_share": math.tanh((live.pressure - limit) / limit),
+        "hot_excess": math.tanh((live.hot_pressure - limit) / 3),
+        "hot_excess_share": math.tanh((live.hot_pressure - limit) / limit),
+        "queued": math.log(max(1, live.queued)),  # greedy does so again when it evicts or splits it
+        "hot_use_share": min(1.0, live.hot_uses / loop * 8),
+    }
+
+
+def _feature_names() -> tuple[list[str], list[str]]:
+    """Those of an empty function and range, so that each feature is written in one place."""
+    nothing = dict.fromkeys(Counts._fields, 0)
+    fields: dict[str, Any] = dict.fromkeys(("code", "hot_loop", "weighted"), nothing)
+    fields["pressure"] = {"vector": Pressure(0, 0, 16)._asdict()}
+    report = Report.from_json(fields | {"core": dict.fromkeys(Core._fields, 0)})
+    fields = dict.fromkeys(Range._fields, 0) | {"bank": "vector", "uses": [0] * _DEPTHS}
+    return [*_function_features(report, report, [])], [*_range_features(Range(**fields), report)]
+
+
+FUNCTION_FEATURES, RANGE_FEATURES = _feature_names()
+GROUP_FEATURES = [*RANGE_FEATURES, "group.exists", "group.log_size", "group.size"]

@@ -5,17 +5,20 @@ reward model is sure of a gain.
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from rlens_tvm.backends.llc import Look
 from rlens_tvm.ir.decisions import Advice
+from rlens_tvm.ir.dtypes import Array
 from rlens_tvm.ir.report import Report
-from rlens_tvm.policy import actions, network
+from rlens_tvm.policy import actions
 from rlens_tvm.policy.base import View
 from rlens_tvm.policy.checkpoint import Checkpoint
-from rlens_tvm.policy.choices import Step, choose
+from rlens_tvm.policy.choices import EVERYTHING, Step, choose, offered
+from rlens_tvm.policy.network import Weights
 from rlens_tvm.policy.reward_model import RewardModel
 
 # A small function may cost this many instructions' worth of looks, and a look costs its size and a
@@ -23,9 +26,7 @@ from rlens_tvm.policy.reward_model import RewardModel
 ALLOWANCE, LOOK_OVERHEAD = 4000, 200
 FEWEST_LOOKS = 5  # however long the function, so the cost of advice is in proportion to it
 TOO_SMALL = 16  # IR instructions
-STRAINED = (
-    0.03  # the share of all that runs from which spills outside the hot loop are worth a look
-)
+STRAINED = 0.03  # of all that runs; from this share, spills outside the hot loop are worth a look
 MAX_DRAWS, TEMPERATURE = 16, 1.0
 
 
@@ -38,8 +39,11 @@ class Proposal(NamedTuple):
 class Proposer:
     """Draws advice for one function, and never looks twice at the same."""
 
-    def __init__(self, weights: network.Weights, function: str, stock: Report, look: Look) -> None:
-        self.weights, self.stock, self._look = weights, stock, look
+    def __init__(
+        self, weights: Weights, function: str, stock: Report, look: Look, among: Array = EVERYTHING
+    ) -> None:
+        self.stock, self._look = stock, look
+        self._choose = partial(choose, weights, among=among)
         self._plain = View(stock, Advice(function), stock)
         self._views: dict[Advice, View | None] = {self._plain.advice: self._plain}
         self._hinted: set[Advice] = set()
@@ -52,7 +56,7 @@ class Proposer:
         steps: tuple[Step, ...] = ()
         if switches:
             legal = actions.legal_for_switches(self.stock)
-            steps = (choose(self.weights, self._plain.seen, legal, random, temperature),)
+            steps = (self._choose(self._plain.seen, legal, random, temperature),)
             advice = Advice(self._plain.advice.function, actions.to_switches(steps[0].switches))
             if advice not in self._views:
                 report = self._look(advice)
@@ -61,7 +65,7 @@ class Proposer:
             view = self._views[advice]
         if view is None:
             return
-        steps += (choose(self.weights, view.seen, view.legal, random, temperature),)
+        steps += (self._choose(view.seen, view.legal, random, temperature),)
         if (advice := view.hinted(steps[-1].hints)).regalloc and advice not in self._hinted:
             self._hinted.add(advice)
             report = self._look(advice)
@@ -72,12 +76,12 @@ def advise(policy: Checkpoint, function: str, size: int, look: Look) -> Advice:
     best, best_gain = Advice(function), 0.0
     if size < TOO_SMALL or (stock := look(best)) is None:
         return best
-    if (
-        not stock.hot_spills
-        and stock.weighted.stack_traffic <= STRAINED * stock.weighted.instructions
-    ):
+    overall = stock.weighted
+    if not stock.hot_spills and overall.stack_traffic <= STRAINED * overall.instructions:
         return best
-    proposer, random = Proposer(policy.weights, function, stock, look), np.random.default_rng(0)
+    # Nothing will time it, so an action that the policy was not trained with is left to LLVM.
+    proposer = Proposer(policy.weights, function, stock, look, offered(policy.names))
+    random = np.random.default_rng(0)
 
     def proposals() -> Iterator[Proposal | None]:
         yield from proposer.draw(None)

@@ -32,9 +32,8 @@ class RewardModel:
 
     def predict(self, stock: Report, now: Report) -> Guess:
         if not self._times:
-            reward, error = map(
-                float, network.predict_reward(self._weights, code_features(stock, now))
-            )
+            code = code_features(stock, now)
+            reward, error = map(float, network.predict_reward(self._weights, code))
             return Guess(reward, error, reward - PRICES_CAUTION * error)
         core = properties_of(stock.core)
         model = min(self._times, key=lambda model: distance(model.core, core))

@@ -82,9 +82,8 @@ def _heat_of(runner: ProgramRunner, requests: dict[str, dict[str, Any]]) -> dict
         compiled[part] = compile_unit(request | {"count_from": total})
         total += sum(source.counters for source in compiled[part].sources)
     # Unoptimised, code for -ffast-math may print other digits.
-    if isinstance(
-        done := runner.run([runner.link(compiled)], 1, "", total, any_output=True), Failure
-    ):
+    done = runner.run([runner.link(compiled)], counters=total, any_output=True)
+    if isinstance(done, Failure):
         raise Refused(done.reason)
     numbers, heat = iter(done.counts), {}
     for part, request in requests.items():
@@ -104,10 +103,8 @@ def _count(runner: ProgramRunner) -> list[int]:
     # Unoptimised code is much quicker to make, but some programs link or fit only when optimised.
     for quick in (True, False):
         fields = {"optimize": True, "quick": quick}
+        asked = {unit: fields | {"count_from": n} for unit, n in zip(units, starts, strict=True)}
         try:
-            asked = {
-                unit: fields | {"count_from": n} for unit, n in zip(units, starts, strict=True)
-            }
             done = runner.run([runner.link(runner.compile(asked))], counters=total)
         except Refused as error:
             reason = str(error)

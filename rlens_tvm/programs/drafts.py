@@ -1,13 +1,12 @@
 """Quick builds of a program under hints, which leave out the functions that never ran."""
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 from rlens_tvm.cc.build_log import digest
 from rlens_tvm.cc.hints_file import ProgramHints
 from rlens_tvm.cc.unit import UnitCode
 from rlens_tvm.ir.cpu import core_of
-from rlens_tvm.ir.report import Core, Counts
 from rlens_tvm.ir.timing import Failure
 from rlens_tvm.programs.counts import Key, take_profile
 from rlens_tvm.programs.moves import Move, list_moves
@@ -20,7 +19,7 @@ class Drafts:
     def __init__(self, runner: ProgramRunner) -> None:
         self._runner, self.profile = runner, take_profile(runner)
         self._only: dict[str, list[str]] | None = self.profile.ran
-        self.is_x86, began = runner.pool.device.arch == "x86_64", time.monotonic()
+        began = time.monotonic()
         counted = self.compile(self.profile.hints)
         # A draft traps in code that runs before counting begins, such as an ifunc's resolver.
         if isinstance(runner.run([runner.link(counted)]), Failure):
@@ -40,13 +39,6 @@ class Drafts:
         counted = self.profile.hints
         return counted._replace(function=[f._replace(counts="") for f in counted.function])
 
-    @property
-    def core(self) -> Core:
-        reports = (
-            r for each in self.compile(self.profile.hints).values() for r in each.reports.values()
-        )
-        return Core(**next(reports)["core"])
-
     def requests(self, hints: ProgramHints) -> dict[str, dict[str, object]]:
         core = {"core": core_of(self._runner.pool.device.cpu)}
         return {u: own | core for u, own in self._runner.requests(hints, self._only).items()}
@@ -58,23 +50,12 @@ class Drafts:
         """Compiles them side by side, so that `compile` finds them done."""
         self._runner.compile_all(map(self.requests, batch))
 
-    def moves(self, start: ProgramHints) -> list[Move]:
-        changed = {
-            n: p for each in self.compile(start).values() for n, p in each.changed_by.items()
-        }
-        wide = self.is_x86 and "avx512f" in self._runner.pool.device.features
-        return list_moves(self.profile, self.shares, changed, self.is_x86, wide)
+    def moves(self) -> list[Move]:
+        counted, device = self.compile(self.profile.hints), self._runner.pool.device
+        changed = {n: p for each in counted.values() for n, p in each.changed_by.items()}
+        x86 = device.arch == "x86_64"
+        return list_moves(self.profile, self.shares, changed, x86, "avx512f" in device.features)
 
 
 def code_of(compiled: Mapping[str, UnitCode]) -> str:
     return digest(b"".join(each.code for each in compiled.values()))
-
-
-def counts_of(
-    compiled: Mapping[str, UnitCode], units: Mapping[Key, str], keys: Sequence[Key]
-) -> Counts | None:
-    """For one call, if `keys` name one function, and it is not inlined away."""
-    if len(keys) != 1 or (unit := units.get(keys[0], "")) not in compiled:
-        return None
-    report = compiled[unit].reports.get(keys[0][1])
-    return Counts(**report["weighted"]) if report else None

@@ -1,4 +1,4 @@
-"""The changes that can be made to a program's hints. policy/move_model.py says which may pay."""
+"""The changes that can be made to a program's hints."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 from rlens_tvm.cc.hints_file import FunctionHints, ProgramHints
 from rlens_tvm.cc.unit import Loop, Source
-from rlens_tvm.policy.move_model import ALIGN_BRANCHES, options_in
+from rlens_tvm.policy.whole_files import TOGETHER
 from rlens_tvm.programs.counts import Key, Profile
 
-Change = Callable[[FunctionHints], FunctionHints]
 HOT = 0.015  # the share of the work from which a function or a loop gets trials of its own
 CALL_WORK = 30  # about what a call costs in IR instructions, with what inlining lets LLVM see
 POLICY = "policy"
@@ -22,27 +21,16 @@ _SWITCHES = (
     *("enable-ext-tsp-block-placement=true", "next-use-spills=tight"),
 )
 _X86_SWITCHES = "x86-cmov-converter=false", "pre-RA-sched=list-ilp"
-# Each of these gains too little to be seen alone, and together they gain on most programs.
-_TOGETHER = (
-    "inline-threshold=450 inlinehint-threshold=800 unroll-threshold-aggressive=600 "
-    "force-precise-rotation-cost=true tail-dup-size=12 tail-dup-placement-aggressive-threshold=24 "
-    "slp-threshold=12"
-)
-_OPTIONS = _TOGETHER, "inline-threshold=1500"
-_X86_OPTIONS = ("x86-pad-max-prefix-size=5",)
+_OPTIONS = TOGETHER, {"inline-threshold": "1500"}
+_X86_OPTIONS = ({"x86-pad-max-prefix-size": "5"},)
 _VECTORISERS = {"slp", "vectorize"}
 
 
 class Move(NamedTuple):
     keys: tuple[Key, ...]  # the functions that it changes; none for the whole program
     kind: str  # the same for like changes in any program
-    change: (
-        Callable[[Any], Any] | None
-    )  # of each function's hints, or the program's; or the policy's
-    share: float  # of the program's work that it can reach
+    change: Callable[[Any], Any] | None  # of the functions' or the program's hints; None: POLICY's
     place: str = ""
-    size: int = 0  # of its loop or callee, in IR instructions
-    trips: float = 0.0
 
     @property
     def text(self) -> str:
@@ -77,48 +65,45 @@ def list_moves(
         passes = changed_by.get(function.name, ())
         if max(own, share) >= HOT:
             # The vectorisers run after inlining, and the others before it too.
-            moves += (
-                skipping(key, p, share if p in _VECTORISERS else max(own, share)) for p in passes
-            )
+            moves += (_skipping(key, p) for p in passes if share or p not in _VECTORISERS)
         if share >= HOT:
             vectors = x86 and not _VECTORISERS.isdisjoint(passes)
-            moves += for_emitted(key, share, x86, [128, 512][: vectors + (vectors and wide)])
-            moves += (Move(key, POLICY, None, share / n, f"try {n}") for n in (1, 2, 3))
+            moves += _for_emitted(key, x86, [128, 512][: vectors + (vectors and wide)])
+            moves += (Move(key, POLICY, None, f"try {n}") for n in (1, 2, 3))
         if own >= HOT:
             toggle = partial(_toggled, function.counts)
-            moves.append(Move(key, "the other choice on counts", toggle, own))
+            moves.append(Move(key, "the other choice on counts", toggle))
         moves += _for_calls(key, source, profile.heat, remain)
-        for loop in source.loops:
-            if (share := loop.heat / profile.heat) >= HOT:
-                place = f"loop {loop.loop}", loop.size, loop.trips
-                for field, value, kind in _for_loop(loop):
-                    change = partial(_with_loop, {"loop": loop.loop, field: value})
-                    moves.append(Move(key, f"{field} {kind}", change, share, *place))
+        for loop in (loop for loop in source.loops if loop.heat / profile.heat >= HOT):
+            for field, value, kind in _for_loop(loop):
+                change = partial(_with_loop, {"loop": loop.loop, field: value})
+                moves.append(Move(key, f"{field} {kind}", change, f"loop {loop.loop}"))
     # No one of these could show a gain above the noise.
     small = tuple(key for key, share in emitted.items() if share < 4 * HOT)
-    if len(small) > 1 and (share := sum(emitted[key] for key in small)) >= 8 * HOT:
-        moves += for_emitted(small, share, x86, [])
-        moves += (skipping(small, name, share) for name in ("slp", "unroll", "vectorize"))
-    return [move for move in moves if move.share]
+    if len(small) > 1 and sum(emitted[key] for key in small) >= 8 * HOT:
+        moves += _for_emitted(small, x86, [])
+        moves += (_skipping(small, name) for name in ("slp", "unroll", "vectorize"))
+    return moves
 
 
 def for_whole_files(x86: bool) -> Iterator[Move]:
     if x86:
-        yield Move((), ALIGN_BRANCHES, partial(_with_field, "align_branches", True), 1.0)
-    for option in _OPTIONS + _X86_OPTIONS * x86:
-        yield Move((), option, partial(_with_options, options_in(option)), 1.0)
+        yield Move((), "align branches", partial(_with_field, "align_branches", True))
+    for options in _OPTIONS + _X86_OPTIONS * x86:
+        kind = " ".join(f"{name}={value}" for name, value in options.items())
+        yield Move((), kind, partial(_with_options, options))
 
 
-def skipping(keys: tuple[Key, ...], name: str, share: float) -> Move:
-    return Move(keys, f"skip {name}", partial(_with_skip, name), share)
+def _skipping(keys: tuple[Key, ...], name: str) -> Move:
+    return Move(keys, f"skip {name}", partial(_with_skip, name))
 
 
-def for_emitted(keys: tuple[Key, ...], share: float, x86: bool, bits: list[int]) -> Iterator[Move]:
+def _for_emitted(keys: tuple[Key, ...], x86: bool, bits: list[int]) -> Iterator[Move]:
     for switch in _SWITCHES + _X86_SWITCHES * x86:
-        yield Move(keys, switch, partial(_with_switch, switch), share)
+        yield Move(keys, switch, partial(_with_switch, switch))
     fields = [("align_loops", 32), ("align_loops", 64)]
     for field, value in fields + [("vector_bits", each) for each in bits]:
-        yield Move(keys, f"{field} {value}", partial(_with_field, field, value), share)
+        yield Move(keys, f"{field} {value}", partial(_with_field, field, value))
 
 
 def _for_calls(keys: tuple[Key], source: Source, heat: float, remain: set[str]) -> Iterator[Move]:
@@ -133,8 +118,8 @@ def _for_calls(keys: tuple[Key], source: Source, heat: float, remain: set[str]) 
         share = (3 * runs * CALL_WORK + 0.2 * work if inline else work * (size > 60)) / heat
         if share >= HOT / 2 and size * len(calls) < 20_000:
             hints = [{"callee": callee, "site": call.site, "inline": inline} for call in calls]
-            kind, change = "inline" if inline else "do not inline", partial(_with_calls, hints)
-            yield Move(keys, kind, change, min(share, 1.0), f"calls to {callee}", size)
+            kind = "inline" if inline else "do not inline"
+            yield Move(keys, kind, partial(_with_calls, hints), f"calls to {callee}")
 
 
 def _for_loop(loop: Loop) -> Iterator[tuple[str, int, int | str]]:

@@ -68,16 +68,12 @@ class Project:
         links = [Link(**json.loads(p.read_text())) for p in sorted(self._record.glob("*.link"))]
         self._links = {link.made: link for link in links}
         by_path, files = {link.path: link for link in links}, needed_files(program, copy)
-        self._products = {
-            name: link
-            for name, content in files.items()
+        self._products: dict[str, Link] = {}
+        for name, content in files.items():
             # A build may strip what it has linked.
-            if (
-                link := self._links.get(digest(content))
-                or by_path.get(os.path.realpath(copy / name))
-            )
-            and content.startswith(ELF)
-        }
+            made = self._links.get(digest(content)) or by_path.get(os.path.realpath(copy / name))
+            if made and content.startswith(ELF):
+                self._products[name] = made
         parts = {part for link in self._products.values() for part in self._parts(link.made)}
         for link in (self._links[part] for part in sorted(parts & self._links.keys())):
             if "-shared" in link.command:
@@ -85,9 +81,7 @@ class Project:
                 files[name] = self._content(link.made)
         self.units = {p: self._unit(p) for p in sorted(parts) if self._path(f"{p}.unit").exists()}
         if not self.units:
-            raise InputError(
-                f"nothing in {quote(program.name)} can be tuned: {self._why_not(links)}"
-            )
+            raise InputError(f"nothing in {quote(program.name)} can be tuned: {self._why_not()}")
         self.unadvised = dict(self._unadvised(parts))
         self.data = Files({name: c for name, c in files.items() if name not in self._products})
         self.as_built = {name: files[name] for name in self._products}
@@ -162,8 +156,8 @@ class Project:
                         found.request["bitcode"] = encode(self._content(f"{part}.bc"))
                     yield part, found
 
-    def _why_not(self, links: list[Link]) -> str:
-        if not links:
+    def _why_not(self) -> str:
+        if not self._links:
             return "its build linked nothing with $CC or $CXX; pass them on, as in make CC=$CC"
         if not self._products:
             return "`run` names nothing that the build linked; list the program in `files`"

@@ -146,12 +146,8 @@ class ProgramRunner:
             command = f"export LD_LIBRARY_PATH={path}\n{command}"
         timeout = self._timeout * (10 if counters else 1) + REQUEST_SECONDS * (rounds > 1)
         both = [(self.project.data, side) for side in sides]
-        limits: dict[str, Any] = {
-            "threads": self._threads,
-            "timeout": timeout,
-            "counters": counters,
-        }
-        return run_command(self.pool, command, both, rounds=rounds, **limits)
+        limits: dict[str, Any] = {"threads": self._threads, "timeout": timeout}
+        return run_command(self.pool, command, both, rounds=rounds, counters=counters, **limits)
 
     def _examine(self, command: str) -> tuple[int, int]:
         """The stock build's exit status and output, if they are fit to tune by."""
@@ -178,10 +174,9 @@ class ProgramRunner:
 
     def _compile_once(self, key: tuple[str, str]) -> UnitCode | Refused:
         unit, fields = key
+        request = self.project.units[unit].request | json.loads(fields)
         try:
-            return compile_unit(
-                self.project.units[unit].request | json.loads(fields), self._timeout
-            )
+            return compile_unit(request, self._timeout)
         except Refused as error:
             return error
 

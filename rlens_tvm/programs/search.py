@@ -18,7 +18,6 @@ from rlens_tvm.programs import verdicts
 from rlens_tvm.programs.counts import Key
 from rlens_tvm.programs.drafts import Drafts, code_of
 from rlens_tvm.programs.moves import HOT, Move
-from rlens_tvm.programs.ordering import Order
 from rlens_tvm.programs.runner import CORES, ProgramRunner
 
 PROGRAM = Schedule("program", ())
@@ -53,30 +52,26 @@ class ProgramSearch:
         self._linked: tuple[str, Files] | None = None
         self._lap = time.monotonic()
 
-    def steps(self, order: Order, *, counts: bool = True) -> Iterator[Trial | None]:
+    def steps(self, moves: Sequence[Move], *, counts: bool) -> Iterator[Trial | None]:
         """Yields after each change that it tries: the trial, if it is a new one."""
         counted = self._drafts.profile.hints
         if counts:
             yield self._try(WHOLE, "counts", counted)
         if not self.hints.function:
             # Counts that only draw level are kept: they show later changes where the work is.
-            level = (
-                self.trials and is_steady(last := self.trials[-1]) and (last.speedup or 0) > 0.98
-            )
+            level = counts and is_steady(last := self.trials[-1]) and (last.speedup or 0) > 0.98
             self.hints = counted if level else self._drafts.bare
             if level:
                 self._decisions[WHOLE].append(Decision("counts", self.trials[-1].speedup))
 
-        while batch := order.take(CORES):
-            new = (move for move in batch if move.change and not self._is_known(move))
+        for batch in (moves[first : first + CORES] for first in range(0, len(moves), CORES)):
+            new = (m for m in batch if m.change and not self._earlier[_label(_owner(m), m.text)])
             self._drafts.prepare(move.applied(self.hints) for move in new)
             for move in batch:
-                best = self.hints
                 if move.change is None:
                     yield self._try_policy(move.keys[0])
                 else:
-                    yield self._try(_owner(move), move.text, move.applied(best))
-                order.learn(move, has_won=self.hints is not best)
+                    yield self._try(_owner(move), move.text, move.applied(self.hints))
 
     def summary(self) -> list[dict[str, Any]]:
         """What was decided for the whole program and for each hot function."""
@@ -90,9 +85,6 @@ class ProgramSearch:
                 facts = {"name": name, "file": key[0], "share": shares.get(key)}
                 rows.append({**facts, "trials": self._tried[key], "decisions": decisions})
         return rows
-
-    def _is_known(self, move: Move) -> bool:
-        return bool(self._earlier[_label(_owner(move), move.text)])
 
     def _try(self, key: Key, text: str, hints: ProgramHints) -> Trial | None:
         label = _label(key, text)
@@ -145,9 +137,8 @@ class ProgramSearch:
             optimized=hashes[key[1]] if advice.regalloc else "",
         )
         words = [f"{name}={value}" for name, value in advice.switches]
-        words += [f"{len(advice.regalloc)} range hints ({digest(str(given).encode())[:6]})"] * bool(
-            advice.regalloc
-        )
+        if advice.regalloc:
+            words.append(f"{len(advice.regalloc)} range hints ({digest(str(given).encode())[:6]})")
         trial = self._try(key, f"policy: {', '.join(words)}", self.hints.replacing(function))
         if speedup := self.trials[-1].speedup:  # the policy's rewards are the function's own gain
             policy.reward(proposed, math.log(speedup) / max(self._drafts.shares[key], 0.1))

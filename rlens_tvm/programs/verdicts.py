@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from rlens_tvm.cc.unit import UnitCode
 from rlens_tvm.farm.commands import Files
-from rlens_tvm.farm.statistics import is_noisy, steadiest, unless_noisy
+from rlens_tvm.farm.statistics import is_noisy
 from rlens_tvm.ir.timing import Clock, Failure, Timing
 from rlens_tvm.programs.runner import ProgramRunner
 
@@ -20,7 +20,7 @@ SMALLEST_GAIN = 0.006
 PADDINGS = tuple(336 * n for n in range(12))
 
 
-def error_of(timing: Timing) -> float:
+def _error_of(timing: Timing) -> float:
     """The standard error of its log, from a measure of spread that a disturbed pair cannot move."""
     logs, middle = [math.log(ratio) for ratio in timing.ratios], math.log(timing.speedup)
     return 1.86 * statistics.median(abs(log - middle) for log in logs) / math.sqrt(len(logs))
@@ -35,7 +35,7 @@ def verdict(timing: Timing) -> bool | None:
         return False
     # As the pairs run out, a likely gain is better kept than lost. The finals check them all.
     needed = 2.5 if pairs < 16 else 2.0 if pairs < 32 else 1.3
-    return True if pairs >= FEWEST_PAIRS and middle > needed * error_of(timing) else None
+    return True if pairs >= FEWEST_PAIRS and middle > needed * _error_of(timing) else None
 
 
 def race(runner: ProgramRunner, own: Files, baseline: Files) -> Timing | Failure:
@@ -44,20 +44,14 @@ def race(runner: ProgramRunner, own: Files, baseline: Files) -> Timing | Failure
     for doubling in range(MAX_DOUBLINGS):
         if isinstance(found, Failure) or verdict(found) is False or (doubling and verdict(found)):
             break
-        more = runner.time(own, baseline, len(found.rounds))
-        found = (
-            replace(more, rounds=found.rounds + more.rounds) if isinstance(more, Timing) else more
-        )
+        if isinstance(more := runner.time(own, baseline, len(found.rounds)), Failure):
+            return more
+        found = replace(more, rounds=found.rounds + more.rounds)
     return found
 
 
 def pairs_for_each_placement(runner: ProgramRunner) -> int:
     return 2 * max(1, min(3, round(0.1 / runner.seconds)))
-
-
-def over_placements(runner: ProgramRunner, compiled: Mapping[str, UnitCode]) -> Timing | Failure:
-    """Fresh samples against stock that are fit to publish."""
-    return unless_noisy(steadiest(lambda: at_each_placement(runner, compiled)))
 
 
 def at_each_placement(runner: ProgramRunner, compiled: Mapping[str, UnitCode]) -> Timing | Failure:

@@ -26,9 +26,7 @@ class LibraryComparison:
         try:
             return self._worker.call(request | {"metaschedule": metaschedule}, limit)
         finally:
-            if (
-                result.target["kind"] == "cuda"
-            ):  # its context may keep the next workload off the GPU
+            if result.target["kind"] == "cuda":  # its context may keep the next job off the GPU
                 self.close()
 
     def require_cuda(self) -> None:

@@ -15,7 +15,7 @@ from rlens_tvm.farm.dispatch import dispatch
 from rlens_tvm.farm.request import Effort
 from rlens_tvm.farm.statistics import steadiest
 from rlens_tvm.farm.threads import in_background
-from rlens_tvm.ir.decisions import STOCK, Hints, Schedule
+from rlens_tvm.ir.decisions import Hints, Schedule
 from rlens_tvm.ir.timing import (
     Failure,
     Fault,
@@ -102,7 +102,7 @@ class Search:
     def leaders(self) -> dict[Candidate, float]:
         """The candidates that were timed, by their speed over the default, fastest first."""
         speeds = {
-            Candidate(t.schedule, t.hints or STOCK): speed
+            Candidate.of(t): speed
             for t, speed in zip(self.trials, over_default(self.trials), strict=True)
             if isinstance(t.outcome, Timing) and speed
         }
@@ -122,7 +122,7 @@ class Search:
     def _prepare(self, record: Callable[[Trial], None]) -> tuple[Trial, _Measure] | None:
         """The next trial that needs a device. Those that need none are finished on the way."""
         while trial := self._next():
-            candidate = Candidate(trial.schedule, trial.hints or STOCK)
+            candidate = Candidate.of(trial)
             if isinstance(built := self._runner.build(candidate), Failure):
                 self._finish(trial, built, record)
                 continue
@@ -146,9 +146,7 @@ class Search:
         )
         while len(self._building) < ahead and self.progress < 1 and (trial := self._propose()):
             self._flying.append(trial)
-            build = partial(
-                self._runner.build_ahead, Candidate(trial.schedule, trial.hints or STOCK)
-            )
+            build = partial(self._runner.build_ahead, Candidate.of(trial))
             self._building.append((trial, in_background(build) if ahead > 1 else None))
         if not self._building:
             return None

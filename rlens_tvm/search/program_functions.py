@@ -3,6 +3,7 @@
 import itertools
 from dataclasses import replace
 from functools import lru_cache
+from typing import Any
 
 from rlens_tvm.backends.builder import Builder
 from rlens_tvm.backends.built import Built, Lowered
@@ -22,7 +23,6 @@ from rlens_tvm.programs.verdicts import PADDINGS
 from rlens_tvm.search.fixed_kernel import FixedKernel
 from rlens_tvm.search.runner import Candidate, Runner
 from rlens_tvm.support.errors import InputError, quote
-from rlens_tvm.support.process import WorkerError
 
 MAX_FUNCTIONS, SMALLEST_SHARE = 4, 0.1
 
@@ -62,12 +62,8 @@ class FunctionRunner(Runner):
             return Failure(Fault.BUILD, str(error))
         return self._program.time(own, theirs, 2 * effort.rounds)
 
-    def _build(self, candidate: Candidate) -> Built | Failure:
-        ask = [] if any(advice.regalloc for advice in candidate.hints.functions) else ["regalloc"]
-        try:
-            emitted = self.tools.llc.emit("", self.target, candidate.hints, ask=ask, **self.fields)
-        except WorkerError as error:
-            return Failure(Fault.BUILD, " ".join(str(error).split()))
+    def _emit(self, candidate: Candidate, **fields: Any) -> Built:
+        emitted = self.tools.llc.emit("", self.target, candidate.hints, **fields)
         return BuiltForCpu(self._lowered, emitted.code, emitted.functions)
 
     def _linked(self, hints: Hints, padding: int) -> Files:

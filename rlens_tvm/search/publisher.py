@@ -12,13 +12,14 @@ from rlens_tvm.backends.base import Processor
 from rlens_tvm.backends.built import Built
 from rlens_tvm.backends.catalog import backend_of
 from rlens_tvm.config.options import Options
+from rlens_tvm.farm.statistics import Gain
 from rlens_tvm.ir.decisions import Schedule
 from rlens_tvm.ir.records import RunKey
 from rlens_tvm.ir.result import Result
 from rlens_tvm.ir.target import Device
 from rlens_tvm.ir.timing import Failure, Timing
 from rlens_tvm.runtime.artifact import Manifest, require_room, write_artifact
-from rlens_tvm.search.finals import Verdict
+from rlens_tvm.search.finals import NoFigure, Verdict
 from rlens_tvm.search.runner import Candidate, CandidateBuilder
 from rlens_tvm.support.errors import InputError, quote
 
@@ -40,6 +41,13 @@ def run_key(
         seed=options.seed,
         options=json.dumps(unusual),
     )
+
+
+def speedups(schedule: Gain | NoFigure, hints: Gain | NoFigure) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, (ratio, interval) in (("schedule", schedule), ("hints", hints)):
+        found |= {name: ratio, f"{name}_interval": interval and list(interval)}
+    return found
 
 
 @dataclass(frozen=True)
@@ -66,9 +74,7 @@ class Publisher:
         return Result(status=status, workload=str(workload), **fields)
 
     def decided(self, verdict: Verdict, **fields: Any) -> Result:
-        speedup: dict[str, Any] = {}
-        for name, (ratio, interval) in (("schedule", verdict.schedule), ("hints", verdict.hints)):
-            speedup |= {name: ratio, f"{name}_interval": interval and list(interval)}
+        speedup = speedups(verdict.schedule, verdict.hints)
         return self.result("ok", verdict.timing, speedup=speedup, **fields)
 
     def failed(self, failure: Failure, trials: int) -> Result:

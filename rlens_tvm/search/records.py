@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import dropwhile
-from typing import NamedTuple
 
 from rlens_tvm.backends import catalog
 from rlens_tvm.backends.builder import Builder
@@ -28,16 +27,13 @@ from rlens_tvm.store.database import Store
 from rlens_tvm.support.errors import InputError
 
 
-class Resumed(NamedTuple):
-    run: int
-    trials: list[Trial]
-    old_best: Schedule | None  # from before an upgrade
-
-
 def resume(
     store: Store, key: RunKey, builder: CandidateBuilder, first: Schedule, default: Schedule
-) -> Resumed:
-    """A run opens with the `first` schedule, and times each against the `default` one."""
+) -> tuple[list[Trial], Schedule | None]:
+    """A run's trials, and its best schedule from before an upgrade.
+
+    It opens with the `first` schedule, and times each against the `default` one.
+    """
     earlier = {
         run: old
         for run, old in store.keys(key.workload, key.threads).items()
@@ -50,16 +46,13 @@ def resume(
         kept = _still_true(store.trials(before), builder, first)
         for trial in kept:
             store.add_trial(run, trial)
-        if (
-            first == default
-            and (result := store.last_result(before))
-            and result.trials == len(kept)
-        ):
+        result = store.last_result(before)
+        if first == default and result and result.trials == len(kept):
             store.add_result(run, result)
     # If the first kernel failed, perhaps only for a short --timeout, it is tried again.
     trials = list(dropwhile(lambda trial: trial.speedup is None, store.trials(run)))
     winners = (_schedule(store.last_result(run), builder) for run in earlier)
-    return Resumed(run, steady_trials(trials, default), next(filter(None, winners), None))
+    return steady_trials(trials, default), next(filter(None, winners), None)
 
 
 def steady_trials(trials: Sequence[Trial], default: Schedule) -> list[Trial]:
@@ -107,15 +100,11 @@ def _records(
     store: Store, builder: Builder, workload: Workload, target: Target, threads: int
 ) -> Iterator[Choice]:
     """The best first, those of today's code before older ones, and other CPUs' last."""
-    today, keys = (
-        (builder.version(target), catalog.revision(target.kind)),
-        store.keys(str(workload), threads),
-    )
+    today = builder.version(target), catalog.revision(target.kind)
+    keys, borrowed = store.keys(str(workload), threads), []
     found = [(run, last) for run in keys if (last := steady_result(store, run))]
-    borrowed = []
-    for run, result in sorted(
-        found, key=lambda pair: (_compilers(keys[pair[0]]) != today, -_gain(pair[1]))
-    ):
+    found.sort(key=lambda pair: (_compilers(keys[pair[0]]) != today, -_gain(pair[1])))
+    for run, result in found:
         theirs = Target.from_fields(json.loads(keys[run].target))  # it knows the device's caches
         candidates = CandidateBuilder(builder, workload, theirs)
         if theirs.isa != target.isa or not (schedule := _schedule(result, candidates)):
@@ -149,7 +138,7 @@ def _still_true(trials: Sequence[Trial], builder: CandidateBuilder, first: Sched
 
 
 def _is_unchanged(trial: Trial, builder: CandidateBuilder) -> bool:
-    built = builder.build(Candidate(trial.schedule, trial.hints or STOCK))
+    built = builder.build(Candidate.of(trial))
     return isinstance(built, Built) and built.code_hash == trial.code_hash
 
 

@@ -13,7 +13,7 @@ from rlens_tvm.ir.cpu import core_of
 from rlens_tvm.ir.decisions import STOCK, Hints, Schedule
 from rlens_tvm.ir.dtypes import INT32
 from rlens_tvm.ir.target import Target
-from rlens_tvm.ir.timing import Failure, Fault, Timing
+from rlens_tvm.ir.timing import Failure, Fault, Timing, Trial
 from rlens_tvm.ops.reference import Expected, expect
 from rlens_tvm.ops.workload import Operator, Stress, Workload
 from rlens_tvm.support.process import WorkerError, WorkerTimeout
@@ -22,6 +22,10 @@ from rlens_tvm.support.process import WorkerError, WorkerTimeout
 class Candidate(NamedTuple):
     schedule: Schedule
     hints: Hints = STOCK
+
+    @classmethod
+    def of(cls, trial: Trial) -> "Candidate":
+        return cls(trial.schedule, trial.hints or STOCK)
 
     @property
     def stock(self) -> "Candidate":
@@ -53,15 +57,16 @@ class CandidateBuilder:
 
     def _build(self, candidate: Candidate) -> Built | Failure:
         try:
-            lowered = self._lower(candidate.schedule)
             hinted = any(advice.regalloc for advice in candidate.hints.functions)
             # Live ranges are worth their cost only while hints for them are still to be chosen.
-            ask = [] if hinted else ["regalloc"]
-            return self.tools.emit(lowered, candidate.hints, ask=ask, **self.fields)
+            return self._emit(candidate, ask=[] if hinted else ["regalloc"], **self.fields)
         except WorkerTimeout as error:
             return Failure(Fault.TIMEOUT, f"{error} (--timeout)")
         except WorkerError as error:
             return Failure(Fault.BUILD, " ".join(str(error).split()))
+
+    def _emit(self, candidate: Candidate, **fields: Any) -> Built:
+        return self.tools.emit(self._lower(candidate.schedule), candidate.hints, **fields)
 
 
 class Runner(CandidateBuilder):
@@ -73,7 +78,7 @@ class Runner(CandidateBuilder):
         device = harness.pool.device
         core = core_of(device.cpu) if device.arch == target.arch else ""
         super().__init__(builder, workload, target, core)
-        self.pool, self._harness, self._seed = harness.pool, harness, seed
+        self.pool, self.harness, self._seed = harness.pool, harness, seed
         self._digests: dict[str, str | Failure] = {}
         self._timings = itertools.count(seed)
 
@@ -93,7 +98,7 @@ class Runner(CandidateBuilder):
             return built
         for stress in list(Stress)[1:]:
             if isinstance(w, Operator) and w.stressed(stress):
-                found = self._harness.check(built.binary, expect(w, self._seed, stress))
+                found = self.harness.check(built.binary, expect(w, self._seed, stress))
                 if isinstance(found, Failure):
                     return found
         return None
@@ -115,7 +120,7 @@ class Runner(CandidateBuilder):
                     return built
                 binaries.append(built.binary)
             name = f"{candidate.schedule}{' with hints' * bool(candidate.hints)}"
-            return self._harness.time(binaries[0], binaries[1], effort, seed, name)
+            return self.harness.time(binaries[0], binaries[1], effort, seed, name)
 
         return measure
 
@@ -132,7 +137,7 @@ class Runner(CandidateBuilder):
         def check() -> Built | Failure:
             for code, binary in binaries.items():
                 if code not in self._digests:
-                    self._digests[code] = self._harness.check(binary, expected, own.lowered.slack)
+                    self._digests[code] = self.harness.check(binary, expected, own.lowered.slack)
                 if isinstance(digest := self._digests[code], Failure):
                     return digest
             if self._digests[own.code_hash] != self._digests[stock.code_hash]:

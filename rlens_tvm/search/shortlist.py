@@ -11,12 +11,11 @@ from rlens_tvm.ir.result import Result
 from rlens_tvm.ir.timing import Failure, Fault, Trial
 from rlens_tvm.policy.policies import Policies
 from rlens_tvm.search.fixed_kernel import FixedKernel
-from rlens_tvm.search.publisher import Publisher, run_key
+from rlens_tvm.search.job import Job, Progress, Task, TuningContext
 from rlens_tvm.search.ranking import Ranking
 from rlens_tvm.search.runner import Candidate, CandidateBuilder
-from rlens_tvm.store.database import Store
 
-SURVEYED = 12  # candidates, unless --trials says otherwise
+SHORTLISTED = 12  # candidates, unless --trials says otherwise
 HINT_SHARE = 1 / 3
 HINTS_EACH = 4  # for one schedule, before the next best has its turn
 
@@ -44,10 +43,8 @@ def shortlist(
         untimed = Failure(Fault.BUILD, "not measured")
         schedule = ranking.propose([Trial(c.schedule, None, untimed) for c in found])
     for stock, built in best_ranked(bench, found) if hinting else ():
-        policy, codes = (
-            policies.make(FixedKernel(bench, stock.schedule), options.seed),
-            {built.code_hash},
-        )
+        policy = policies.make(FixedKernel(bench, stock.schedule), options.seed)
+        codes = {built.code_hash}
         while len(found) < count and time.monotonic() < deadline and (hints := policy.act()):
             hinted = bench.build(candidate := stock._replace(hints=hints))
             if isinstance(hinted, Built) and hinted.code_hash not in codes:
@@ -69,24 +66,27 @@ def best_ranked(bench: CandidateBuilder, found: Shortlist) -> list[tuple[Candida
     return sorted(stock, key=speed, reverse=True)
 
 
-def survey(publisher: Publisher, policies: Policies, store: Store) -> Result:
+class UntimedJob(Job):
     """What `tune` does then. Hints are shown but not kept, since nothing confirms them."""
-    bench, options, fixed = publisher.bench, publisher.options, publisher.fixed
-    count = options.trials or SURVEYED
-    unusual = {"untimed": [count, options.budget], "schedule": fixed and str(fixed)}
-    key = run_key(bench, publisher.device, options, policies.name, unusual)
-    if (stored := store.last_result(run := store.run(key))) and stored.schedule:
-        winner = Candidate(Schedule.from_canonical(stored.schedule))
-        return publisher.ship(winner, bench.build(winner), stored)
-    found = shortlist(bench, policies, options, fixed, count)
-    winner, built = next(iter(best_ranked(bench, found) or found.items()))
-    chip = catalog.backend_of(bench.target).chip
-    note = f"there is no {chip}: it was ranked by a model, and has been neither run nor timed"
-    rows = [_describe(*pair) for pair in found.items()]
-    result = publisher.result("ok", trials=len(found), notes=[note], candidates=rows)
-    if (result := publisher.ship(winner, built, result)).status == "ok":
-        store.add_result(run, result)
-    return result
+
+    def __init__(self, context: TuningContext, task: Task) -> None:
+        self._bench = CandidateBuilder(context.builder, task.workload, task.target)
+        self._count = context.options.trials or SHORTLISTED
+        limits, fixed = [self._count, context.options.budget], task.fixed and str(task.fixed)
+        super().__init__(context, task, self._bench, {"untimed": limits, "schedule": fixed})
+
+    def _tune(self, progress: Progress) -> Result:
+        bench, context, publisher = self._bench, self._context, self._publisher
+        if (stored := context.store.last_result(self._run)) and stored.schedule:
+            winner = Candidate(Schedule.from_canonical(stored.schedule))
+            return publisher.ship(winner, bench.build(winner), stored)
+        found = shortlist(bench, context.policies, context.options, self._task.fixed, self._count)
+        winner, built = next(iter(best_ranked(bench, found) or found.items()))
+        chip = catalog.backend_of(bench.target).chip
+        note = f"there is no {chip}: it was ranked by a model, and has been neither run nor timed"
+        rows = [_describe(*pair) for pair in found.items()]
+        result = publisher.result("ok", trials=len(found), notes=[note], candidates=rows)
+        return self._kept(publisher.ship(winner, built, result))
 
 
 def _describe(candidate: Candidate, built: Built | Failure) -> dict[str, Any]:

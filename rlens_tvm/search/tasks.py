@@ -3,49 +3,38 @@
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import replace
-from pathlib import Path
-from typing import NamedTuple
 
 from rlens_tvm.backends import catalog
 from rlens_tvm.backends.base import Backend, TargetRequest, UnfitDevice
 from rlens_tvm.backends.builder import Builder
 from rlens_tvm.backends.catalog import backend_of
-from rlens_tvm.backends.cpu.clang import cpu_flags
 from rlens_tvm.backends.targets import choose_target, parse_cpu_target, parse_target
 from rlens_tvm.config.entries import Entry
 from rlens_tvm.config.options import Options
 from rlens_tvm.farm import loopback
-from rlens_tvm.farm.harness import Harness
 from rlens_tvm.farm.pool import Pool
 from rlens_tvm.farm.rpc.secret import read_secret
 from rlens_tvm.farm.rpc.wire import Address, parse_address
 from rlens_tvm.farm.turns import Turns
 from rlens_tvm.ir.decisions import Schedule
 from rlens_tvm.ir.target import Device, Target
-from rlens_tvm.ops.program import Program
-from rlens_tvm.ops.reference import MAX_REDUCTION
 from rlens_tvm.ops.workload import Workload
-from rlens_tvm.programs.copies import build_folder
-from rlens_tvm.programs.project import Project
-from rlens_tvm.programs.runner import ProgramRunner
 from rlens_tvm.search.fixed_kernel import FixedKernel
-from rlens_tvm.search.program_functions import hot_functions
-from rlens_tvm.search.ranking import Ranking
+from rlens_tvm.search.job import Task, WorkloadKind
+from rlens_tvm.search.kernel_job import Kernels
+from rlens_tvm.search.program_job import Programs
 from rlens_tvm.search.runner import Runner
 from rlens_tvm.support.errors import FarmError, InputError, quote
-from rlens_tvm.support.toolchain import HOST
 
 _BACKEND_FLAGS = {"arch", "require_gpu", "fast_math"}
+_KINDS: dict[str, WorkloadKind] = {  # by a workload's language
+    **dict.fromkeys(("template", "schedule", "C"), Kernels()),
+    "program": Programs(),
+}
 
 
-class Task(NamedTuple):
-    """An entry, made ready for one device."""
-
-    entry: Entry
-    workload: Workload
-    target: Target
-    fixed: Schedule | None
+def kind_of(workload: Workload) -> WorkloadKind:
+    return _KINDS[workload.language]
 
 
 def target_request(entry: Entry, options: Options) -> TargetRequest:
@@ -62,16 +51,18 @@ def require_sense(entries: Sequence[Entry], options: Options) -> Backend:
         raise InputError("some kernels are for CUDA and some for CPUs; give them in two runs")
     for entry in entries:
         backend.require_sense(workload := entry.workload, options.threads)
-        if workload.language == "template" and workload.reduction > MAX_REDUCTION:
-            raise InputError(f"{workload} is over the limit of {MAX_REDUCTION:,} terms a sum")
-        fixed = fixed_schedule(entry, options)
-        if fixed and isinstance(workload, Program):
-            raise InputError(f"--schedule is for kernels, and {quote(workload)} is a program")
-        if fixed and catalog.FAMILIES[fixed.family].rounds_more and not options.winograd:
-            raise InputError(f"--schedule names {fixed.family}, which --no-winograd turns off")
+        kind_of(workload).require_sense(workload, fixed := fixed_schedule(entry, options), options)
         if fixed:
             catalog.family_for(workload, fixed, backend.kind)
     return backend
+
+
+@contextmanager
+def open_builder(entries: Sequence[Entry], timeout: float, jobs: int = 1) -> Iterator[Builder]:
+    with closing(Builder(timeout, jobs)) as builder:
+        if any(kind_of(entry.workload).needs_tvm for entry in entries):
+            builder.start()  # it loads while the farm starts
+        yield builder
 
 
 @contextmanager
@@ -94,7 +85,6 @@ def open_pool(
     turns: Turns | None = None,
 ) -> Pool:
     """If the key holds several kinds of device, it takes a kind that can run the targets."""
-
     requests = {target_request(entry, options) for entry in entries}
 
     def fits(device: Device) -> bool:
@@ -132,14 +122,15 @@ def prepare(
         if not (target := targets.get(entry.target or options.target)):
             continue
         try:
-            workload = _inspected(entry, target, builder)
+            workload = kind_of(entry.workload).inspect(entry.workload, target, builder)
         except InputError as error:
             # A model's work directory has tasks of every kind, and the user chose none of them.
             if getattr(entry.workload, "task", None) is None:
                 raise
             unusable.append(error)
         else:
-            tasks.append(Task(entry, workload, target, fixed_schedule(entry, options)))
+            fixed, request = fixed_schedule(entry, options), target_request(entry, options)
+            tasks.append(Task(entry, workload, target, fixed, request))
     if unusable and not tasks:
         raise unusable[0]
     for problem in unusable:
@@ -155,37 +146,6 @@ def prepare(
                 f"but {quote(device.key)} has {have / 2**30:,.1f} GiB"
             )
     return tasks
-
-
-def _inspected(entry: Entry, target: Target, builder: Builder) -> Workload:
-    is_built_later = isinstance(entry.workload, Program)
-    return entry.workload if is_built_later else builder.inspect(entry.workload, target)
-
-
-def require_kernels(entries: Sequence[Entry]) -> None:
-    for program in (entry.workload for entry in entries if isinstance(entry.workload, Program)):
-        raise InputError(
-            f"{quote(program)} is a program, which only tune, train, evaluate and bench take"
-        )
-
-
-def program_flags(task: Task, options: Options, device: Device) -> tuple[list[str], list[str]]:
-    """The flags that go before those of a program's build, and those that replace -march=native."""
-    target, request = task.target, target_request(task.entry, options)
-    first = [f"--target={target.triple}"] * (target.arch != HOST)
-    first += cpu_flags(target) * bool(request.mcpu or request.mattr)
-    return first, [] if device.is_this_machine and not first else cpu_flags(target)
-
-
-@contextmanager
-def open_program(task: Task, options: Options, pool: Pool) -> Iterator[ProgramRunner]:
-    """Runs the program's own build, in a folder that goes when the block ends."""
-    program = task.workload
-    assert isinstance(program, Program)
-    with build_folder() as folder:
-        project = Project(program, Path(folder), *program_flags(task, options, pool.device))
-        program = replace(program, fingerprint=project.fingerprint)
-        yield ProgramRunner(program, project, pool, options.threads, options.timeout)
 
 
 def _target(request: TargetRequest, must_run: bool, device: Device, builder: Builder) -> Target:
@@ -206,18 +166,10 @@ def open_tasks(
     if len(set(options.key)) > 1:
         raise InputError("this measures on one kind of device at a time; give one --key")
     with ExitStack() as stack:
-        builder = stack.enter_context(closing(Builder(options.timeout)))
-        if not all(isinstance(entry.workload, Program) for entry in entries):
-            builder.start()
+        builder = stack.enter_context(open_builder(entries, options.timeout))
         tracker, (key,) = stack.enter_context(open_farm(options))
         pool = stack.enter_context(closing(open_pool(tracker, key, entries, options, builder)))
         yield builder, pool, prepare(entries, options, pool.device, builder, must_run=True)
-
-
-def for_each_key(options: Options) -> list[Options]:
-    return [options.model_copy(update={"key": [k]}) for k in dict.fromkeys(options.key)] or [
-        options
-    ]
 
 
 def require_real(device: Device, what: str) -> None:
@@ -225,37 +177,18 @@ def require_real(device: Device, what: str) -> None:
         raise InputError(f"{quote(device.key)} is emulated, so its times cannot be {what}")
 
 
-class OpenKernels(NamedTuple):
-    device: Device
-    tasks: list[Task]
-    kernels: list[FixedKernel[Runner]]
-
-
 @contextmanager
-def open_kernels(entries: Sequence[Entry], options: Options) -> Iterator[OpenKernels]:
-    """Each entry with its schedule fixed, or else with its default one, on one kind of device.
-
-    A program stands for its hottest functions.
-    """
+def open_kernels(
+    entries: Sequence[Entry], options: Options
+) -> Iterator[tuple[Device, dict[FixedKernel[Runner], Entry]]]:
+    """The functions that the entries stand for, each with one schedule, on one kind of device."""
     with ExitStack() as stack:
-        builder, pool, prepared = stack.enter_context(open_tasks(entries, options))
-        tasks, kernels = list[Task](), list[FixedKernel[Runner]]()
-        for task in prepared:
-            _, workload, target, fixed = task
-            if isinstance(workload, Program):
-                program = stack.enter_context(open_program(task, options, pool))
-                kernels += (own := hot_functions(program, builder, target))
-                tasks += (task._replace(workload=each.runner.workload) for each in own)
-                continue
-            tasks.append(task)
-            harness = Harness(pool, workload, options.threads, options.timeout)
-            if fixed is None:
-                templates = catalog.templates(workload, target, options.threads)
-                fixed = Ranking(templates, options.threads, options.seed).default
-            kernels.append(
-                FixedKernel(Runner(builder, harness, workload, target, options.seed), fixed)
-            )
-        yield OpenKernels(pool.device, tasks, kernels)
+        builder, pool, tasks = stack.enter_context(open_tasks(entries, options))
+        kernels: dict[FixedKernel[Runner], Entry] = {}
+        for task in tasks:
+            opening = kind_of(task.workload).open_kernels(task, options, pool, builder)
+            kernels |= dict.fromkeys(stack.enter_context(opening), task.entry)
+        yield pool.device, kernels
 
 
 def require_llvm_hints(entries: Sequence[Entry], options: Options) -> None:

@@ -6,10 +6,9 @@ import math
 import sys
 import time
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 
-from rlens_tvm.backends.builder import Builder
 from rlens_tvm.backends.catalog import backend_of
 from rlens_tvm.config.entries import Entry
 from rlens_tvm.config.options import Options, prepare_folder
@@ -18,20 +17,15 @@ from rlens_tvm.farm.pool import Pool
 from rlens_tvm.farm.threads import side_by_side
 from rlens_tvm.farm.turns import Turns
 from rlens_tvm.ir.result import Result as PlainResult
-from rlens_tvm.ops.program import Program
 from rlens_tvm.policy.policies import POLICIES
 from rlens_tvm.search import budgets
 from rlens_tvm.search.comparison import LibraryComparison
-from rlens_tvm.search.kernel_job import Job, TuningContext
-from rlens_tvm.search.program_job import ProgramJob
-from rlens_tvm.search.publisher import Publisher
-from rlens_tvm.search.runner import CandidateBuilder
-from rlens_tvm.search.shortlist import survey
+from rlens_tvm.search.job import Task, TuningContext
 from rlens_tvm.search.tasks import (
-    Task,
+    kind_of,
+    open_builder,
     open_farm,
     open_pool,
-    open_program,
     prepare,
     require_sense,
     target_request,
@@ -59,18 +53,12 @@ def tune_each(
     """
     backend = require_sense(entries, options)
     policies = POLICIES[backend.kind](options.policy)
-    if policies.name in ("basic", "pbqp") and any(isinstance(e.workload, Program) for e in entries):
-        raise InputError(
-            f"--policy {policies.name} replaces the allocator, which a hints file cannot"
-        )
     must_run = for_bench or options.require_gpu or bool(options.tracker)
     with ExitStack() as stack:
         turns = Turns()
         jobs = options.jobs or min(_MOST_JOBS, usable_cores())
-        builder = stack.enter_context(closing(Builder(options.timeout, jobs)))
+        builder = stack.enter_context(open_builder(entries, options.timeout, jobs))
         comparison = stack.enter_context(closing(LibraryComparison()))
-        if not all(isinstance(entry.workload, Program) for entry in entries):
-            builder.start()
         tracker, keys = stack.enter_context(open_farm(options))
 
         # Every key is tried first, so that a mistake in the last does not wait for hours.
@@ -83,9 +71,8 @@ def tune_each(
                 missing += [_not_tuned(entry, key, options, str(error)) for entry in entries]
                 continue
             stack.callback(pool.close)
-            ready.append(
-                (pool, tasks := prepare(entries, options, pool.device, builder, must_run=must_run))
-            )
+            tasks = prepare(entries, options, pool.device, builder, must_run=must_run)
+            ready.append((pool, tasks))
             for task in tasks:
                 policies.require_fit(task.target)
             if not backend.processor(pool.device) and not quiet:
@@ -140,11 +127,8 @@ def _tune_key(
 
     for number, task in enumerate(tasks, start=1):
         settings = pool.key, task.target, task.fixed, context.policies.name, options.threads
-        title = str(task.workload)
-        with (
-            only_tuner(options.store, title, (settings, options.seed), pause),
-            pool.turns.working(),
-        ):
+        alone = only_tuner(options.store, str(task.workload), (settings, options.seed), pause)
+        with alone, pool.turns.working():
             result = _tune_one(_for_layer(context, task, seconds), task, view)
         yield result
         if result.status == "interrupted":
@@ -181,17 +165,9 @@ def _for_layer(context: TuningContext, task: Task, seconds: dict[Entry, float]) 
 
 def _tune_one(context: TuningContext, task: Task, view: RunView) -> Result:
     title = f"{context.pool.key}: " * (len(context.options.key) > 1) + str(task.workload)
-    if isinstance(task.workload, Program):
-        with view.bar(title) as update, open_program(task, context.options, context.pool) as runner:
-            return Result._of(ProgramJob(context, task, runner).run(update))
-    if not backend_of(task.target).processor(context.device):
-        bench = CandidateBuilder(context.builder, task.workload, task.target)
-        publisher = Publisher(bench, context.device, context.options, task.fixed)
-        return Result._of(survey(publisher, context.policies, context.store))
-    with view.bar(title) as update:
-        job = Job(context, task.workload, task.target, task.fixed)
-        result = job.run(lambda search: update(len(search.trials), search.progress))
-    return Result._of(result, job.steady_trials)
+    bar = view.bar(title) if task.can_run(context.device) else nullcontext(lambda *_: None)
+    with bar as progress, kind_of(task.workload).open_job(context, task) as job:
+        return Result._of(job.run(progress), job.history)
 
 
 def _not_tuned(entry: Entry, key: str, options: Options, error: str | None) -> Result:

@@ -18,13 +18,9 @@ from rlens_tvm.policy.measurements import (
     HintTrial,
     KernelRecord,
     Measurements,
-    MoveTrial,
-    ProgramRecord,
     joined,
     read_measurements,
 )
-from rlens_tvm.policy.move_fitting import fit_move_model
-from rlens_tvm.policy.move_model import Change
 from rlens_tvm.policy.reward_model import RewardModel
 from rlens_tvm.policy.time_model import TimeModel
 
@@ -101,33 +97,6 @@ def test_the_time_model_learns_which_limit_binds(width):
     assert predicted(model, tile(10), tile(2))[0] == pytest.approx(wanted, abs=0.05)
 
 
-def test_the_move_model_finds_planted_gains_under_noise():
-    random = np.random.default_rng(0)
-
-    def trial(kind, effect, functions=1):
-        gain = 0.5 * effect + random.normal(0, 0.01)
-        return MoveTrial(
-            kind=kind, counted=True, functions=functions, share=0.5, gain=gain, error=0.01
-        )
-
-    def program(number):
-        trials = [trial("unroll 4", 0.2 * (number % 3 == 0) - 0.1), trial("skip gvn", 0)]
-        trials += [trial("align branches", 0.05, 0), trial("tail-dup-size=6", -0.02, 0)]
-        return ProgramRecord(name=str(number), cpu="", core=SKYLAKE, trials=trials)
-
-    model = fit_move_model([program(number) for number in range(18)], 0)
-
-    def chances(kind, functions=1, core=SKYLAKE):
-        return model.odds(Change(kind, functions), properties_of(core))
-
-    # A move that mostly loses is still the one to try, if it sometimes gains much.
-    assert chances("unroll 4").mean < chances("skip gvn").mean
-    assert chances("unroll 4").upside > chances("skip gvn").upside
-    assert chances("align branches", 0, ZEN_4).mean < chances("align branches", 0).mean
-    assert model.whole_files["cascadelake"] == {"align_branches": True}
-    assert "znver4" not in model.whole_files
-
-
 @pytest.mark.parametrize(
     ("cpu", "core"),
     [
@@ -174,6 +143,17 @@ def test_measurements_in_format_1_open_and_count_once():
     sample = read_measurements(SAMPLE)
     assert (len(sample.kernels), len(sample.programs)) == (2, 1)
     assert joined([sample, Measurements(kernels=sample.kernels[:1])]) == sample
+    assert read_measurements(SAMPLE.with_name("measurements-2.json.xz")).kernels == sample.kernels
+
+
+def test_surveys_of_programs_open_and_teach_nothing(tmp_path):
+    Measurements(programs=read_measurements(SAMPLE).programs).add_to(only := tmp_path / "p.json.xz")
+    with pytest.raises(rlens_tvm.InputError, match="unless --from has measurements of kernels"):
+        rlens_tvm.train_policy(learn_from=only, out=tmp_path)
+
+
+def test_the_shipped_policy_starts_from_no_other():
+    assert read_checkpoint(SHIPPED).about["start"] is None
 
 
 @pytest.mark.parametrize(
@@ -181,13 +161,14 @@ def test_measurements_in_format_1_open_and_count_once():
     [
         (SAMPLE.read_bytes()[:-40], "damaged"),
         (lzma.compress(b'{"format": 9, "kernels": 1}'), "format 9.*upgrade"),
+        (lzma.compress(b'{"format": 2, "names": {}}'), "damaged"),
         (lzma.compress(b'{"format": 1}'), "holds no timed hints"),
         (
             lzma.compress(lzma.decompress(SAMPLE.read_bytes()).replace(b'"sight":', b'"sight":99')),
             "damaged",
         ),
     ],
-    ids=["cut", "newer", "empty", "edited"],
+    ids=["cut", "newer", "unnamed", "empty", "edited"],
 )
 def test_bad_measurements_are_refused(tmp_path, content, cause):
     (tmp_path / "m.json.xz").write_bytes(content)

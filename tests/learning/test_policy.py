@@ -65,7 +65,7 @@ def test_the_shipped_policy_leaves_a_tile_that_fits_alone(shop, isa):
     assert one_compile(shop.subject(entry, shop.isa(isa))) == STOCK
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_policy_in_each_format_opens_and_acts(shop, version):
     assert SHIPPED.stat().st_size < 2_000_000
     sample = ROOT / f"tests/formats/policy-{version}.safetensors"
@@ -143,8 +143,9 @@ def flipped(content):
         (lambda _: b"", "damaged"),
         (lambda content: content[: len(content) // 2], "damaged"),
         (flipped, "not those that were saved"),
-        (lambda content: content.replace(b'format\\": 2', b'format\\": 9'), "format 9.*upgrade"),
+        (lambda content: content.replace(b'format\\": 3', b'format\\": 9'), "format 9.*upgrade"),
         (lambda content: content.replace(b"members", b"numbers"), "not those that were saved"),
+        (lambda content: content.replace(b"sinking", b"linking"), "not those that were saved"),
         (lambda content: content.replace(b"judge.cost", b"judge.lost"), "damaged"),
     ],
 )
@@ -161,7 +162,8 @@ def test_other_weights_are_refused(tmp_path):
 
 
 def test_a_policy_for_one_cpu_is_refused_for_another(shop, tmp_path):
-    Checkpoint(read_checkpoint(SHIPPED).weights, {"mcpu": "x86-64-v3"}).save(tmp_path / "p")
+    policy = Checkpoint(read_checkpoint(SHIPPED).weights, {"mcpu": "x86-64-v3"})
+    (tmp_path / "p").write_bytes(policy.to_bytes())
     Policies(tmp_path / "p").require_fit(shop.isa("avx2"))
     with pytest.raises(InputError, match="trained for 'x86-64-v3' only, not cortex-a76"):
         Policies(tmp_path / "p").require_fit(shop.isa("neon"))

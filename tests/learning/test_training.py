@@ -10,9 +10,10 @@ from support import json_lines, refusal, run_command, spilling_tile, stored
 
 import rlens_tvm
 from rlens_tvm.ir.decisions import STOCK, Advice, Hints, RangeHint
-from rlens_tvm.ir.timing import Failure, Fault
+from rlens_tvm.ir.timing import Clock, Failure, Fault, Round, Timing
 from rlens_tvm.learn.environment import FAILURE, HintEnv
 from rlens_tvm.learn.policy_gradient import Method, train
+from rlens_tvm.policy.actions import FUNCTION_ACTIONS
 from rlens_tvm.policy.checkpoint import Checkpoint, read_checkpoint
 from rlens_tvm.policy.network import initial_weights
 from rlens_tvm.policy.rewards import Reward, find_reward
@@ -43,10 +44,21 @@ def test_the_environment_passes_gymnasiums_checks(config, tmp_path):
         steps = [env.step(env.action_space.sample()) for _ in range(2)]
     assert [step[2] for step in steps] == [False, True]
     trial = steps[1][4]["trial"]
-    assert trial.cycles > 0
+    assert trial.interval[0] <= trial.speedup <= trial.interval[1]
     assert steps[0][1] + steps[1][1] == pytest.approx(math.log(trial.speedup))
     codes = stored(tmp_path / "t.db", "run, code_hash")
     assert len(codes) == len(set(codes)) >= 2
+
+
+def test_a_trial_has_the_timers_figures(shop):
+    timing = Timing((Round(2e-4, 6e5, 3e-4, 9e5),) * 6, Clock.PMU_CYCLES)
+    env = HintEnv([shop.tile()], find_reward("cycles"), lambda *_: timing, lambda: None)
+    action = np.zeros_like(env.reset()[0]["legal"])
+    action[[*FUNCTION_ACTIONS].index("spilling")] = 3
+    _, reward, _, _, info = env.step(action)
+    trial = info["trial"]
+    assert (trial.status, trial.seconds, trial.cycles) == ("timed", 2e-4, 6e5)
+    assert [trial.speedup, math.exp(reward)] == pytest.approx([1.5, 1.5])
 
 
 def test_illegal_choices_are_masked_and_do_nothing(shop):

@@ -21,8 +21,8 @@ from rlens_tvm.config.suites import read_entries
 from rlens_tvm.farm.commands import Files
 from rlens_tvm.farm.commands import run_command as run_on_device
 from rlens_tvm.ir.timing import Clock, Fault, Round, Timing
-from rlens_tvm.policy.checkpoint import read_checkpoint
-from rlens_tvm.policy.measurements import read_measurements
+from rlens_tvm.learn.evaluation import evaluate_each, summarise
+from rlens_tvm.policy import whole_files
 from rlens_tvm.programs import verdicts
 from rlens_tvm.programs.copies import build_folder
 from rlens_tvm.programs.counts import take_profile
@@ -66,9 +66,10 @@ def plant(monkeypatch, gains):
         files.speed = math.prod(g for each in compiled.values() for g in speeds.get(each.code, ()))
         return files
 
-    def timed(runner, own, baseline, pairs, command=""):
+    def timed(runner, own, baseline, pairs, command="", any_output=False):
         assert runner.run([own, baseline]).runs
-        pair = Round(1 / own.speed, None, 1 / baseline.speed, None)
+        own, baseline = (getattr(files, "speed", 1) for files in (own, baseline))
+        pair = Round(1 / own, None, 1 / baseline, None)
         return Timing((pair,) * max(pairs, 6), Clock.ELAPSED)
 
     monkeypatch.setattr(ProgramRunner, "compile", compile)
@@ -80,9 +81,12 @@ def plant(monkeypatch, gains):
 def test_planted_gains_add_up_and_a_clean_build_elsewhere_has_them(demo, tmp_path, monkeypatch):
     plant(monkeypatch, {"['unroll']": 1.2, "'align_loops': 32": 1.1, "ext-tsp": 0.8})
     moves, kinds = Drafts.moves, ("skip unroll", "align_loops 32", "enable-ext-tsp", "policy")
-    monkeypatch.setattr(
-        Drafts, "moves", lambda *given: [m for m in moves(*given) if m.kind.startswith(kinds)]
-    )
+
+    def few(drafts):
+        own = (move for move in moves(drafts) if [key[1] for key in move.keys] == ["distance"])
+        return [move for move in own if move.kind.startswith(kinds)]
+
+    monkeypatch.setattr(Drafts, "moves", few)
     succeed(demo, "make", "CC=gcc")  # what an earlier build left must not stand in for ours
     before = {path: path.read_bytes() for path in demo.iterdir()}
     options = {"trials": 16, "out": tmp_path / "out", "quiet": True}
@@ -135,8 +139,49 @@ def test_a_gain_that_placement_alone_explains_is_not_kept(demo, tmp_path, monkey
 def test_the_command_tunes_a_program(demo):
     (row,) = json_lines(run_command("tune", demo, "demo.toml", "--trials", "2", "--json"))
     assert (row["workload"], row["measured"], row["clock"]) == ("demo", True, "elapsed")
-    assert row["speedup"]["hints"] >= 1
-    assert read_hints(row["hints_file"]).hot_count or row["speedup"]["hints"] == 1
+    labels = [label for (label,) in stored(demo / "rlens-out/trials.db", "policy")]
+    assert labels[0] == "(whole program) counts"
+    assert row["trials"] == len(labels) == sum(each["trials"] for each in row["functions"]) == 2
+    # Whatever the timings were, hints are written if and only if their gain is beyond doubt.
+    gain, (low, high) = row["speedup"]["hints"], row["speedup"]["hints_interval"]
+    assert low <= gain <= high
+    assert bool(read_hints(row["hints_file"]).function) == (low > 1) == (gain != 1)
+
+
+@pytest.mark.long
+def test_hints_that_lose_when_timed_afresh_give_way_to_stock(demo, tmp_path, monkeypatch):
+    plant(monkeypatch, {"'counts'": 0.8})
+    won = Timing((Round(1, None, 1.3, None),) * 6, Clock.ELAPSED)
+    monkeypatch.setattr(verdicts, "race", lambda *_: won)
+    monkeypatch.setattr(verdicts, "PADDINGS", verdicts.PADDINGS[:6])
+    (result,) = rlens_tvm.autotune(demo / "demo.toml", trials=1, out=tmp_path, quiet=True)
+    assert (result.speedup["hints"], result.seconds) == (1, 1)  # stock's time, and not 1.25
+    assert read_hints(result.hints_file).function == []
+    assert "the stock build is kept" in " ".join(result.notes)
+
+
+@pytest.mark.long
+def test_the_counts_come_first_and_the_rest_is_shuffled_whatever_the_policy(
+    demo, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(verdicts, "PADDINGS", (0,))
+    monkeypatch.setattr(ProgramRunner, "time", lambda *_: LEVEL)
+    moves, listed = Drafts.moves, []
+
+    def without_the_policys(drafts):
+        listed[:] = [move for move in moves(drafts) if move.change]
+        return listed
+
+    def tried(policy):
+        out = tmp_path / policy
+        rlens_tvm.autotune(demo / "demo.toml", policy=policy, trials=2, out=out, quiet=True)
+        return [label for (label,) in stored(out / "trials.db", "policy")]
+
+    monkeypatch.setattr(Drafts, "moves", without_the_policys)
+    first, second = tried("learned")
+    assert tried("random") == [first, second]
+    assert first == "(whole program) counts"
+    assert not second.endswith(listed[0].text)
 
 
 def test_counts_are_exact_and_padding_moves_the_code(opened):
@@ -212,16 +257,21 @@ def test_only_a_steady_gain_passes():
 
 @pytest.mark.long
 def test_train_and_evaluate_take_a_program(demo, monkeypatch):
-    flags = {"n": 1, "b": 4, "survey": 0.1, "out": demo.parent, "quiet": True}
-    monkeypatch.setattr("rlens_tvm.programs.survey.SECONDS", 0)
     monkeypatch.setattr(verdicts, "PADDINGS", (0,))
-    (policy,) = rlens_tvm.train_policy(demo / "demo.toml", **flags)
-    (surveyed,) = read_measurements(demo.parent / "policy/measurements.json.xz").programs
-    assert {trial.counted for trial in surveyed.trials} == {False, True}
-    assert surveyed.trials[-1].kind in read_checkpoint(policy).models["moves"]["weights"]
-    rows = json_lines(run_command("evaluate", demo, "demo.toml", "--policy", policy, "--json"))
-    assert (rows[0]["workload"], rows[-1]["group"]) == ("demo", "whole programs")
-    assert rows[0]["speedup"] > 0
+    faster = Timing((Round(1, None, 1.25, None),) * 6, Clock.ELAPSED)
+    monkeypatch.setattr(ProgramRunner, "time", lambda *_: faster)
+    (policy,) = rlens_tvm.train_policy(demo / "demo.toml", n=1, b=4, out=demo.parent, quiet=True)
+    assert stored(demo.parent / "trials.db", "workload", "runs") == [("demo:distance",)]
+    assert set(stored(demo.parent / "trials.db", "speedup")) == {(1.25,)}
+
+    # One compile leaves this program as it is, unless it has something to change in whole files.
+    for cpu in ("x86-64", "generic"):
+        monkeypatch.setitem(whole_files.BY_CPU, cpu, {"options": {"inline-threshold": "-100"}})
+    entries = read_entries([demo / "demo.toml"])
+    rows = list(evaluate_each(entries, Options(trials=1), [str(policy), "stock"], 1))
+    assert [(row["workload"], row["speedup"]) for row in rows] == [("demo", 1.25), ("demo", 1)]
+    means = [(group["group"], group["mean"]) for group in summarise(rows)]
+    assert means == [("whole programs", pytest.approx(1.25)), ("whole programs", 1)]
 
 
 @pytest.mark.long
@@ -234,12 +284,16 @@ def test_bench_times_each_part_and_each_peer(demo, monkeypatch):
     }.items():
         monkeypatch.setattr(bench, name, value)
     monkeypatch.setattr(verdicts, "PADDINGS", (0,))
+    plant(monkeypatch, {"'counts'": 1.1})
     options = Options(trials=1, out=demo.parent / "out")
     (row,) = bench.bench_programs(read_entries([demo / "demo.toml"]), options)
     assert (list(row["builds"]), row["best_flags"]) == (list(bench.BUILDS), "-O1")
-    assert bench.means([row])["builds"]["gcc"]["ratio"] == pytest.approx(
-        row["builds"]["gcc"]["ratio"]
-    )
+    # Only the builds that this process compiles have the planted gain, once for each file.
+    ratios = {name: round(figure["ratio"], 6) for name, figure in row["builds"].items()}
+    assert ratios == dict.fromkeys(bench.BUILDS, 1) | {"counts": 1.21}
+    other = {"builds": {"counts": {"ratio": 4}, "gcc": {"ratio": None}}}
+    means = bench.means([row, other])["builds"]
+    assert (means["counts"]["ratio"], means["gcc"]["ratio"]) == (pytest.approx(2.2), None)
 
 
 def test_the_corpus_is_split_by_package_and_each_program_has_a_driver():

@@ -47,11 +47,15 @@ def test_a_suite_is_tuned_end_to_end(shop, tmp_path):
             "llvm",
         )
         assert row["clock"] in ("pmu_cycles", "estimated_cycles")
-        assert min(row["seconds"], row["cycles"], row["gflops"], row["speedup"]["schedule"]) > 0
-        low, high = row["speedup"]["hints_interval"]
-        assert low <= row["speedup"]["hints"] <= high
+        flops = parse_workload(row["workload"]).flops
+        assert row["gflops"] * 1e9 * row["seconds"] == pytest.approx(flops)
+        assert isinstance(row["cycles"], int)
+        for name in ("schedule", "hints"):
+            low, high = row["speedup"][f"{name}_interval"]
+            assert low <= row["speedup"][name] <= high
         assert {"spills", "reloads", "hot_spills"} <= row["registers"].keys()
-        assert row["library"]["ratio"] > 0
+        low, high = row["library"]["interval"]
+        assert low <= row["library"]["ratio"] <= high
         assert_computes(row["workload"], rlens_tvm.load(row["artifact"]))
     assert "10 trials" in done.stderr
     assert "×" not in done.stderr  # the progress bar claims no gain
@@ -84,7 +88,10 @@ def test_bench_races_every_library(tmp_path):
         assert peer["interval"][0] <= peer["ratio"] <= peer["interval"][1]
     assert [row["group"] for row in rows] == ["float32", "float16 matmul", "float32", "softmax"]
     assert [other["name"] for other in rows[1]["others"]] == ["NumPy on float32"]
-    assert all(row["share_of_peak"] == row["gflops"] / row["peak_gflops"] > 0 for row in rows)
+    for row in rows:
+        flops = parse_workload(row["workload"]).flops
+        assert row["gflops"] * 1e9 * row["seconds"] == pytest.approx(flops)
+        assert row["share_of_peak"] == row["gflops"] / row["peak_gflops"]
 
 
 def test_bench_prints_a_table(tmp_path):

@@ -12,6 +12,7 @@ from test_finals import HINTED, STOCK
 import rlens_tvm
 from rlens_tvm.bench.standings import steady_samples
 from rlens_tvm.cc.hints_file import read_hints
+from rlens_tvm.config.entries import Entry
 from rlens_tvm.config.options import Options
 from rlens_tvm.farm.harness import Harness
 from rlens_tvm.ir import noise
@@ -24,7 +25,8 @@ from rlens_tvm.programs import verdicts
 from rlens_tvm.programs.runner import ProgramRunner
 from rlens_tvm.search import finals
 from rlens_tvm.search.comparison import LibraryComparison
-from rlens_tvm.search.kernel_job import Job, TuningContext
+from rlens_tvm.search.job import Task, TuningContext
+from rlens_tvm.search.kernel_job import KernelJob
 from rlens_tvm.search.records import best_known
 from rlens_tvm.search.runner import Candidate
 from rlens_tvm.store.database import Store
@@ -63,10 +65,8 @@ def tune(shop, tmp_path, monkeypatch):
         options = Options(out=tmp_path, trials=trials)
         with closing(Store(options.store)) as store:
             parts = shop.builder, shop.pool, shop.device, Policies("stock"), compare
-            job = Job(
-                TuningContext(options, store, *parts), parse_workload(SPEC), shop.target, None
-            )
-            return job.run(lambda _: None)
+            task = Task(entry := Entry(parse_workload(SPEC)), entry.workload, shop.target)
+            return KernelJob(TuningContext(options, store, *parts), task).run()
 
     return tune
 

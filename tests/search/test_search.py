@@ -14,6 +14,7 @@ import rlens_tvm
 from rlens_tvm.backends import catalog
 from rlens_tvm.backends.builder import Builder
 from rlens_tvm.backends.catalog import parse_schedule
+from rlens_tvm.config.entries import Entry
 from rlens_tvm.config.options import Options
 from rlens_tvm.config.suites import read_entries
 from rlens_tvm.farm.harness import Harness
@@ -21,7 +22,8 @@ from rlens_tvm.ir.timing import Clock, Round, Timing, Trial
 from rlens_tvm.ops.operators import parse_workload
 from rlens_tvm.policy.baselines import RandomSearch
 from rlens_tvm.policy.policies import Policies
-from rlens_tvm.search.kernel_job import Job, TuningContext
+from rlens_tvm.search.job import Task, TuningContext
+from rlens_tvm.search.kernel_job import KernelJob
 from rlens_tvm.search.records import best_known
 from rlens_tvm.search.runner import Candidate, Runner
 from rlens_tvm.search.tuner import tune_each
@@ -41,7 +43,8 @@ def tune(shop, tmp_path):
         with closing(Store(options.store)) as store:
             parts = shop.builder, shop.pool, device, Policies(flags.get("policy", "random"))
             context = TuningContext(options, store, *parts, None)
-            return Job(context, parse_workload(spec), target, fixed).run(lambda _: None)
+            entry = Entry(parse_workload(spec))
+            return KernelJob(context, Task(entry, entry.workload, target, fixed)).run()
 
     return tune
 

@@ -1,3 +1,4 @@
+import json
 import sqlite3
 from contextlib import closing
 from dataclasses import replace
@@ -41,7 +42,11 @@ def test_a_store_in_format_1_opens_whole(tmp_path):
     with closing(Store(tmp_path / "t.db")) as store:
         trials, result = store.trials(1), store.last_result(1)
     assert len(trials) == result.trials == 6
-    assert all(trial.speedup > 0 for trial in trials)
+    for trial, (text,) in zip(trials, stored(tmp_path / "t.db", "rounds"), strict=True):
+        rounds = json.loads(text)
+        assert list(map(list, trial.outcome.rounds)) == rounds
+        ratios = [baseline / cycles for _, cycles, _, baseline in rounds]
+        assert min(ratios) <= trial.speedup <= max(ratios)
     assert any(trial.hints for trial in trials)
 
 

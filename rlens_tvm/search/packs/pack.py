@@ -52,10 +52,8 @@ def write_pack(entries: Sequence[Entry], options: Options, path: Path) -> None:
     files["harness.so"] = binaries.harness_library(target.arch)
     with closing(builder):
         for entry in counted(entries, "compiling"):
-            bench, fixed = (
-                CandidateBuilder(builder, entry.workload, target),
-                fixed_schedule(entry, options),
-            )
+            bench = CandidateBuilder(builder, entry.workload, target)
+            fixed = fixed_schedule(entry, options)
             kept = _compiled(bench, shortlist(bench, policies, options, fixed, options.trials or 1))
             files |= {f"{built.binary.name}.so": built.binary.library for built in kept.values()}
             jobs.append(_job(bench, kept, options))
@@ -87,10 +85,8 @@ def _compiled(bench: CandidateBuilder, found: Shortlist) -> dict[Candidate, Buil
 
 
 def _job(bench: CandidateBuilder, kept: dict[Candidate, Built], options: Options) -> dict[str, Any]:
-    workload, expected = (
-        bench.workload,
-        bench.tools.expect(bench.workload, bench.target, options.seed),
-    )
+    workload = bench.workload
+    expected = bench.tools.expect(workload, bench.target, options.seed)
     assert expected is not None
     out = workload.tensors[-1].dtype
     any_kernel = next(iter(kept.values())).binary
@@ -125,9 +121,7 @@ def _job(bench: CandidateBuilder, kept: dict[Candidate, Built], options: Options
         "record": {"workload": str(workload), "candidates": records},
         "requests": requests,
         "type": [out.bits, out.mantissa, out.bias if out.is_float else out.startswith("int")],
-        "expected": np.stack(
-            [expected.values, expected.tolerance, expected.allowed(0)], 1
-        ).tolist(),
+        "expected": np.c_[expected.values, expected.tolerance, expected.allowed(0)].tolist(),
         "finalists": finals.FINALISTS,
         "sittings": finals.PROCESSES,
         "candidates": [

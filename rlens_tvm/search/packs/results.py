@@ -136,9 +136,9 @@ def _read(job: _Job, policy: str, timeout: float) -> _Record:
     def outcome(answer: _Answer) -> Timing | Failure:
         if answer.status:
             return read_failure(answer.status, timeout)
-        return (
-            Failure(Fault.WRONG, answer.wrong) if answer.wrong else read_timing(answer.reply, KEY)
-        )
+        if answer.wrong:
+            return Failure(Fault.WRONG, answer.wrong)
+        return read_timing(answer.reply, KEY)
 
     digest = hashlib.sha256(job.model_dump_json(exclude={"race"}).encode()).hexdigest()[:16]
     count = min((len(found.sittings) for found in job.outcomes if found.sittings), default=0)
