@@ -58,7 +58,7 @@ class TemplateSource:
         ir = backend_of(target).optimize(generated, target, self._tools)
         # Symbols follow from the code, so different kernels never clash and equal ones are a tie.
         name, packed = f"rlens_{_hash(ir)}", template.packed
-        sizes = packed.elements * packed.dtype.nbytes, generated.scratch_bytes
+        sizes = packed.nbytes, generated.scratch_bytes
         return Lowered(
             *(ir.replace(UNNAMED, name), target, Layout(f"{name}_pack", f"{name}_run", *sizes)),
             hot_function=generated.hot_function.replace(UNNAMED, name),

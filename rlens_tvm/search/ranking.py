@@ -55,7 +55,7 @@ class Ranking:
         families = sorted({schedule.family for schedule in self.schedules})
         names = sorted({name for template in templates for name in template.knob_ranges()})
         self._knobs = np.array(
-            [[families.index(t.family), *(getattr(t, n, -1) for n in names)] for t in templates]
+            [[families.index(t.name), *(getattr(t, n, -1) for n in names)] for t in templates]
         )
         tiles = np.column_stack([self._knobs[:, 0], [t.hot_loop[:3] for t in templates]])
         self._tile = np.unique(tiles, axis=0, return_inverse=True)[1].ravel()

@@ -14,6 +14,7 @@ from strategies import FAMILY_CASES, attentions, convs, matmuls, softmaxes, word
 from support import random_inputs, torch_answer
 
 import rlens_tvm
+from rlens_tvm.backends import catalog
 from rlens_tvm.backends.builder import Builder
 from rlens_tvm.ops.operators import parse_workload
 from rlens_tvm.ops.reference import expect, make_inputs
@@ -148,6 +149,24 @@ def test_a_long_sum_of_like_terms_does_not_drift(shop, spec):
     inputs = [np.full_like(x, 0.7) for x in random_inputs(spec)]
     inputs[0].flat[0] = 1
     assert_keeps_the_rule(spec, shop.kernel(spec), inputs)
+
+
+@pytest.mark.parametrize(
+    ("spec", "schedule"),
+    [
+        ("matmul:M=64,N=16,K=4096,const=1", None),
+        ("conv2d:N=64,C=1024,H=3,W=3,K=16,R=3,S=3,layout=nhwc", "direct"),
+        ("conv2d:N=64,C=4500,H=3,W=3,K=16,R=2,S=3,pad=1", "direct:skip=1,unroll=3"),
+        ("conv2d:N=64,C=1024,H=3,W=3,K=16,R=3,S=3", "winograd"),
+    ],
+)
+def test_no_tile_keeps_one_chain_of_like_terms_for_too_long(shop, spec, schedule):
+    (x, w), random = random_inputs(spec), np.random.default_rng(0)
+    x.T[:] = random.uniform(0.5, 1, 64)
+    (w if w.ndim == 2 else w.T)[:] = random.uniform(0.5, 1, 16)
+    assert_keeps_the_rule(spec, shop.kernel(spec, schedule), [x, w])
+    for template in catalog.templates(parse_workload(spec), shop.target, 1):
+        assert getattr(template, "kc", 0) <= 2048
 
 
 @settings(max_examples=40)

@@ -43,6 +43,7 @@ class _Site(NamedTuple):
     residual: Block | None
     ahead: Ahead | None
     quantization: Quantization
+    held: Block | None  # the earlier parts of a long sum
 
 
 @dataclass(frozen=True)
@@ -168,6 +169,8 @@ class Direct(Tiled[Conv2d]):
         if staging and self.channels > channels:
             clear(code, Block(staging.start, staging.row), reach, staging.row)
         turned = image.claim_turned(code, w, band, self.nr)
+        is_long = w.reduction > tile.LONGEST_SUM and own.data.is_float
+        held = Block(code.scratch(self.mr * self.nr), self.nr) if is_long else None
         tasks, part = w.N * bands * w.groups, image.part_width(filters, self.split, self.nr)
         with image.share_parts(code, arguments, tasks, filters, part) as (task, first, extent):
             outer, group = code.divide(task, w.groups)
@@ -188,7 +191,7 @@ class Direct(Tiled[Conv2d]):
                     image.channel_bias(arguments, channel),
                     Quantization.at(arguments, channel),
                 )
-                site = _Site(source, own.panel(weights), out.pixels, bias, None, None, coding)
+                site = _Site(source, own.panel(weights), out.pixels, bias, None, None, coding, held)
                 with code.loop(rows) as y:
                     self._row(code, arguments, site, (turned or out).moved(y), top, y, width)
                 if turned:
@@ -242,6 +245,8 @@ class Direct(Tiled[Conv2d]):
         sums = own.tile(code, run.outputs, width)
         if site.residual:
             sums.prefetch(site.residual)
+        if site.held:
+            clear(code, site.held, run.outputs, self.nr)
         tap = source.pixel * w.dilation[1]
         step = tap if self.channels == 1 else source.channel
         with code.loop(w.R if filter_rows is None else filter_rows) as r:
@@ -258,10 +263,12 @@ class Direct(Tiled[Conv2d]):
                     sums.multiply(
                         Block(first, source.pixel * w.stride[1], step),
                         site.weights._replace(start=site.weights.start + done),
-                        code.tiles(joined * self.channels, self.unroll * own.depth),
+                        sums.in_runs(joined * self.channels, self.unroll * own.depth, site.held),
                         ahead=site.ahead and site.ahead._replace(start=site.ahead.start + done),
                         rows=pixels,
                     )
         sums.finish(site.weights, site.quantization)
+        if site.held:
+            sums.add(site.held)
         last_steps = site.bias, w.act, site.residual, site.quantization
         store_tile(code, sums.values, site.out, width, *last_steps)

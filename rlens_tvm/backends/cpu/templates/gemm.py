@@ -68,7 +68,8 @@ class Gemm(Tiled[WeightedSum]):
         skinny = PackB.NEVER in packing and p.m <= choices["skinny_rows"]
         depths = choices["kc"] + (choices["kc_skinny"] if skinny else [])
         if not self.workload.is_quantized:  # each slice costs a rounding of the whole sum
-            depths = [max(most, min(p.k // _MOST_SLICES, math.isqrt(p.k))) for most in depths]
+            least = min(p.k // _MOST_SLICES, math.isqrt(p.k))
+            depths = [max(min(most, tile.LONGEST_SUM), least) for most in depths]
         for mr, nv in self.shapes(choices, p.m, p.n):
             nr = nv * target.lanes
             for kc in dict.fromkeys(even_block(p.k, most, min(most, 16)) for most in depths):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from rlens_tvm.backends.blocks import ceil_div
+from rlens_tvm.backends.blocks import ceil_div, round_up
 from rlens_tvm.backends.cpu.templates.moves import Block
 from rlens_tvm.ir.dtypes import FLOAT32, DType
 
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from rlens_tvm.backends.cpu.templates.epilogue import Quantization
 
 LINE_BYTES = 64
+# Where all terms are alike, so are their roundings, and a longer chain could break the rule.
+LONGEST_SUM = 2304
 
 
 class Ahead(NamedTuple):
@@ -40,6 +42,7 @@ class Tile:
         self._columns = range(0, width, code.lanes)
         zero = code.constant(0, sums)
         self._sums = [[code.cell(zero) for _ in self._columns] for _ in range(rows)]
+        self._running = self._sums  # what its steps add to
 
     @property
     def values(self) -> list[list[Vector]]:
@@ -80,6 +83,21 @@ class Tile:
 
     def add_product(self, sums: Vector, data: Vector, weights: Vector) -> Vector:
         return self._code.fma(data, weights, sums)
+
+    def in_runs(self, terms: int, step: int, held: Block | None) -> Iterator[tuple[Index, int]]:
+        """Steps for `multiply`. With `held`, each run's sums move there, for `add` to fetch."""
+        code = self._code
+        for start, count in code.tiles(terms, round_up(LONGEST_SUM, step) if held else terms):
+            yield from ((start + within, size) for within, size in code.tiles(count, step))
+            if held:
+                self._move_to(held)
+
+    def _move_to(self, held: Block) -> None:
+        code = self._code
+        for i, row in enumerate(self._running):
+            for column, cell in zip(self._columns, row, strict=True):
+                code.store(at := held.at(i, column), code.load(at) + cell.value)
+                code.assign(cell, code.constant(0))
 
     def finish(self, panel: Block, quantization: Quantization) -> None:
         """Follows the last `multiply` by a packed panel. Sums of floats are whole already."""

@@ -26,7 +26,7 @@ from rlens_tvm.backends.cpu.templates import image, patch_guard, tile
 from rlens_tvm.backends.cpu.templates.epilogue import store_tile
 from rlens_tvm.backends.cpu.templates.image import Image
 from rlens_tvm.backends.cpu.templates.microkernel import Microkernel
-from rlens_tvm.backends.cpu.templates.moves import Block, copy, pack_panel
+from rlens_tvm.backends.cpu.templates.moves import Block, clear, copy, pack_panel
 from rlens_tvm.backends.cpu.templates.patch_guard import Filters, Guard
 from rlens_tvm.backends.cpu.templates.tile import Ahead, Tile
 from rlens_tvm.backends.cpu.templates.tiled import Tiled
@@ -394,14 +394,18 @@ class Winograd(Tiled[Conv2d]):
         """For one vector of filters. Two rows at a time give the sums enough chains."""
         w, m = self.workload, self.patch
         held = Image(code.stack(m * m * code.lanes), m * code.lanes, code.lanes)
+        clear(code, held.pixels, m * m, code.lanes)
         with code.loop(code.cover(rows, 2)) as pair:
-            tiles = [Tile(code, m, count) for _ in range(2)]
-            with code.loop(w.C) as c, code.loop(3) as r:
-                taps = weights._replace(start=weights.at(c * 9 + r * 3))
+            for start, channels in code.tiles(w.C, tile.LONGEST_SUM // 9):
+                tiles = [Tile(code, m, count) for _ in range(2)]
+                with code.loop(channels) as c, code.loop(3) as r:
+                    taps = weights._replace(start=weights.at((start + c) * 9 + r * 3))
+                    for y, sums in enumerate(tiles):
+                        first = source.moved(pair * 2 + y + r, 0, start + c).start
+                        pixels = Block(first, source.pixel, source.pixel)
+                        sums.multiply(pixels, taps, code.tiles(3, 3))
                 for y, sums in enumerate(tiles):
-                    first = source.moved(pair * 2 + y + r, 0, c).start
-                    sums.multiply(Block(first, source.pixel, source.pixel), taps, code.tiles(3, 3))
-            for y, sums in enumerate(tiles):
-                store_tile(code, sums.values, held.moved(pair * 2 + y).pixels, code.lanes)
+                    sums.add(row := held.moved(pair * 2 + y).pixels)
+                    store_tile(code, sums.values, row, code.lanes)
         with code.loop(rows) as y, code.loop(columns) as x:
             to.moved(y, x).store(code, code.load(held.moved(y, x).start), count, w.act)

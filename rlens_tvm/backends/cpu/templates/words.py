@@ -167,7 +167,9 @@ class _WordTile(Tile):
             for column in words.columns(code, width)
             for half in range(pair)
         ]
-        self._dots = [[code.cell(zero) for _ in self._starts] for _ in range(ceil_div(rows, pair))]
+        self._running = [
+            [code.cell(zero) for _ in self._starts] for _ in range(ceil_div(rows, pair))
+        ]
 
     def multiply(
         self,
@@ -189,7 +191,7 @@ class _WordTile(Tile):
                 self._fetch(ahead, k)
                 for i in range(rows.start // dots.rows * dots.rows, rows.stop, dots.rows):
                     data = self._data([a.at(n, k) if n in rows else None for n in (i, i + 1)])
-                    for cell, vector in zip(self._dots[i // dots.rows], vectors, strict=True):
+                    for cell, vector in zip(self._running[i // dots.rows], vectors, strict=True):
                         code.assign(cell, self.add_product(cell.value, data, vector))
 
     def finish(self, panel: Block, quantization: Quantization) -> None:
@@ -211,7 +213,7 @@ class _WordTile(Tile):
                 code.assign(cell, value)
 
     def _row(self, i: int) -> list[Vector]:
-        registers = [cell.value for cell in self._dots[i // self._words.dots.rows]]
+        registers = [cell.value for cell in self._running[i // self._words.dots.rows]]
         if self._words.dots.rows == 1:
             return registers
         lanes = [lane + i % 2 * 2 for lane in (0, 1, 4, 5)]
