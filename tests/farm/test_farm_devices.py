@@ -1,5 +1,6 @@
 """Several devices at once, and the `devices` commands."""
 
+import itertools
 import json
 import os
 import signal
@@ -8,22 +9,45 @@ import subprocess
 import sys
 import threading
 from functools import partial
+from types import SimpleNamespace
 
 import psutil
 import pytest
-from farms import DEVICES, HOST, SPEC, STOCK, dead_port, forwarding, kernel, mock_harness
+from farms import (
+    DEVICES,
+    HOST,
+    MOCK_CLOCK,
+    SPEC,
+    STOCK,
+    dead_port,
+    forwarding,
+    kernel,
+    mock_harness,
+    taking,
+)
 from farms import shared_library as build
 from gpus import ORIN
 from support import json_lines, refusal, run_command, stored, wait_until
 
 import rlens_tvm
 from rlens_tvm.backends.builder import Builder
+from rlens_tvm.bench import doctor
+from rlens_tvm.bench import farm as bench
 from rlens_tvm.farm.dispatch import dispatch
 from rlens_tvm.farm.harness import Harness
 from rlens_tvm.farm.threads import in_background
 
 CORES = sorted(os.sched_getaffinity(0))
 needs_two_cores = pytest.mark.skipif(len(CORES) < 2, reason="this machine has one core")
+TWO_CORES = """#include <sched.h>
+static int two_cores(pid_t pid, size_t size, cpu_set_t *cores) {
+  CPU_ZERO(cores);
+  CPU_SET(0, cores);
+  CPU_SET(1, cores);
+  return 0;
+}
+#define sched_getaffinity two_cores
+"""
 OTHER_CACHE = """#include <unistd.h>
 long __sysconf(int);
 long sysconf(int name) { return name == _SC_LEVEL2_CACHE_SIZE ? 96 << 10 : __sysconf(name); }"""
@@ -206,7 +230,6 @@ def test_doctor_shows_each_device_and_a_remedy_for_each_problem(farm, tmp_path, 
     assert (gpu["name"], gpu["arch"], gpu["cuda"]) == ("Orin", "sm_87", "11.4")
     for row in jetsons:
         assert row["glibc"] == os.confstr("CS_GNU_LIBC_VERSION").split()[1]
-        assert row["noise"] > 0
         remedies = {problem["remedy"] for problem in row["problems"]}
         assert {"give each its own --cores", "give each kind its own --key"} <= remedies
 
@@ -217,25 +240,60 @@ def test_doctor_shows_each_device_and_a_remedy_for_each_problem(farm, tmp_path, 
 
 
 def test_doctor_reads_a_boards_governor_and_mixed_cores(farm, tmp_path, monkeypatch):
-    from rlens_tvm.bench.doctor import examine
-
-    for core in CORES:
-        files = {"cpufreq/scaling_governor": "ondemand"}
-        files["regs/identification/midr_el1"] = "0x410fd034" if core % 2 else "0x410fd083"
+    """The harness is shown two cores, whichever this process may use."""
+    for core, midr in enumerate(("0x410fd083", "0x410fd034")):
+        files = {"cpufreq/scaling_governor": "ondemand", "regs/identification/midr_el1": midr}
         for name, text in files.items():
             path = tmp_path / f"devices/system/cpu/cpu{core}/{name}"
             path.parent.mkdir(parents=True)
             path.write_text(f"{text}\n")
-    mock_harness(monkeypatch, before=f'#define SYSFS "{tmp_path}"')
+    mock_harness(monkeypatch, before=f'{TWO_CORES}#define SYSFS "{tmp_path}"')
     farm.serve("k")
-    (row,) = examine(str(farm.address), [], 5)
+    (row,) = doctor.examine(str(farm.address), [], 5)
     said = json.dumps(row["problems"])
     assert "governor is ondemand" in said
-    assert ("cortex-a53 + cortex-a72" in said) == (len({core % 2 for core in CORES}) > 1)
+    assert "different kinds (cortex-a53 + cortex-a72)" in said
+
+
+@pytest.mark.parametrize(("factors", "noise"), [([1], 0), ([1, 1.2, 0.7], 0.2)])
+def test_doctor_says_how_far_a_kernel_differs_from_itself(farm, monkeypatch, factors, noise):
+    """On a mock clock all calls take as long, and then each round's baseline is scaled."""
+
+    def read_timing(reply, device):
+        rounds = zip(reply["rounds"], factors, strict=False)
+        scaled = [[own, cycles, f * base, f * theirs] for (own, cycles, base, theirs), f in rounds]
+        return real(reply | {"rounds": scaled}, device)
+
+    real = doctor.read_timing
+    mock_harness(monkeypatch, before=MOCK_CLOCK)
+    monkeypatch.setattr(doctor, "_kernel", partial(kernel, taking(990)))
+    monkeypatch.setattr(doctor, "read_timing", read_timing)
+    farm.serve("k")
+    (row,) = doctor.examine(str(farm.address), [], 5)
+    assert row.get("noise") == pytest.approx(noise, abs=1e-3), row["problems"]
+    assert ("timings are noisy" in json.dumps(row["problems"])) == bool(noise)
 
 
 def test_the_farm_benchmark_runs(tmp_path):
-    (row,) = json_lines(run_command("devices", tmp_path, "bench", "--seconds", 0.1, "--json"))
-    assert 0 < row["overhead_ms"] < row["trial_ms"]
+    flags = "--seconds", 0.1, "--trial", 0.035, "--json"
+    (row,) = json_lines(run_command("devices", tmp_path, "bench", *flags))
+    # A sleep never ends early, so these bounds hold however busy the machine is.
+    assert row["trial_ms"] - row["overhead_ms"] >= 35
+    assert row["overhead_ms"] <= row["worst_overhead_ms"]
     assert [step["servers"] for step in row["scaling"]] == [1, 4, 16, 64]
-    assert (row["keys"]["keys"], row["keys"]["ratio"] > 0) == (3, True)
+    alone = row["scaling"][0]["trials_per_second"]
+    for step in row["scaling"]:
+        assert step["trials_per_second"] <= step["servers"] / 0.035
+        assert step["trials_per_second"] == pytest.approx(
+            step["share_of_linear"] * step["servers"] * alone
+        )
+    assert row["keys"]["keys"] == 3
+
+
+def test_the_farm_benchmark_compares_several_keys_with_one(monkeypatch):
+    """On a clock that counts trials, three keys take three times as long."""
+    trials = []
+    monkeypatch.setattr(bench, "_trial", lambda pool, *_: trials.append(pool.key))
+    monkeypatch.setattr(bench, "time", SimpleNamespace(monotonic=lambda: len(trials)))
+    assert bench._time_keys(2, itertools.repeat(kernel())) == 3
+    assert set(trials) == set(bench.KEYS)

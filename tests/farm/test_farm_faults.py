@@ -1,11 +1,13 @@
 """Devices, kernels and clients that misbehave."""
 
+import os
 import signal
 import socket
 import subprocess
 import sys
 import time
 from contextlib import ExitStack, closing
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -23,6 +25,7 @@ from rlens_tvm.farm.rpc.tracker import Tracker
 from rlens_tvm.farm.threads import in_background
 from rlens_tvm.ir.timing import Fault, Timing
 
+CORE = min(os.sched_getaffinity(0))
 ONCE = Effort(1, 0)
 
 
@@ -54,12 +57,15 @@ def test_an_exception_whose_traceback_lives_on_frees_the_device(farm, tmp_path, 
 
 
 @pytest.mark.long
-def test_an_environment_left_open_frees_the_device_and_takes_it_back(farm):
-    farm.serve("k")
+def test_an_environment_left_open_frees_the_device_and_takes_it_back(farm, monkeypatch):
+    server = farm.serve("k")
     with closing(rlens_tvm.make_env(SPEC, tracker=str(farm.address), key="k")) as env:
         wait_until(lambda: farm.listing("k").free, seconds=60)
+        leased, real = [], Lease.__init__
+        monkeypatch.setattr(Lease, "__init__", lambda *a: leased.append(a[2].address) or real(*a))
         env.reset()
-        assert env.step(0 * env.action_space.sample())[-1]["trial"].seconds > 0
+        trial = env.step(0 * env.action_space.sample())[-1]["trial"]
+    assert (set(leased), trial.reason) == ({server.address}, None)
 
 
 @pytest.mark.parametrize("stock", [False, True])
@@ -131,18 +137,23 @@ def test_devices_that_died_while_idle_do_not_count_against_the_kernel(farm):
 
 
 def test_a_device_that_keeps_failing_is_set_aside_and_tried_again(farm, tmp_path, monkeypatch):
-    monkeypatch.setattr(roster, "REST_SECONDS", 3.0)
+    """The roster's clock moves only when the test moves it."""
+    now, leased, real = [0.0], [], Lease.__init__
+    monkeypatch.setattr(roster, "time", SimpleNamespace(monotonic=lambda: now[0]))
     farm.serve("k")
-    harness, began = farm.harness("k"), []
-    real = Lease.__init__
-    monkeypatch.setattr(Lease, "__init__", lambda *a: began.append(time.monotonic()) or real(*a))
-    for turn in range(roster.STRIKES):
-        fault = kernel(once(tmp_path / str(turn), "int getppid(void); kill(getppid(), 9)"))
-        asked = time.monotonic()
+    harness = farm.harness("k")
+    monkeypatch.setattr(Lease, "__init__", lambda *a: leased.append(now[0]) or real(*a))
+    crash = "int getppid(void); kill(getppid(), 9)"
+    *first, last = (kernel(once(tmp_path / str(n), crash)) for n in range(roster.STRIKES))
+    for fault in first:
         assert isinstance(harness.check(fault, None), str)
-    assert len(began) == roster.STRIKES
-    assert began[-1] - asked >= 3
+    harness.pool._wait = 3
+    with pytest.raises(FarmError, match="no 'k' device for 3 s"):
+        harness.check(last, None)
     assert any("set aside" in note for note in harness.pool.take_notes())
+    harness.pool._wait, now[0] = 30, roster.REST_SECONDS
+    assert isinstance(harness.check(last, None), str)
+    assert leased == [0] * len(first) + [roster.REST_SECONDS]
 
 
 @pytest.mark.long
@@ -171,8 +182,8 @@ def test_a_short_freeze_spoils_no_sample(farm, tmp_path):
 def sysfs(farm, tmp_path, monkeypatch):
     """A board's files under a mock /sys."""
     files = {
-        "devices/system/cpu/cpu0/cpufreq/scaling_max_freq": "1800000",
-        "devices/system/cpu/cpu0/thermal_throttle/core_throttle_count": "0",
+        f"devices/system/cpu/cpu{CORE}/cpufreq/scaling_max_freq": "1800000",
+        f"devices/system/cpu/cpu{CORE}/thermal_throttle/core_throttle_count": "0",
         "devices/platform/soc/soc:firmware/get_throttled": "0",
         "class/hwmon/hwmon1/in0_lcrit_alarm": "0",
         "class/devfreq/17000000.gpu/cur_freq": "1300500000",
@@ -186,7 +197,7 @@ def sysfs(farm, tmp_path, monkeypatch):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
     mock_harness(monkeypatch, before=f'{MOCK_CLOCK}#define SYSFS "{tmp_path}"')
-    farm.serve("k", "--cores", 0)
+    farm.serve("k", "--cores", CORE)
     return tmp_path
 
 

@@ -65,7 +65,7 @@ def test_500_trials_through_kills_freezes_and_restarts(shop, farm, tmp_path, mon
 
     harms = [kill, freeze, kill, lambda _: farm.restart_tracker(), kill, freeze, kill_all, kill]
     due = dict(zip(range(40, 500, 55), harms, strict=False))
-    proposed, timed, waits, lock = [], [], [], threading.Lock()
+    proposed, timed, given_up, lock = [], [], [], threading.Lock()
     real_propose, real_time = Search._propose, Harness.time
     real_invoke, real_exchange = Lease.invoke, session.Session._exchange
 
@@ -84,11 +84,11 @@ def test_500_trials_through_kills_freezes_and_restarts(shop, farm, tmp_path, mon
         return real_invoke(lease, request)
 
     def exchange(self, code, body):
-        began = time.monotonic()
         try:
             return real_exchange(self, code, body)
-        finally:
-            waits.append(time.monotonic() - began - len(body) / session.SLOWEST_UPLOAD)
+        except TimeoutError:
+            given_up.append(self._wire._seconds - len(body) / session.SLOWEST_UPLOAD)
+            raise
 
     monkeypatch.setattr(Search, "_propose", propose)
     monkeypatch.setattr(Harness, "time", time_pair)
@@ -109,4 +109,6 @@ def test_500_trials_through_kills_freezes_and_restarts(shop, farm, tmp_path, mon
     assert {row[4] for row in measured} == searched
     assert {row[3] for row in measured[-100:]} == set(map(str, servers))
     assert sum("was lost" in note for note in result.notes) >= 2
-    assert DEADLINE <= max(waits) < DEADLINE + 6  # nobody waited for a frozen device to thaw
+    # Nobody waited for a frozen device to thaw: its call ended at the deadline that it was given.
+    assert given_up
+    assert given_up == pytest.approx([DEADLINE] * len(given_up))
