@@ -25,7 +25,7 @@ MEASUREMENTS = [FORMATS / f"measurements-{n}.json.xz" for n in (1, 2)]
 # A later release: each line of it goes in before the text that it is paired with.
 PLANTED = {
     "policy/actions.py": [
-        ('"layout": ("", "enable-ext-tsp-block-placement=true"),', '"hoisting":'),
+        ('"planted": ("", "switch=on"),', '"hoisting":'),
         ('"planted=true",', '*("next-use-spills=tight"'),
         ('"planted": (0, 1),', '"weight_scale":'),
     ],
@@ -129,7 +129,7 @@ def test_new_choices_are_drawn_only_in_a_search_and_measurements_keep_their_sens
     found = probe(later_release(tmp_path, PLANTED), POLICIES + MEASUREMENTS)
     for path, (in_one_compile, in_a_search) in zip(POLICIES, found, strict=False):
         assert in_one_compile[0] == in_a_search[0] == ours[path][0][0]  # the likeliest
-        for new in ("ext-tsp", "planted=true", "'planted': 1"):
+        for new in ("switch=on", "planted=true", "'planted': 1"):
             assert (new in str(in_one_compile), new in str(in_a_search)) == (False, True)
     assert found[len(POLICIES) :] == [ours[path] for path in MEASUREMENTS]
 
