@@ -13,12 +13,12 @@ from contextlib import closing
 from pathlib import Path
 
 from rlens_tvm.backends.llc import Llc
+from rlens_tvm.backends.llc_protocol import compile_once, encode
 from rlens_tvm.cc.clang_jobs import as_ours, list_jobs
-from rlens_tvm.cc.unit import compile_unit, encode
+from rlens_tvm.cc.hints_file import ProgramHints
 from rlens_tvm.ir.report import Report
 from rlens_tvm.ir.target import Target
 from rlens_tvm.policy.actions import SWITCHES
-from rlens_tvm.policy.move_model import options_in
 from rlens_tvm.programs.moves import for_whole_files
 from rlens_tvm.support.toolchain import HOST, clang
 
@@ -147,7 +147,7 @@ def compare(seed, folder, llc, cpu="native", patience=1):
     ours = as_ours(job)
     bitcode = encode(subprocess.check_output(ours.front_end))
     request = ours.request | {"bitcode": bitcode, "optimize": True}
-    stock = compile_unit(request)
+    stock = compile_once(request)
     try:
         expected = output_of(stock.code, folder, patience)
     except subprocess.TimeoutExpired:
@@ -159,15 +159,16 @@ def compare(seed, folder, llc, cpu="native", patience=1):
         for s in stock.sources
     ]
     request |= {"sources": sources, "hot_count": 10**5, "align_branches": draw.random() < 0.5}
-    survey = compile_unit(request | {"quick": True, "only": [], "ask": ["sources"]})
+    survey = compile_once(request | {"quick": True, "only": [], "ask": ["sources"]})
     for given, source in zip(sources, survey.sources, strict=True):
         given |= advice_for(source, draw) | ({"counts": []} if draw.random() < 0.5 else {})
         if seed % 4 == 2:
             given["switches"]["next-use-spills"] = draw.choice(["tight", "loose", "clean"])
     if draw.random() < 0.5:
-        request["options"] = options_in(draw.choice(list(for_whole_files(x86=False))).kind)
+        move = draw.choice(list(for_whole_files(x86=False)))
+        request["options"] = move.applied(ProgramHints()).options
     target = Target(HOST, request["cpu"])
-    optimized = compile_unit(request | {"ask": ["bitcode"]})
+    optimized = compile_once(request | {"ask": ["bitcode"]})
     back_end = ours.request | {"bitcode": optimized.bitcode, "ask": ["regalloc"]}
     back_end["options"] = request.get("options", {})
     named = {f.name: f.hash for f in optimized.emitted}

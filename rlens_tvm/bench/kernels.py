@@ -15,8 +15,7 @@ from rlens_tvm.ops.operators import parse_workload
 from rlens_tvm.ops.workload import Workload
 from rlens_tvm.search.comparison import LibraryComparison
 from rlens_tvm.search.tuner import tune_each
-from rlens_tvm.support.errors import FarmError, InputError, quote
-from rlens_tvm.support.process import WorkerError
+from rlens_tvm.support.errors import FarmError, InputError, WorkerError, quote
 
 RACE_SECONDS = 2.0
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from rlens_tvm.backends.llc_protocol import Compilation, compile_once
-from rlens_tvm.policy.header import SHIPPED, read_header
+from rlens_tvm.policy.whole_files import BY_CPU
 
 # Asking about the allocator costs more than the rest of a compile, so it is asked only about a
 # function whose hot loop has this share of spills and reloads.
@@ -12,9 +12,8 @@ _STRAINED = 0.125
 
 def compile_with_policy(name: str, request: dict[str, Any]) -> Compilation:
     """`name` is "learned", or a policy file that has been checked."""
-    models = read_header(SHIPPED if name.lower() == "learned" else name).get("models", {})
     if request["flags"]["level"] > 1:  # -O1 asks for a quick compile
-        request = request | models.get("moves", {}).get("whole_files", {}).get(request["cpu"], {})
+        request = request | BY_CPU.get(request["cpu"], {})
     compiled = compile_once(request | {"optimize": True, "ask": ["bitcode"]})
     strained = [function for function, share in compiled.spilling.items() if share >= _STRAINED]
     if strained:

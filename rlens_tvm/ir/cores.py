@@ -48,11 +48,3 @@ def adds_apart(cpu: str) -> bool:
 def distance(a: Properties, b: Properties) -> float:
     """0 for like cores, and about 1 from Skylake to Zen 4."""
     return sum(abs(x - y) / max(x, y) for x, y in zip(a[:-1], b[:-1], strict=True)) * 0.6
-
-
-def names_like(core: Core) -> tuple[str, ...]:
-    """The CPUs for which whole files are best compiled as for this core. Only jumps part them."""
-    if not (own := _KNOWN.get(core.name)):
-        return (core.name,)
-    baselines = dict.fromkeys(("x86-64", "x86-64-v2", "x86-64-v3", "x86-64-v4"), _ANY_X86)
-    return tuple(name for name, p in (_KNOWN | baselines).items() if p.slow_jumps == own.slow_jumps)

@@ -34,8 +34,7 @@ from rlens_tvm.models.passes.planner import plan
 from rlens_tvm.policy.policies import Policies
 from rlens_tvm.search.records import best_known
 from rlens_tvm.search.tuner import tune_each
-from rlens_tvm.support.errors import FarmError, InputError, quote
-from rlens_tvm.support.process import WorkerError
+from rlens_tvm.support.errors import FarmError, InputError, WorkerError, quote
 
 _TIES = 8  # that are tried; each is a whole import
 

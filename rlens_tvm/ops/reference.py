@@ -21,7 +21,7 @@ MAX_REDUCTION = 1 << 26  # a longer float32 sum may be so far off that no check 
 def input_bits(
     workload: Workload, seed: int, tensor: int, index: Array, stress: Stress = Stress.NONE
 ) -> Array:
-    """Elements of an input by flat index, equal to what native/harness/child.c makes."""
+    """Elements of an input by flat index, equal to what native/harness/random.c makes."""
     dtype = workload.tensors[tensor].dtype
     if tensor in workload.given:
         return np.asarray(workload.given[tensor].view(f"u{dtype.nbytes}")[index])

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rlens_tvm.backends.llc_protocol import Source, compile_once
 from rlens_tvm.cc.hints_file import FunctionHints, ProgramHints
-from rlens_tvm.cc.unit import Refused, Source, compile_unit
 from rlens_tvm.ir.timing import Failure
 from rlens_tvm.programs.runner import ProgramRunner
-from rlens_tvm.support.errors import InputError, quote
+from rlens_tvm.support.errors import InputError, WorkerError, quote
 
 Key = tuple[str, str, str]
 HOT_SHARE = 0.99  # of all counts is in blocks that are hot, as in LLVM's own profiles
@@ -67,7 +67,7 @@ def unadvised_heat(runner: ProgramRunner) -> dict[str, float | None]:
     }
     try:
         heat = _heat_of(runner, requests) if requests else {}
-    except Refused:
+    except WorkerError:
         heat = {}
     files = dict[str, float | None]()
     for part, (file, _) in parts.items():
@@ -79,12 +79,12 @@ def unadvised_heat(runner: ProgramRunner) -> dict[str, float | None]:
 def _heat_of(runner: ProgramRunner, requests: dict[str, dict[str, Any]]) -> dict[str, float]:
     compiled, total = {}, 0
     for part, request in requests.items():
-        compiled[part] = compile_unit(request | {"count_from": total})
+        compiled[part] = compile_once(request | {"count_from": total})
         total += sum(source.counters for source in compiled[part].sources)
     # Unoptimised, code for -ffast-math may print other digits.
     done = runner.run([runner.link(compiled)], counters=total, any_output=True)
     if isinstance(done, Failure):
-        raise Refused(done.reason)
+        raise WorkerError(done.reason)
     numbers, heat = iter(done.counts), {}
     for part, request in requests.items():
         counts = [
@@ -92,7 +92,7 @@ def _heat_of(runner: ProgramRunner, requests: dict[str, dict[str, Any]]) -> dict
             for s in compiled[part].sources
         ]
         survey = {"sources": counts, "hot_count": 1, "only": [], "ask": ["sources"]}
-        heat[part] = sum(source.heat for source in compile_unit(request | survey).sources)
+        heat[part] = sum(source.heat for source in compile_once(request | survey).sources)
     return heat
 
 
@@ -106,7 +106,7 @@ def _count(runner: ProgramRunner) -> list[int]:
         asked = {unit: fields | {"count_from": n} for unit, n in zip(units, starts, strict=True)}
         try:
             done = runner.run([runner.link(runner.compile(asked))], counters=total)
-        except Refused as error:
+        except WorkerError as error:
             reason = str(error)
             continue
         if not isinstance(done, Failure):

@@ -3,9 +3,9 @@
 import time
 from collections.abc import Iterable, Mapping
 
+from rlens_tvm.backends.llc_protocol import Compilation
 from rlens_tvm.cc.build_log import digest
 from rlens_tvm.cc.hints_file import ProgramHints
-from rlens_tvm.cc.unit import UnitCode
 from rlens_tvm.ir.cpu import core_of
 from rlens_tvm.ir.timing import Failure
 from rlens_tvm.programs.counts import Key, take_profile
@@ -43,7 +43,7 @@ class Drafts:
         core = {"core": core_of(self._runner.pool.device.cpu)}
         return {u: own | core for u, own in self._runner.requests(hints, self._only).items()}
 
-    def compile(self, hints: ProgramHints) -> dict[str, UnitCode]:
+    def compile(self, hints: ProgramHints) -> dict[str, Compilation]:
         return self._runner.compile(self.requests(hints))
 
     def prepare(self, batch: Iterable[ProgramHints]) -> None:
@@ -57,5 +57,5 @@ class Drafts:
         return list_moves(self.profile, self.shares, changed, x86, "avx512f" in device.features)
 
 
-def code_of(compiled: Mapping[str, UnitCode]) -> str:
+def code_of(compiled: Mapping[str, Compilation]) -> str:
     return digest(b"".join(each.code for each in compiled.values()))

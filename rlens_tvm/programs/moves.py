@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from rlens_tvm.backends.llc_protocol import Loop, Source
 from rlens_tvm.cc.hints_file import FunctionHints, ProgramHints
-from rlens_tvm.cc.unit import Loop, Source
 from rlens_tvm.policy.whole_files import TOGETHER
 from rlens_tvm.programs.counts import Key, Profile
 

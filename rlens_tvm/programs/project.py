@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rlens_tvm.backends.linker import archive
+from rlens_tvm.backends.llc_protocol import Source, compile_once, encode
 from rlens_tvm.cc.build_log import ARCHIVE, ELF, SETTINGS, digest
 from rlens_tvm.cc.driver import NO_ADVICE
-from rlens_tvm.cc.unit import Refused, Source, compile_unit, encode
 from rlens_tvm.farm.commands import Files
 from rlens_tvm.ops.program import Program
 from rlens_tvm.programs.own_build import build_copy, needed_files, our_compilers
-from rlens_tvm.support.errors import InputError, quote
+from rlens_tvm.support.errors import InputError, WorkerError, quote
 
 LIBRARIES = ".rlens-lib"  # where the build's shared libraries go on a device
 
@@ -127,7 +127,7 @@ class Project:
             done = subprocess.run(command, cwd=link.folder, capture_output=True, check=False)
             if done.returncode:
                 said = done.stderr.decode(errors="replace").strip().splitlines() or ["no reason"]
-                raise Refused(f"linking again failed: {said[-1]}")
+                raise WorkerError(f"linking again failed: {said[-1]}")
             return Path(folder, "out").read_bytes()
 
     def _parts(self, part: str) -> Iterator[str]:
@@ -185,4 +185,4 @@ def _padding(triple: str, size: int) -> bytes:
     """Linkers put this section before all other code, and keep it though nothing uses it."""
     text = rf'module asm ".section .text.unlikely,\22axR\22\0A.skip {size}"'
     cpu = "x86-64" if triple.startswith("x86") else "generic"
-    return compile_unit({"triple": triple, "cpu": cpu, "ir": text}).code
+    return compile_once({"triple": triple, "cpu": cpu, "ir": text}).code

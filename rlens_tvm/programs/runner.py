@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any
 
+from rlens_tvm.backends.llc_protocol import Compilation, compile_once
 from rlens_tvm.cc.hints_file import ProgramHints
-from rlens_tvm.cc.unit import Refused, UnitCode, compile_unit
 from rlens_tvm.farm.binaries import usable_cores
 from rlens_tvm.farm.bundle import ARM_LIBRARIES
 from rlens_tvm.farm.commands import Files, Runs, run_command
@@ -18,7 +18,7 @@ from rlens_tvm.farm.pool import Pool
 from rlens_tvm.ir.timing import Clock, Failure, Fault, Round, Timing
 from rlens_tvm.ops.program import Program
 from rlens_tvm.programs.project import LIBRARIES, Project
-from rlens_tvm.support.errors import InputError, quote
+from rlens_tvm.support.errors import InputError, WorkerError, quote
 
 CORES = usable_cores()
 SHORTEST_SECONDS = 0.004  # starting a shell and a program takes one or two milliseconds
@@ -46,23 +46,23 @@ class ProgramRunner:
         try:
             relinked, self.link_seconds = self.link({}), time.monotonic() - began
             if isinstance(again := self.run([relinked]), Failure):
-                raise Refused(again.reason)
-        except Refused as error:
+                raise WorkerError(again.reason)
+        except WorkerError as error:
             raise InputError(
                 f"{quote(program.name)} cannot be linked again as it was: {error}"
             ) from None
 
-    def compile(self, fields: Mapping[str, Mapping[str, Any]]) -> dict[str, UnitCode]:
-        """Each of those units with more fields in its request. Raises Refused."""
+    def compile(self, fields: Mapping[str, Mapping[str, Any]]) -> dict[str, Compilation]:
+        """Each of those units with more fields in its request. Raises WorkerError."""
         done = self.compile_all([fields])[0]
         for each in done.values():
-            if isinstance(each, Refused):
+            if isinstance(each, WorkerError):
                 raise each
         return done  # type: ignore[return-value]
 
     def compile_all(
         self, batch: Iterable[Mapping[str, Mapping[str, Any]]]
-    ) -> list[dict[str, UnitCode | Refused]]:
+    ) -> list[dict[str, Compilation | WorkerError]]:
         """On all cores, and over before it returns, so that nothing is compiled beside a timing."""
         keys = [{unit: (unit, json.dumps(own)) for unit, own in each.items()} for each in batch]
         distinct = sorted({key for each in keys for key in each.values()}, key=lambda k: -len(k[1]))
@@ -84,7 +84,7 @@ class ProgramRunner:
             if own and (not only or name in only)
         }
 
-    def link(self, compiled: Mapping[str, UnitCode], padding: int = 0) -> Files:
+    def link(self, compiled: Mapping[str, Compilation], padding: int = 0) -> Files:
         objects = {unit: each.code for unit, each in compiled.items()}
         return self.files(self.project.link(objects, padding))
 
@@ -172,12 +172,12 @@ class ProgramRunner:
             )
         return status, runs[0].digest
 
-    def _compile_once(self, key: tuple[str, str]) -> UnitCode | Refused:
+    def _compile_once(self, key: tuple[str, str]) -> Compilation | WorkerError:
         unit, fields = key
         request = self.project.units[unit].request | json.loads(fields)
         try:
-            return compile_unit(request, self._timeout)
-        except Refused as error:
+            return compile_once(request, self._timeout)
+        except WorkerError as error:
             return error
 
 

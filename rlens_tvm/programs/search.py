@@ -6,9 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from rlens_tvm.backends.llc_protocol import Compilation
 from rlens_tvm.cc.build_log import digest
 from rlens_tvm.cc.hints_file import ProgramHints
-from rlens_tvm.cc.unit import Refused, UnitCode
 from rlens_tvm.farm.commands import Files
 from rlens_tvm.farm.statistics import is_steady
 from rlens_tvm.ir.decisions import STOCK, Schedule
@@ -19,6 +19,7 @@ from rlens_tvm.programs.counts import Key
 from rlens_tvm.programs.drafts import Drafts, code_of
 from rlens_tvm.programs.moves import HOT, Move
 from rlens_tvm.programs.runner import CORES, ProgramRunner
+from rlens_tvm.support.errors import WorkerError
 
 PROGRAM = Schedule("program", ())
 WHOLE: Key = "", "(whole program)", ""
@@ -112,7 +113,7 @@ class ProgramSearch:
             if not self._linked or self._linked[0] != best_code:
                 self._linked = best_code, self._runner.link(best)
             outcome = verdicts.race(self._runner, self._runner.link(compiled), self._linked[1])
-        except Refused as error:
+        except WorkerError as error:
             return "", Failure(Fault.BUILD, str(error)), hints
         return code, outcome, without_stale_ranges(hints, compiled)
 
@@ -121,7 +122,7 @@ class ProgramSearch:
         request = self._drafts.requests(self.hints)[unit] | {"ask": ["bitcode"]}
         try:
             compiled = self._runner.compile({unit: request})[unit]
-        except Refused:
+        except WorkerError:
             return None
         hashes = {function.name: function.hash for function in compiled.emitted}
         if key[1] not in compiled.spilling or key[1] not in hashes:
@@ -145,7 +146,7 @@ class ProgramSearch:
         return trial
 
 
-def without_stale_ranges(hints: ProgramHints, compiled: dict[str, UnitCode]) -> ProgramHints:
+def without_stale_ranges(hints: ProgramHints, compiled: dict[str, Compilation]) -> ProgramHints:
     """Range hints are for one function's optimised code, which a later change may alter."""
     stale = {name for each in compiled.values() for name in each.stale}
     functions = [

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Mapping
 from dataclasses import replace
 
-from rlens_tvm.cc.unit import UnitCode
+from rlens_tvm.backends.llc_protocol import Compilation
 from rlens_tvm.farm.commands import Files
 from rlens_tvm.farm.statistics import is_noisy
 from rlens_tvm.ir.timing import Clock, Failure, Timing
@@ -54,7 +54,9 @@ def pairs_for_each_placement(runner: ProgramRunner) -> int:
     return 2 * max(1, min(3, round(0.1 / runner.seconds)))
 
 
-def at_each_placement(runner: ProgramRunner, compiled: Mapping[str, UnitCode]) -> Timing | Failure:
+def at_each_placement(
+    runner: ProgramRunner, compiled: Mapping[str, Compilation]
+) -> Timing | Failure:
     """Against stock, with one round for each placement of the two programs' code."""
     rounds = []
     for padding in PADDINGS:

@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import numpy as np
 from pydantic import BaseModel, Field
@@ -32,7 +32,7 @@ _ALL_STEPS = 2**31 - 1
 
 class ModelPort(BaseModel):
     name: str
-    dtype: DType | Literal["bool"]
+    dtype: DType
     shape: list[int | str | None]  # a dimension's name, or None for a size that follows from some
 
 
@@ -46,15 +46,11 @@ class ModelManifest(Versioned):
     weights_crc32: int
 
 
-def _storage(port: ModelPort) -> str:
-    return port.dtype if port.dtype == "bool" else port.dtype.storage
-
-
 class Instance:
     """One of the library's instances, for NumPy arrays. Calls from several threads take turns."""
 
     def new_output(self, port: ModelPort, shape: tuple[int, ...]) -> Any:
-        return np.empty(shape, _storage(port))
+        return np.empty(shape, port.dtype.storage)
 
     def address(self, array: Any) -> int:
         return int(array.ctypes.data)
@@ -233,7 +229,7 @@ def _read_manifest(folder: Path) -> ModelManifest:
 
 def _array(value: Any, port: ModelPort) -> Array:
     """Integers and truths may come in any such type that holds their values."""
-    name, want = quote(port.name), np.dtype(_storage(port))
+    name, want = quote(port.name), np.dtype(port.dtype.storage)
     if is_torch(value):
         if value.device.type != "cpu":
             raise ValueError(f"{name} must be on the CPU, not on {value.device}")

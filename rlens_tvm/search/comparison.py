@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from rlens_tvm.ir.noise import TAKES, TOO_NOISY
 from rlens_tvm.ir.result import Result
-from rlens_tvm.support.errors import InputError
-from rlens_tvm.support.process import Message, Worker, WorkerError
+from rlens_tvm.support.errors import InputError, WorkerError
+from rlens_tvm.support.process import Message, Worker
 
 GLANCE_SECONDS = 0.5
 METASCHEDULE_SECONDS = 4 * 3600

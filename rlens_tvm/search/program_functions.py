@@ -8,7 +8,6 @@ from typing import Any
 from rlens_tvm.backends.builder import Builder
 from rlens_tvm.backends.built import Built, Lowered
 from rlens_tvm.backends.cpu.backend import BuiltForCpu
-from rlens_tvm.cc.unit import Refused
 from rlens_tvm.farm.commands import Files
 from rlens_tvm.farm.request import Effort
 from rlens_tvm.ir.binary import Layout
@@ -22,7 +21,7 @@ from rlens_tvm.programs.search import PROGRAM
 from rlens_tvm.programs.verdicts import PADDINGS
 from rlens_tvm.search.fixed_kernel import FixedKernel
 from rlens_tvm.search.runner import Candidate, Runner
-from rlens_tvm.support.errors import InputError, quote
+from rlens_tvm.support.errors import InputError, WorkerError, quote
 
 MAX_FUNCTIONS, SMALLEST_SHARE = 4, 0.1
 
@@ -58,7 +57,7 @@ class FunctionRunner(Runner):
         try:
             padding = next(self._paddings)
             own, theirs = (self._link(each.hints, padding) for each in (candidate, baseline))
-        except Refused as error:
+        except WorkerError as error:
             return Failure(Fault.BUILD, str(error))
         return self._program.time(own, theirs, 2 * effort.rounds)
 

@@ -17,7 +17,6 @@ from rlens_tvm.backends.cpu.clang import cpu_flags
 from rlens_tvm.cc.build_log import digest
 from rlens_tvm.cc.driver import NO_ADVICE
 from rlens_tvm.cc.hints_file import ProgramHints, format_hints
-from rlens_tvm.cc.unit import Refused
 from rlens_tvm.config.options import Options
 from rlens_tvm.farm.pool import Pool
 from rlens_tvm.farm.statistics import NO_GAIN, gain, is_noisy, is_steady, steadiest
@@ -42,7 +41,7 @@ from rlens_tvm.search.job import NOTHING_ELSE, Job, Progress, Task, TuningContex
 from rlens_tvm.search.program_functions import FunctionRunner, hot_functions
 from rlens_tvm.search.publisher import speedups
 from rlens_tvm.search.runner import CandidateBuilder, Runner
-from rlens_tvm.support.errors import InputError, quote
+from rlens_tvm.support.errors import InputError, WorkerError, quote
 from rlens_tvm.support.files import marked, replace_file, require_ours
 from rlens_tvm.support.toolchain import HOST
 
@@ -115,7 +114,7 @@ class ProgramJob(Job):
         progress(0, 0.0)
         try:
             return self._kept(self._confirmed(self._searched(progress)))
-        except Refused as error:
+        except WorkerError as error:
             return self._result("failed", error=f"no hints for {self._runner.program}: {error}")
 
     def _searched(self, progress: Progress) -> ProgramHints:
@@ -171,7 +170,7 @@ class ProgramJob(Job):
         hints, files = without_stale_ranges(hints, compiled), runner.link(compiled)
         for command in filter(None, (runner.program.run, runner.program.other_run)):
             if isinstance(wrong := runner.run([files], command=command), Failure):
-                raise Refused(f"with them {wrong.reason}; its behaviour may be undefined")
+                raise WorkerError(f"with them {wrong.reason}; its behaviour may be undefined")
         if self._context.device.emulated:
             notes.append("the device is emulated: the counts were taken and checked, but not timed")
             return self._ship(hints, "ok", notes)
@@ -183,7 +182,7 @@ class ProgramJob(Job):
 
         timing = steadiest(take, same=not compiled)
         if isinstance(timing, Failure):
-            raise Refused(timing.reason)
+            raise WorkerError(timing.reason)
         found = gain(timing.ratios) if compiled else NO_GAIN
         if is_noisy(timing.ratios, same=not compiled):
             # Noise may have chosen them, so they stay only if even these samples show their gain.

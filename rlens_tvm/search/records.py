@@ -87,7 +87,7 @@ def best_known(
     """
     every = catalog.templates(workload, target, options.threads, winograd=options.winograd)
     space = [template for template in every if template.can_vary or not varying]
-    families = {template.family for template in space}
+    families = {template.name for template in space}
     if options.store.is_file():
         with closing(Store(options.store, read_only=True)) as store:
             for choice in _records(store, builder, workload, target, options.threads):

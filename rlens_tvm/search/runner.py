@@ -16,7 +16,7 @@ from rlens_tvm.ir.target import Target
 from rlens_tvm.ir.timing import Failure, Fault, Timing, Trial
 from rlens_tvm.ops.reference import Expected, expect
 from rlens_tvm.ops.workload import Operator, Stress, Workload
-from rlens_tvm.support.process import WorkerError, WorkerTimeout
+from rlens_tvm.support.errors import WorkerError, WorkerTimeout
 
 
 class Candidate(NamedTuple):

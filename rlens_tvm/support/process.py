@@ -19,8 +19,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from rlens_tvm.support.errors import WorkerError as WorkerError
-from rlens_tvm.support.errors import WorkerTimeout as WorkerTimeout
+from rlens_tvm.support.errors import WorkerError, WorkerTimeout
 from rlens_tvm.support.interrupts import uninterrupted
 
 Message = dict[str, Any]

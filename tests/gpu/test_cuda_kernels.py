@@ -28,7 +28,7 @@ from rlens_tvm.ops.reference import make_inputs
 from rlens_tvm.ops.workload import Stress
 from rlens_tvm.policy import occupancy
 from rlens_tvm.search.ranking import Ranking
-from rlens_tvm.support.process import WorkerError
+from rlens_tvm.support.errors import WorkerError
 
 PTXAS = metadata.distribution("nvidia-cuda-nvcc-cu12").locate_file("nvidia/cuda_nvcc/bin/ptxas")
 LARGE = "matmul:M=1024,N=1024,K=1024"

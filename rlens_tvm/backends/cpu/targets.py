@@ -11,8 +11,7 @@ from rlens_tvm.ir import cpu
 from rlens_tvm.ir.dtypes import FLOAT16
 from rlens_tvm.ir.target import Device, Target
 from rlens_tvm.ops.workload import Workload
-from rlens_tvm.support.errors import InputError, quote, suggest
-from rlens_tvm.support.process import WorkerError
+from rlens_tvm.support.errors import InputError, WorkerError, quote, suggest
 
 
 def target_for(request: TargetRequest, device: Device, llc: Llc) -> Target:

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from rlens_tvm.backends.linker import link
-from rlens_tvm.ir.dtypes import DType
 from rlens_tvm.models.codegen.driver import Library, Port
 from rlens_tvm.models.graph.torch_types import TORCH_TYPES
 from rlens_tvm.runtime.model import Instance, ModelManifest, ModelPort
@@ -48,7 +47,7 @@ class LoadedModel(Instance):
         return self.run([argument.resolve_neg().contiguous() for argument in arguments], dims)
 
     def new_output(self, port: ModelPort, shape: tuple[int, ...]) -> Tensor:
-        return torch.empty(shape, dtype=TORCH_TYPES[DType(port.dtype)], device="cpu")
+        return torch.empty(shape, dtype=TORCH_TYPES[port.dtype], device="cpu")
 
     def address(self, array: Tensor) -> int:
         return array.data_ptr()
