@@ -1,8 +1,7 @@
 """Writes TVM's tensor IR (TIR) statement by statement.
 
 Templates use this in place of `tvm.s_tir.Schedule` because edge tiles, packing inside a tile and
-per-thread scratch have no scheduling primitive. They import it only for its types, so the search
-can rank schedules without loading TVM.
+per-thread scratch have no scheduling primitive.
 """
 
 from collections.abc import Iterator
@@ -10,9 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import tvm
-from tvm import tirx
-
+from rlens_tvm.backends.lazy_tvm import ir, tirx
 from rlens_tvm.ir.dtypes import INT4, DType
 
 Index = Any  # an int, or an integer expression
@@ -38,7 +35,7 @@ class Pointer:
 
 
 def pointer_type(dtype: str, scope: str = "global") -> Any:
-    return tvm.ir.PointerType(tvm.ir.PrimType(dtype), scope)
+    return ir.PointerType(ir.PrimType(dtype), scope)
 
 
 class Statements:

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from tvm import tirx
-
+from rlens_tvm.backends.lazy_tvm import tirx
 from rlens_tvm.backends.statements import Index, Pointer, Statements, pointer_type
 from rlens_tvm.ir.dtypes import BFLOAT16, FLOAT32, INT4, INT8, INT32, DType
 from rlens_tvm.ir.target import Target

@@ -6,16 +6,15 @@ for each head of keys and strip of mr of the queries that share it, shared among
     results: tiles of the strip by nv vectors of the values
 """
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from rlens_tvm.backends.blocks import ceil_div, combinations, even_block, imbalance, round_up
+from rlens_tvm.backends.cpu.code import Arguments, Code, Index, Pointer
 from rlens_tvm.backends.cpu.templates import online_softmax, tile
 from rlens_tvm.backends.cpu.templates.microkernel import Microkernel
 from rlens_tvm.backends.cpu.templates.moves import Block, across, clear, totals
@@ -24,9 +23,6 @@ from rlens_tvm.backends.template import knob
 from rlens_tvm.ir.dtypes import INT32
 from rlens_tvm.ops.attention import Attention
 from rlens_tvm.ops.workload import Workload
-
-if TYPE_CHECKING:
-    from rlens_tvm.backends.cpu.code import Arguments, Code, Index, Pointer
 
 
 class _Strip(NamedTuple):
@@ -38,7 +34,7 @@ class _Strip(NamedTuple):
     total: Block  # spread over the lanes
     fade: Block  # what this block scales the earlier results by
 
-    def row(self, i: Index) -> _Strip:
+    def row(self, i: Index) -> "_Strip":
         return _Strip(*(block._replace(start=block.at(i)) for block in self))
 
 

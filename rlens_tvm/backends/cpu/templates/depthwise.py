@@ -6,14 +6,13 @@ loads every input pixel once. Padding is free: taps outside the image are left o
 int8 is summed in float32 too, which is exact while a sum stays under 2**24.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from rlens_tvm.backends.blocks import ceil_div, combinations, even_block, imbalance, round_up
+from rlens_tvm.backends.cpu.code import Arguments, Code, Index, Pointer, Vector
 from rlens_tvm.backends.cpu.templates import image
 from rlens_tvm.backends.cpu.templates.epilogue import Quantization, clipped, store_tile
 from rlens_tvm.backends.cpu.templates.image import Image
@@ -23,9 +22,6 @@ from rlens_tvm.backends.template import CpuTemplate, HotLoop, Packed, knob
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ops.conv2d import Conv2d
 from rlens_tvm.ops.workload import Workload
-
-if TYPE_CHECKING:
-    from rlens_tvm.backends.cpu.code import Arguments, Code, Index, Pointer, Vector
 
 _EXACT_TAPS = 2**24 // 255**2
 

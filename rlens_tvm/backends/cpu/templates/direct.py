@@ -6,15 +6,14 @@ for each part of the output channels, image, band of output rows and group, shar
     for each run of mr pixels in a row: one register tile over the whole filter
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from rlens_tvm.backends.blocks import ceil_div, combinations, even_block, imbalance, round_up
+from rlens_tvm.backends.cpu.code import Arguments, Code, Index
 from rlens_tvm.backends.cpu.templates import image, tile
 from rlens_tvm.backends.cpu.templates.epilogue import Quantization, residual_for, store_tile
 from rlens_tvm.backends.cpu.templates.image import Image
@@ -26,9 +25,6 @@ from rlens_tvm.backends.cpu.templates.window import Axis, Run
 from rlens_tvm.backends.template import Packed, knob
 from rlens_tvm.ops.conv2d import Conv2d
 from rlens_tvm.ops.workload import Workload
-
-if TYPE_CHECKING:
-    from rlens_tvm.backends.cpu.code import Arguments, Code, Index
 
 _WIDEST_SKIP = 8  # each way that a tile can meet the padding is a function of its own
 

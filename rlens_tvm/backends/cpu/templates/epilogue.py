@@ -1,19 +1,15 @@
 """Bias, scale, residual and activation, applied to a tile on its way out of the registers."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from rlens_tvm.backends.cpu.code import Arguments, Code, Index, Pointer, Vector
 from rlens_tvm.backends.cpu.templates.moves import Block
 from rlens_tvm.ir.dtypes import FLOAT32, INT32, DType
 from rlens_tvm.ops.weighted_sum import CLIPPED
-
-if TYPE_CHECKING:
-    from rlens_tvm.backends.cpu.code import Arguments, Code, Index, Pointer, Vector
 
 # Minimax fits, highest power first: log2 of the normal distribution's tail on [0, 6], weighted so
 # that GELU errs by under 2e-7, and 2**x on [-0.5, 0.5].
@@ -34,7 +30,7 @@ class Quantization(NamedTuple):
     zero_out: Pointer | None = None
 
     @classmethod
-    def at(cls, arguments: Arguments, channel: Index) -> Quantization:
+    def at(cls, arguments: Arguments, channel: Index) -> "Quantization":
         scale, zero_a, zero_b, zero_out = map(arguments.named.get, cls._fields)
         return cls(scale and scale + channel, zero_a, zero_b and zero_b + channel, zero_out)
 

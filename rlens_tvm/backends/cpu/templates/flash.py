@@ -9,15 +9,14 @@ So the softmax needs no sum across lanes, and keys and values are read where the
         results: tiles of mr columns of the values by the panel
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from rlens_tvm.backends.blocks import ceil_div, combinations, even_block, imbalance, round_up
+from rlens_tvm.backends.cpu.code import Arguments, Code, Index, Pointer, Vector
 from rlens_tvm.backends.cpu.templates import online_softmax, tile
 from rlens_tvm.backends.cpu.templates.microkernel import Microkernel
 from rlens_tvm.backends.cpu.templates.moves import Block, clear
@@ -27,9 +26,6 @@ from rlens_tvm.backends.template import knob
 from rlens_tvm.ir.dtypes import INT32
 from rlens_tvm.ops.attention import Attention
 from rlens_tvm.ops.workload import Workload
-
-if TYPE_CHECKING:
-    from rlens_tvm.backends.cpu.code import Arguments, Code, Index, Pointer, Vector
 
 
 class _Panel(NamedTuple):
@@ -48,7 +44,7 @@ class _Panel(NamedTuple):
     def masks(self) -> list[Block]:
         return [block for block in (self.scores, self.second_mask) if block]
 
-    def from_key(self, i: Index) -> _Panel:
+    def from_key(self, i: Index) -> "_Panel":
         scores, *second = (block._replace(start=block.at(i)) for block in self.masks)
         return self._replace(scores=scores, second_mask=next(iter(second), None))
 

@@ -7,16 +7,15 @@ for each block of the output, mc rows by nc columns, shared among threads
       for each strip of mr rows: one register tile
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from rlens_tvm.backends.blocks import ceil_div, combinations, even_block, imbalance, round_up
+from rlens_tvm.backends.cpu.code import Arguments, Code, Index
 from rlens_tvm.backends.cpu.templates import tile
 from rlens_tvm.backends.cpu.templates.epilogue import Quantization, residual_for, store_tile
 from rlens_tvm.backends.cpu.templates.microkernel import Microkernel, Packs
@@ -27,9 +26,6 @@ from rlens_tvm.backends.cpu.templates.tiled import Tiled
 from rlens_tvm.backends.template import Packed, knob
 from rlens_tvm.ops.weighted_sum import WeightedSum
 from rlens_tvm.ops.workload import Workload
-
-if TYPE_CHECKING:
-    from rlens_tvm.backends.cpu.code import Arguments, Code, Index
 
 _STREAMS = 16  # the rows of B that a hardware prefetcher follows at once
 _MOST_SLICES = 1024

@@ -1,18 +1,14 @@
 """Brings rows of an image into channels-last order, padded and widened, and takes results back."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from rlens_tvm.backends.blocks import ceil_div, round_up
+from rlens_tvm.backends.cpu.code import Arguments, Code, Index, Pointer, Vector
 from rlens_tvm.backends.cpu.templates.moves import Block, clear, copy
 from rlens_tvm.ir.dtypes import FLOAT32, DType
 from rlens_tvm.ops.conv2d import Conv2d
-
-if TYPE_CHECKING:
-    from rlens_tvm.backends.cpu.code import Arguments, Code, Index, Pointer, Vector
 
 
 class Image(NamedTuple):
@@ -23,7 +19,7 @@ class Image(NamedTuple):
     pixel: int
     channel: int = 1
 
-    def moved(self, y: Index = 0, x: Index = 0, c: Index = 0) -> Image:
+    def moved(self, y: Index = 0, x: Index = 0, c: Index = 0) -> "Image":
         return self._replace(start=self.start + (y * self.row + x * self.pixel + c * self.channel))
 
     @property

@@ -3,14 +3,14 @@
 This one multiplies float32, a term at a time. The others are subclasses, listed in tiled.py.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from rlens_tvm.backends.blocks import ceil_div, round_up
+from rlens_tvm.backends.cpu.code import Code, Index, Pointer, Vector
+from rlens_tvm.backends.cpu.templates.epilogue import Quantization
 from rlens_tvm.backends.cpu.templates.moves import Block, clear, copy, pack_panel
 from rlens_tvm.backends.cpu.templates.tile import Tile
 from rlens_tvm.backends.template import HotLoop
@@ -18,10 +18,6 @@ from rlens_tvm.ir.cores import adds_apart
 from rlens_tvm.ir.dtypes import FLOAT32, DType
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ops.workload import Workload
-
-if TYPE_CHECKING:
-    from rlens_tvm.backends.cpu.code import Code, Index, Pointer, Vector
-    from rlens_tvm.backends.cpu.templates.epilogue import Quantization
 
 _LATENCY = 4  # of a multiply-add, in cycles
 

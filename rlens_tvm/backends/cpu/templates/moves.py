@@ -1,18 +1,14 @@
 """Copies, transposes and fills of blocks, which convert types as they go; sums across lanes."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from rlens_tvm.backends.blocks import ceil_div
+from rlens_tvm.backends.cpu.code import Code, Index, Pointer, Vector
 
-if TYPE_CHECKING:
-    from rlens_tvm.backends.cpu.code import Code, Index, Pointer, Vector
-
-    _Load = Callable[[Pointer, int], Vector]
+_Load = Callable[[Pointer, int], Vector]
 
 _UNROLLED_VECTORS = 8
 

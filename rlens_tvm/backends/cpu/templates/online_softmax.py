@@ -4,19 +4,14 @@ Each query has the largest score so far and the sum of its weights. When a block
 largest, the sum and the results so far are scaled down to match.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from rlens_tvm.backends.cpu.code import Code, Vector
 from rlens_tvm.backends.cpu.templates.epilogue import decay
 from rlens_tvm.ops.attention import Attention
-
-if TYPE_CHECKING:
-    from rlens_tvm.backends.cpu.code import Code, Vector
 
 # The largest score starts here. From minus infinity, a block that is all masked would give NaN.
 LOWEST = float(np.finfo(np.float32).min)

@@ -1,19 +1,15 @@
 """The one schedule of a user's file or function, so that the search treats it like any other."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
+from rlens_tvm.backends.cpu.code import Arguments, Code
 from rlens_tvm.backends.template import CpuTemplate, HotLoop, W
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ops.function import Function
 from rlens_tvm.ops.user_schedule import UserSchedule
 from rlens_tvm.ops.workload import Workload
-
-if TYPE_CHECKING:
-    from rlens_tvm.backends.cpu.code import Arguments, Code
 
 
 @dataclass(frozen=True)

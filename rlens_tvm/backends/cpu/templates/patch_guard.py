@@ -14,22 +14,18 @@ weights, so for any data S is at least 1/_FAINT of its estimate. A NaN, an infin
 fails the test, since every comparison with a NaN is false.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from rlens_tvm.backends.blocks import ceil_div, round_up
+from rlens_tvm.backends.cpu.code import Code, Index, Pointer, Vector
 from rlens_tvm.backends.cpu.templates.image import Image
 from rlens_tvm.backends.cpu.templates.moves import Block, copy, totals
 from rlens_tvm.ir.dtypes import FLOAT32, INT32
 from rlens_tvm.ops.conv2d import Conv2d
 from rlens_tvm.ops.workload import ACCURACY
-
-if TYPE_CHECKING:
-    from rlens_tvm.backends.cpu.code import Code, Index, Pointer, Vector
 
 _MARGINS = {2: 4.0, 4: 8.0}  # by patch size; test_accuracy.py sweeps outliers against them
 _FAINT = 128.0
@@ -51,7 +47,7 @@ class Filters(NamedTuple):
     shortfall: Pointer
 
     @classmethod
-    def at(cls, start: Pointer, filters: int, first: Index) -> Filters:
+    def at(cls, start: Pointer, filters: int, first: Index) -> "Filters":
         return cls(*(start + (n * filters + first) for n in range(len(cls._fields))))
 
 

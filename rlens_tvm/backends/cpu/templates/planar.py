@@ -4,15 +4,14 @@ A tile is mr rows by nv vectors of one channel's output. For each filter column 
 column's weights and loads every input row once. Padding is masked or left out of the code.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from rlens_tvm.backends.blocks import ceil_div, combinations, even_block, imbalance
+from rlens_tvm.backends.cpu.code import Arguments, Code, Pointer, Vector
 from rlens_tvm.backends.cpu.templates.epilogue import store_tile
 from rlens_tvm.backends.cpu.templates.moves import Block
 from rlens_tvm.backends.cpu.templates.window import Axis, Run, is_depthwise
@@ -20,9 +19,6 @@ from rlens_tvm.backends.template import CpuTemplate, HotLoop, knob
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ops.conv2d import Conv2d
 from rlens_tvm.ops.workload import Workload
-
-if TYPE_CHECKING:
-    from rlens_tvm.backends.cpu.code import Arguments, Code, Pointer, Vector
 
 _LARGEST_FILTER = 9  # the whole filter is unrolled, once for each way a tile can meet the edges
 

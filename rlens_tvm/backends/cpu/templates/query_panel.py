@@ -1,16 +1,11 @@
 """Turns a panel's queries, mask and results, so that flash.py has a query in each lane."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from rlens_tvm.backends.blocks import round_up
+from rlens_tvm.backends.cpu.code import Arguments, Code, Index, Pointer
 from rlens_tvm.backends.cpu.templates.moves import Block, copy, pack_panel
 from rlens_tvm.ops.attention import Attention
-
-if TYPE_CHECKING:
-    from rlens_tvm.backends.cpu.code import Arguments, Code, Index, Pointer
 
 
 class Fixed:

@@ -1,14 +1,13 @@
 """Schedules drawn from MetaSchedule's search space. They train and test the hint policy."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
+from rlens_tvm.backends.cpu.code import Arguments, Code
 from rlens_tvm.backends.cpu.templates.own import Foreign
 from rlens_tvm.backends.template import knob
 from rlens_tvm.ir.dtypes import FLOAT32
@@ -17,9 +16,6 @@ from rlens_tvm.ops.conv2d import Conv2d
 from rlens_tvm.ops.matmul import Matmul
 from rlens_tvm.ops.weighted_sum import WeightedSum
 from rlens_tvm.ops.workload import Workload
-
-if TYPE_CHECKING:
-    from rlens_tvm.backends.cpu.code import Arguments, Code
 
 
 def is_plain(w: Workload) -> bool:

@@ -3,16 +3,15 @@
 Its gradient takes two.
 """
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from rlens_tvm.backends.blocks import ceil_div, combinations, imbalance
+from rlens_tvm.backends.cpu.code import Arguments, Code, Index
 from rlens_tvm.backends.cpu.templates.epilogue import decay
 from rlens_tvm.backends.cpu.templates.moves import Block, across
 from rlens_tvm.backends.cpu.templates.sums import Sums
@@ -20,9 +19,6 @@ from rlens_tvm.backends.template import CpuTemplate, HotLoop, knob
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ops.softmax import Softmax
 from rlens_tvm.ops.workload import Workload
-
-if TYPE_CHECKING:
-    from rlens_tvm.backends.cpu.code import Arguments, Code, Index
 
 _CONSTANTS = 9  # that the exponential keeps in registers
 

@@ -1,12 +1,8 @@
 """Sums along a row of any length. One float32 would stop growing, or drift, in a long one."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from rlens_tvm.backends.cpu.code import Code, Index, Vector
+from rlens_tvm.backends.cpu.code import Code, Index, Vector
 
 _RUN = 64  # steps that are summed in float32; a longer sum adds such runs in float64
 

@@ -1,17 +1,13 @@
 """The register tile: rows of broadcast scalars times a few vectors, summed in registers."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from rlens_tvm.backends.blocks import ceil_div, round_up
+from rlens_tvm.backends.cpu.code import Code, Index, Pointer, Vector
+from rlens_tvm.backends.cpu.templates.epilogue import Quantization
 from rlens_tvm.backends.cpu.templates.moves import Block
 from rlens_tvm.ir.dtypes import FLOAT32, DType
-
-if TYPE_CHECKING:
-    from rlens_tvm.backends.cpu.code import Code, Index, Pointer, Vector
-    from rlens_tvm.backends.cpu.templates.epilogue import Quantization
 
 LINE_BYTES = 64
 # Where all terms are alike, so are their roundings, and a longer chain could break the rule.

@@ -1,16 +1,12 @@
 """How a tile's window meets the edges of the image, worked out while writing the code."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from rlens_tvm.backends.blocks import ceil_div
+from rlens_tvm.backends.cpu.code import Code, Index
 from rlens_tvm.ops.conv2d import Conv2d
-
-if TYPE_CHECKING:
-    from rlens_tvm.backends.cpu.code import Code, Index
 
 _WIDEST_SPAN = 32  # a filter row is unrolled, once for each way that it can meet the image's edge
 

@@ -10,18 +10,17 @@ An m x m patch of output takes (m + 2)**2 products for each pair of channels in 
         compute again, by plain sums, any patch that patch_guard.py cannot vouch for
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from rlens_tvm.backends.blocks import ceil_div, combinations, even_block, imbalance, round_up
+from rlens_tvm.backends.cpu.code import Arguments, Code, Index, Pointer, Vector
 from rlens_tvm.backends.cpu.templates import image, patch_guard, tile
 from rlens_tvm.backends.cpu.templates.epilogue import store_tile
 from rlens_tvm.backends.cpu.templates.image import Image
@@ -33,9 +32,6 @@ from rlens_tvm.backends.cpu.templates.tiled import Tiled
 from rlens_tvm.backends.template import Packed, knob
 from rlens_tvm.ops.conv2d import Conv2d
 from rlens_tvm.ops.workload import Workload
-
-if TYPE_CHECKING:
-    from rlens_tvm.backends.cpu.code import Arguments, Code, Index, Pointer, Vector
 
 # The polynomials are evaluated at 0, at plus and minus these, and at infinity. For m = 4 they round
 # less than the textbook's 1 and 2.
@@ -130,7 +126,7 @@ class _Outputs(NamedTuple):
     bias: Block | None
     residual: Image | None
 
-    def moved(self, y: Index, x: Index, k: Index = 0) -> _Outputs:
+    def moved(self, y: Index, x: Index, k: Index = 0) -> "_Outputs":
         bias = self.bias and self.bias._replace(start=self.bias.at(0, k))
         return _Outputs(
             self.out.moved(y, x, k), bias, self.residual and self.residual.moved(y, x, k)

@@ -8,17 +8,16 @@ so a panel's head holds each column's sum of b, and for y it gains a vector of o
 An instruction that takes data of the other signedness gets it shifted by 128, and z with it.
 """
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, partial, reduce
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from rlens_tvm.backends.blocks import ceil_div
+from rlens_tvm.backends.cpu.code import Code, Index, Pointer, Vector
 from rlens_tvm.backends.cpu.dots import PLAIN, PMADDUBSW, Dots, dots_for
-from rlens_tvm.backends.cpu.templates.epilogue import clipped
+from rlens_tvm.backends.cpu.templates.epilogue import Quantization, clipped
 from rlens_tvm.backends.cpu.templates.microkernel import Microkernel, Packs, Ports
 from rlens_tvm.backends.cpu.templates.moves import Block, clear, copy
 from rlens_tvm.backends.cpu.templates.tile import Ahead, Tile
@@ -28,10 +27,6 @@ from rlens_tvm.ir.target import Target
 from rlens_tvm.ops.weighted_sum import WeightedSum
 from rlens_tvm.ops.workload import Workload
 from rlens_tvm.support.errors import InputError
-
-if TYPE_CHECKING:
-    from rlens_tvm.backends.cpu.code import Code, Index, Pointer, Vector
-    from rlens_tvm.backends.cpu.templates.epilogue import Quantization
 
 _TURNED = 64  # terms that are transposed at a time
 

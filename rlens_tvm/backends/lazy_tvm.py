@@ -1,0 +1,15 @@
+"""TVM's modules, imported on first use. So a search can rank templates without loading TVM."""
+
+import importlib
+from typing import Any
+
+
+class _Module:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(importlib.import_module(self._name), name)
+
+
+ir, tirx = _Module("tvm.ir"), _Module("tvm.tirx")
