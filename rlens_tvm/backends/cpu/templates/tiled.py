@@ -15,7 +15,10 @@ from rlens_tvm.backends.template import CpuTemplate, HotLoop, W
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ops.workload import Workload
 
-MICROKERNELS: tuple[type[Microkernel], ...] = (Microkernel, Words)
+MICROKERNELS: tuple[type[Microkernel], ...] = (
+    Microkernel,
+    Words,
+)
 
 
 @dataclass(frozen=True)
