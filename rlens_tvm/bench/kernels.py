@@ -47,7 +47,7 @@ def bench_each(
             yield {
                 "schema": SCHEMA,
                 "workload": result.workload,
-                "group": group_of(workload, result.target["kind"]),
+                "group": group_of(workload),
                 "threads": result.threads,
                 "schedule": result.schedule,
                 "speedup": result.speedup,

@@ -4,22 +4,23 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from rlens_tvm.backends import catalog
 from rlens_tvm.ir.dtypes import BFLOAT16, INT8
+from rlens_tvm.ops.conv2d import Conv2d
 from rlens_tvm.ops.weighted_sum import WeightedSum
 from rlens_tvm.ops.workload import Operator
 
 
-def group_of(w: Operator, kind: str) -> str:
-    """Winograd does fewer multiplications, so its rows would lift any mean that they joined."""
-    quicker = any(family.rounds_more for family in catalog.families(w, kind).values())
-    if isinstance(w, WeightedSum) and w.dtype in (INT8, BFLOAT16):
-        return str(w.dtype)
-    if quicker and min(getattr(w, "OH", 0), getattr(w, "OW", 0)) >= 14:
-        return "dense 3x3 convolution, 14x14 and up"
+def group_of(w: Operator) -> str:
     if not isinstance(w, WeightedSum):
         return w.kind
-    return f"{w.dtype} {w.kind}" if w.dtype.is_narrow else str(w.dtype)
+    if w.dtype in (INT8, BFLOAT16):
+        return str(w.dtype)
+    if not isinstance(w, Conv2d):
+        return f"{w.dtype} {w.kind}"
+    # Winograd does fewer multiplications for these, so they would lift any mean that they joined.
+    if (w.R, w.S, w.groups, w.stride, w.dilation) == (3, 3, 1, (1, 1), (1, 1)):
+        return "dense 3x3 convolution"
+    return "depthwise convolution" if w.groups == w.C > 1 else "other convolutions"
 
 
 def summarise(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from strategies import convs, matmuls
 
 from rlens_tvm import InputError
+from rlens_tvm.bench.summary import group_of
 from rlens_tvm.config.suites import read_entries
 from rlens_tvm.ir.dtypes import DType
 from rlens_tvm.ops import reference
@@ -121,3 +122,20 @@ def test_a_float_type_decodes_as_torch_does(dtype):
     finite = np.isfinite(want)
     np.testing.assert_array_equal(dtype.decode(bits[finite]), want[finite])
     assert dtype.epsilon == torch.finfo(getattr(torch, dtype)).eps
+
+
+@pytest.mark.parametrize(
+    ("keys", "group"),
+    [
+        ("R=3,S=3", "dense 3x3 convolution"),
+        ("R=3,S=3,dtype=float16", "dense 3x3 convolution"),
+        ("R=3,S=3,stride=2", "other convolutions"),
+        ("R=3,S=3,dilation=2", "other convolutions"),
+        ("R=3,S=3,groups=2", "other convolutions"),
+        ("R=1,S=1", "other convolutions"),
+        ("R=3,S=3,groups=8", "depthwise convolution"),
+        ("R=3,S=3,dtype=int8", "int8"),
+    ],
+)
+def test_a_convolutions_group_in_bench_follows_from_its_spec(keys, group):
+    assert group_of(parse_workload(f"conv2d:N=1,C=8,H=7,W=7,K=8,{keys}")) == group

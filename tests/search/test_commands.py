@@ -86,7 +86,8 @@ def test_bench_races_every_library(tmp_path):
     ]
     for peer in (peer for row in rows for peer in row["peers"]):
         assert peer["interval"][0] <= peer["ratio"] <= peer["interval"][1]
-    assert [row["group"] for row in rows] == ["float32", "float16 matmul", "float32", "softmax"]
+    groups = ["float32 matmul", "float16 matmul", "other convolutions", "softmax"]
+    assert [row["group"] for row in rows] == groups
     assert [other["name"] for other in rows[1]["others"]] == ["NumPy on float32"]
     for row in rows:
         flops = parse_workload(row["workload"]).flops
