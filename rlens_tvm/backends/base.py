@@ -3,12 +3,10 @@
 What only one of them has, such as a pack or a model's driver, uses cpu/ or cuda/ directly.
 """
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from rlens_tvm.backends.built import Built, Generated, Lowered
 from rlens_tvm.backends.template import Template
@@ -18,9 +16,6 @@ from rlens_tvm.ir.dtypes import Array
 from rlens_tvm.ir.target import Device, Target
 from rlens_tvm.ops.workload import Workload
 from rlens_tvm.support.errors import InputError
-
-if TYPE_CHECKING:
-    from rlens_tvm.backends.pressure import Prediction
 
 
 @dataclass(frozen=True)
@@ -40,6 +35,13 @@ class UnfitDevice(InputError):
 class Processor(NamedTuple):
     name: str
     memory_bytes: int
+
+
+class Prediction(NamedTuple):
+    excess: Array  # peak live vectors in the hot loop, less the registers
+    spilling: Array  # the log-odds that the hot loop spills
+    speed: Array  # log speed; only differences within one workload mean anything
+    features: Array
 
 
 class Backend(ABC):

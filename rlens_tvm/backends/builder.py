@@ -1,15 +1,34 @@
-"""Builds a schedule in two steps: from its source to IR, and from that and hints to code."""
+"""Builds a schedule in two steps: from its source to IR, and from that and hints to code.
 
+The source is one of our templates, a user's TVM schedule, or a function in C.
+"""
+
+import hashlib
+from dataclasses import asdict, replace
+from functools import cache
+from pathlib import Path
 from typing import Any
 
-from rlens_tvm.backends.built import Built, Lowered
-from rlens_tvm.backends.catalog import backend_of
-from rlens_tvm.backends.sources import SOURCES
+import numpy as np
+
+from rlens_tvm.backends.built import UNNAMED, Built, Generated, Lowered
+from rlens_tvm.backends.catalog import backend_of, instantiate
+from rlens_tvm.backends.cpu import caller
+from rlens_tvm.backends.cpu.clang import read_source
+from rlens_tvm.backends.llc import Defined
 from rlens_tvm.backends.tools import Tools
+from rlens_tvm.ir.binary import Layout
 from rlens_tvm.ir.decisions import STOCK, Hints, Schedule
+from rlens_tvm.ir.dtypes import DType
+from rlens_tvm.ir.gpu import Launch
 from rlens_tvm.ir.target import Target
-from rlens_tvm.ops.reference import Expected
-from rlens_tvm.ops.workload import Workload
+from rlens_tvm.ir.tensor import Tensor
+from rlens_tvm.ops.function import Function
+from rlens_tvm.ops.reference import Expected, expect, sample_positions
+from rlens_tvm.ops.user_schedule import UserSchedule
+from rlens_tvm.ops.workload import Operator, Workload
+from rlens_tvm.support.errors import InputError, WorkerError, as_bad_input, quote
+from rlens_tvm.support.process import Message
 
 
 class Builder(Tools):
@@ -17,16 +36,40 @@ class Builder(Tools):
 
     def __init__(self, timeout: float = 60.0, jobs: int = 1) -> None:
         super().__init__(timeout, jobs)
-        self._sources = {language: source(self) for language, source in SOURCES.items()}
+        self._read = cache(self._read_afresh)  # an edit during a run must not change the code
 
     def version(self, target: Target) -> str:
         return backend_of(target).version(self)
 
     def inspect(self, workload: Workload, target: Target) -> Workload:
-        return self._sources[workload.language].inspect(workload, target)
+        """Reads a user's file to learn what it computes. A spec knows that already."""
+        if isinstance(workload, Function):
+            ir, defined = self._read(workload.path, workload.cflags, target)
+            result = caller.RESULTS[caller.find(workload, defined).result]
+            return replace(workload, result=result, fingerprint=_hash(f"{workload!r}{ir}"))
+        if isinstance(workload, UserSchedule):
+            with as_bad_input(f"cannot use {quote(workload)}", WorkerError):
+                facts = self._ask_tvm("inspect", workload, target)
+            tensors = (Tensor(n, tuple(shape), DType(t)) for n, shape, t in facts.pop("tensors"))
+            return replace(workload, tensors=tuple(tensors), **facts)
+        return workload
 
     def expect(self, workload: Workload, target: Target, seed: int) -> Expected | None:
-        return self._sources[workload.language].expect(workload, target, seed)
+        """A user's schedule has no reference but TVM's own build of it.
+
+        A function has none at all; its hinted code is only compared with stock.
+        """
+        if not isinstance(workload, UserSchedule):
+            return expect(workload, seed) if isinstance(workload, Operator) else None
+        positions = sample_positions(workload, seed)
+        with as_bad_input(f"TVM cannot run {quote(workload)}", WorkerError):
+            got = self._ask_tvm("expect", workload, target, seed=seed, positions=positions.tolist())
+        values = np.array(got["values"])
+        if not np.isfinite(values).all():
+            raise InputError(f"{quote(workload)} gives NaN or infinity for inputs in (-1, 1)")
+        # Two compilers may fuse other multiply-adds, and the function may sum in a narrow type.
+        tolerance = (3e-2 if workload.is_narrow else 1e-4) * np.abs(values).max()
+        return Expected(workload, seed, positions, values, np.full_like(values, tolerance))
 
     def lower(
         self,
@@ -40,8 +83,52 @@ class Builder(Tools):
 
         A `varying` kernel is for a model's driver, which tells it its sizes in each call.
         """
-        source = self._sources[workload.language]
-        return source.lower(workload, target, schedule, packer_on, varying)
+        if isinstance(workload, Function):
+            return self._lower_function(workload, target)
+        more: Message = {"schedule": str(schedule), "varying": varying}
+        more["packer_on"] = packer_on and asdict(packer_on)
+        generated = Generated(**self._ask_tvm("lower", workload, target, **more))
+        template, target = instantiate(workload, target, schedule), packer_on or target
+        ir = backend_of(target).optimize(generated, target, self)
+        # Symbols follow from the code, so different kernels never clash and equal ones are a tie.
+        name, sizes = f"rlens_{_hash(ir)}", (template.packed.nbytes, generated.scratch_bytes)
+        return Lowered(
+            *(ir.replace(UNNAMED, name), target, Layout(f"{name}_pack", f"{name}_run", *sizes)),
+            hot_function=generated.hot_function.replace(UNNAMED, name),
+            slack=template.slack,
+            tensors=len(workload.tensors),
+            launches=tuple(Launch(*launch) for launch in generated.launches),
+        )
 
     def emit(self, lowered: Lowered, hints: Hints = STOCK, **fields: Any) -> Built:
         return backend_of(lowered.target).emit(lowered, hints, self, **fields)
+
+    def _lower_function(self, workload: Function, target: Target) -> Lowered:
+        ir, defined = self._read(workload.path, workload.cflags, target)
+        callee, name = caller.find(workload, defined), f"rlens_{workload.fingerprint}"
+        layout = Layout(f"{name}_pack", f"{name}_run", 0, 0)
+        ir += caller.entry_points(workload, callee, layout.pack, layout.run)
+        # The work may be in a function that it calls, so hints go to whichever spills most.
+        calls, reached = {f.symbol: f.calls for f in defined}, [callee.symbol]
+        for symbol in reached:
+            reached += [other for other in calls[symbol] if other in calls and other not in reached]
+        if len(reached) > 1:
+            reports = self.llc.emit(ir, target).functions
+            reached.sort(key=lambda symbol: -reports[symbol].weighted.stack_traffic)
+        return Lowered(ir, target, layout, reached[0], 1.0)
+
+    def _read_afresh(
+        self, path: str, cflags: tuple[str, ...], target: Target
+    ) -> tuple[str, list[Defined]]:
+        module = read_source(Path(path), cflags, target, self.timeout)
+        with as_bad_input(f"cannot use {quote(path)}", WorkerError):
+            return self.llc.read(module, target)
+
+    def _ask_tvm(self, op: str, workload: Workload, target: Target, **more: Any) -> Message:
+        if isinstance(workload, UserSchedule):
+            more |= {"path": workload.path, "task": workload.task}
+        return self.ask({"op": op, "workload": str(workload), "target": asdict(target), **more})
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -37,9 +37,7 @@ class Lowered:
     hot_function: str
     slack: float
     tensors: int = 0
-    launches: tuple[
-        Launch, ...
-    ] = ()  # on a GPU: of `pack`, of `run`, and of any that joins its sums
+    launches: tuple[Launch, ...] = ()  # on a GPU: of `pack`, `run`, and any that joins its sums
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-import tvm
-
+from rlens_tvm.backends.lazy_tvm import tvm
 from rlens_tvm.ir.target import Target
 
 _KERNEL = 'extern "C" __global__'

@@ -12,4 +12,4 @@ class _Module:
         return getattr(importlib.import_module(self._name), name)
 
 
-ir, tirx = _Module("tvm.ir"), _Module("tvm.tirx")
+tvm, ir, tirx = _Module("tvm"), _Module("tvm.ir"), _Module("tvm.tirx")

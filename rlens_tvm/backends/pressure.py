@@ -4,10 +4,10 @@ Their trees ship in model/, and `python -m rlens_tvm.fit` rebuilds them.
 """
 
 import tempfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -21,7 +21,6 @@ with uninterrupted():
 
 SHIPPED = Path(__file__).with_name("model")
 Templates = Sequence[Template[Any]]
-Files = Mapping[str, Sequence[str]]  # the features of the model in each
 
 _TREES = {"max_depth": 4, "eta": 0.1, "min_child_weight": 3, "subsample": 0.9, "nthread": 1}
 # More excess never helps. Few features at each split make the trees lean on no single one,
@@ -33,13 +32,6 @@ def modelled_speed(templates: Templates, threads: int) -> Array:
     """Log speed by the templates' own cycle counts, 0 for the fastest."""
     cost = np.log([template.estimate(threads) for template in templates])
     return np.asarray(cost.min() - cost)
-
-
-class Prediction(NamedTuple):
-    excess: Array  # peak live vectors in the hot loop, less the registers
-    spilling: Array  # the log-odds that the hot loop spills
-    speed: Array  # log speed; only differences within one workload mean anything
-    features: Array
 
 
 def boost(
@@ -74,15 +66,20 @@ class RegisterModel:
         )
 
     def predict(self, loops: Array) -> tuple[Array, Array]:
-        return apply(self.excess, loops, loops[:, 0]), apply(
-            self.spilling, loops, loops[:, 0] - 0.5
-        )
+        formula = loops[:, 0]
+        return apply(self.excess, loops, formula), apply(self.spilling, loops, formula - 0.5)
 
+    def save(self, folder: Path, features: Sequence[str], prefix: str = "") -> None:
+        for name, trees in vars(self).items():
+            trees.set_attr(features=" ".join(features))
+            trees.save_model(folder / f"{prefix}{name}.json")
 
-def save_trees(models: Sequence[xgboost.Booster], files: Files, folder: Path) -> None:
-    for (name, features), model in zip(files.items(), models, strict=True):
-        model.set_attr(features=" ".join(features))
-        model.save_model(folder / name)
+    @classmethod
+    def shipped(cls, features: Sequence[str], prefix: str = "") -> Self:
+        models = [read_trees(SHIPPED / f"{prefix}{field.name}.json") for field in fields(cls)]
+        if any(trees.attr("features") != " ".join(features) for trees in models):
+            raise RuntimeError("the pressure model has other features; run python -m rlens_tvm.fit")
+        return cls(*models)
 
 
 def require_room(folder: Path, names: Iterable[str]) -> None:
@@ -102,11 +99,3 @@ def replace_trees(folder: Path, save: Callable[[Path], None]) -> None:
 
 def read_trees(path: Path) -> xgboost.Booster:
     return xgboost.Booster({"nthread": 1}, model_file=path)
-
-
-def load_trees(files: Files, folder: Path) -> list[xgboost.Booster]:
-    models = [read_trees(folder / name) for name in files]
-    for model, features in zip(models, files.values(), strict=True):
-        if model.attr("features") != " ".join(features):
-            raise RuntimeError("the pressure model has other features; run python -m rlens_tvm.fit")
-    return models

@@ -1,4 +1,4 @@
-"""What the helper in tvm_worker.py does for each request of sources.py."""
+"""What the helper in tvm_worker.py does for each request of builder.py."""
 
 import hashlib
 
@@ -22,7 +22,7 @@ def handle(request: Message) -> Message:
             return _lower(parse_workload(request["workload"]), target, request)
         function = user_schedule.read_function(request["path"], request["task"])
         tensors = tuple(user_schedule.tensors_of(function))
-        workload = UserSchedule(request["path"], buffers=tensors, task=request["task"])
+        workload = UserSchedule(request["path"], tensors=tensors, task=request["task"])
         if request["op"] == "lower":
             return _lower(workload, target, request)
     if request["op"] == "inspect":

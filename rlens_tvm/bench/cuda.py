@@ -25,30 +25,34 @@ def require_cuda() -> None:
         raise ValueError("this torch has no CUDA; install a build that has")
 
 
+def matmul_layouts(w: Any, inputs: Json) -> Json:
+    """The inputs in each way that a library may like them, by name, on a GPU or a CPU."""
+    data, weights, *bias = inputs
+    a, b = (x.transpose(-1, -2) if t else x for x, t in ((data, w.ta), (weights, w.tb)))
+    yield "", [a, b, *bias]
+    if w.const:
+        other = b.contiguous() if w.tb else b.transpose(-1, -2).contiguous().transpose(-1, -2)
+        yield "B transposed", [a, other, *bias]
+
+
+def conv_layouts(w: Any, inputs: Json) -> Json:
+    (data, weights, *bias), last = inputs, torch.channels_last
+    data = data.permute(0, 3, 1, 2) if w.layout == "nhwc" else data
+    yield "NCHW", [data.contiguous(), weights, *bias]
+    weights = weights.contiguous(memory_format=last) if w.const else weights
+    yield "NHWC", [data.contiguous(memory_format=last), weights, *bias]
+
+
 def _linear(w: Any, tensors: Json) -> Json:
     """Each way to compute it but for the activation, by name."""
-    data, weights, bias = tensors[0], tensors[1], tensors[2] if w.bias else None
     if w.kind == "matmul":
-        a, b = (x.transpose(-1, -2) if t else x for x, t in ((data, w.ta), (weights, w.tb)))
-        forms = {"": b}
-        if w.const:
-            forms["B transposed"] = b.contiguous() if w.tb else _by_columns(b)
-        product: Any = torch._int_mm if a.dtype == torch.int8 else torch.matmul
+        product: Any = torch._int_mm if tensors[0].dtype == torch.int8 else torch.matmul
         if w.bias:
             product = partial(torch.addmm if w.batch == 1 else torch.baddbmm, tensors[2])
-        return {name: partial(product, a, own) for name, own in forms.items()}
-    last, shape = torch.channels_last, (w.stride, w.pad, w.dilation, w.groups)
-    data = data.permute(0, 3, 1, 2) if w.layout == "nhwc" else data
-    laid_out = weights.contiguous(memory_format=last) if w.const else weights
-    forms = {
-        "NCHW": (data.contiguous(), weights),
-        "NHWC": (data.contiguous(memory_format=last), laid_out),
-    }
-    return {name: partial(functional.conv2d, *pair, bias, *shape) for name, pair in forms.items()}
-
-
-def _by_columns(matrix: Any) -> Any:
-    return matrix.transpose(-1, -2).contiguous().transpose(-1, -2)
+        return {name: partial(product, *own[:2]) for name, own in matmul_layouts(w, tensors)}
+    rest = tensors[2] if w.bias else None, w.stride, w.pad, w.dilation, w.groups
+    forms = conv_layouts(w, tensors)
+    return {name: partial(functional.conv2d, *own[:2], *rest) for name, own in forms}
 
 
 def library_calls(w: Any, tensors: Json) -> Json:

@@ -32,13 +32,11 @@ def integer_peers(
         if torch.backends.mkldnn.is_available() and getattr(w, "batch", 1) == 1:
             yield Peer("oneDNN", f"{layout} u8s8".strip(), _onednn(w, *unsigned, weights))
         if all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
-            from rlens_tvm.bench.onnx_runtime import integer_calls
+            from rlens_tvm.bench.onnx_runtime import integer_call
 
             for kinds, right in (("u8s8", (weights, 0)), ("u8u8", _unsigned(weights))):
-                for name, call, unit in integer_calls(w, unsigned, right, threads, largest):
-                    yield Peer(
-                        "ONNX Runtime", f"{name} {layout or 'plain'} {kinds}", call, unit=unit
-                    )
+                name, call, unit = integer_call(w, unsigned, right, threads, largest)
+                yield Peer("ONNX Runtime", f"{name} {layout or 'plain'} {kinds}", call, unit=unit)
         if isinstance(w, Matmul) and w.batch == 1 and not w.a and w.flops < _SLOW_FLOPS:
             yield Peer("torch", f"{layout} s8s8".strip(), partial(torch._int_mm, data, weights))
         exact = libraries.forms(w)["torch"](w, [data.double(), weights.double()])

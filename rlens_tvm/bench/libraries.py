@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rlens_tvm.bench.cuda import conv_layouts, matmul_layouts
 from rlens_tvm.bench.standings import Peer
 from rlens_tvm.ir.dtypes import BFLOAT16, Array
 from rlens_tvm.ops.attention import Attention
@@ -79,25 +80,6 @@ def _takes_narrow(library: str, w: Operator) -> bool:
 def as_tensors(w: Operator, arrays: list[Array]) -> list[Tensor]:
     pairs = zip(arrays, w.tensors, strict=False)
     return [torch.from_numpy(array).view(getattr(torch, tensor.dtype)) for array, tensor in pairs]
-
-
-def _matmul_layouts(w: Matmul, inputs: list[Tensor]) -> Layouts:
-    data, weights, *bias = inputs
-    data, weights = data.mT if w.ta else data, weights.mT if w.tb else weights
-    yield "", [data, weights, *bias]
-    if w.const:
-        yield (
-            "B transposed",
-            [data, weights.contiguous() if w.tb else weights.mT.contiguous().mT, *bias],
-        )
-
-
-def _conv_layouts(w: Conv2d, inputs: list[Tensor]) -> Layouts:
-    (data, weights, *bias), last = inputs, torch.channels_last
-    data = data.permute(0, 3, 1, 2) if w.layout == "nhwc" else data
-    yield "NCHW", [data.contiguous(), weights, *bias]
-    weights = weights.contiguous(memory_format=last) if w.const else weights
-    yield "NHWC", [data.contiguous(memory_format=last), weights, *bias]
 
 
 def _converting(
@@ -198,11 +180,11 @@ LIBRARIES = {
             {"NumPy": _numpy_matmul, "torch": _torch_matmul}
             | ({"oneDNN": _onednn_matmul} if w.batch == 1 else {})
         ),
-        _matmul_layouts,
+        matmul_layouts,
     ),
     "conv2d": Libraries(
         lambda _: {"torch": _torch_conv, "oneDNN": _onednn_conv},
-        _conv_layouts,
+        conv_layouts,
         lambda w, result: result.permute(0, 2, 3, 1) if w.layout == "nhwc" else result,
     ),
     "softmax": Libraries(lambda _: {"torch": _torch_softmax}),

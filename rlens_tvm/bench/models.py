@@ -69,10 +69,8 @@ def _bench(path: str, options: Options, at: Sequence[str]) -> Iterator[dict[str,
         raise InputError(f"bench runs the model here, but it {reason}")
     from rlens_tvm.bench.onnx_runtime import model_runner
 
-    model, runners = (
-        LoadedModel(library, options.threads),
-        {"ONNX Runtime": model_runner(path, options.threads)},
-    )
+    model = LoadedModel(library, options.threads)
+    runners = {"ONNX Runtime": model_runner(path, options.threads)}
     if importlib.util.find_spec("openvino"):
         try:
             runners["OpenVINO"] = _openvino(path, options)

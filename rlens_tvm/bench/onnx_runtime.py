@@ -1,6 +1,6 @@
 """A model, or a workload as a model of one layer, in ONNX Runtime with all optimisations."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -74,25 +74,23 @@ def _session_call(threads: int, w: Any, tensors: list[Tensor]) -> Callable[[], A
     return _bound_call(nodes, arrays, fed, out, result, threads)
 
 
-def integer_calls(
+def integer_call(
     w: Any, data: tuple[Tensor, int], weights: tuple[Tensor, int], threads: int, largest: float
-) -> Iterator[tuple[str, Callable[[], Any], float]]:
-    """Operands come with their zero points. Yields an operator, its call and its result's unit."""
+) -> tuple[str, Callable[[], Any], float]:
+    """Operands come with their zero points. Gives an operator, its call and its result's unit."""
     x, channels_last = data[0], w.kind == "conv2d" and not data[0].is_contiguous()
     arrays = {"x": (x.permute(0, 2, 3, 1) if channels_last else x).contiguous().numpy()}
     arrays["w"] = weights[0].contiguous().numpy()
     fed = {name: array for name, array in arrays.items() if name == "x" or not w.const}
     for name, zero in (("x", data[1]), ("w", weights[1])):
         arrays[f"{name}_zero"] = np.array(zero, arrays[name].dtype)
-    inputs = list(arrays)
+    inputs, unit = list(arrays), 0.0
     if w.kind == "matmul":
         out = np.empty(w.tensors[-1].shape, np.int32)
         node = helper.make_node("MatMulInteger", inputs, ["y"])
-        yield node.op_type, _bound_call([node], arrays, fed, out, out, threads), 0
     elif not channels_last:
         out = np.empty((w.N, w.K, w.OH, w.OW), np.int32)
         node = helper.make_node("ConvInteger", inputs, ["y"], **_conv_shape(w))
-        yield node.op_type, _bound_call([node], arrays, fed, out, out, threads), 0
     else:
         out, unit = np.empty((w.N, w.OH, w.OW, w.K), np.uint8), largest / 120 + 1
         arrays |= {"one": np.array(1, np.float32), "unit": np.array(unit, np.float32)}
@@ -101,8 +99,8 @@ def integer_calls(
         node = helper.make_node(
             "QLinearConv", inputs, ["y"], domain="com.microsoft", channels_last=1, **_conv_shape(w)
         )
-        result = out.transpose(0, 3, 1, 2)
-        yield node.op_type, _bound_call([node], arrays, fed, out, result, threads), unit
+    result = out.transpose(0, 3, 1, 2) if channels_last else out
+    return node.op_type, _bound_call([node], arrays, fed, out, result, threads), unit
 
 
 def _conv_shape(w: Any) -> dict[str, Any]:

@@ -16,13 +16,7 @@ from rlens_tvm.bench import cuda
 from rlens_tvm.bench.integers import integer_peers
 from rlens_tvm.bench.libraries import LIBRARIES, peers
 from rlens_tvm.bench.peak import peak_loop
-from rlens_tvm.bench.standings import (
-    SAMPLE_SECONDS,
-    Peer,
-    interleave,
-    standings,
-    steady_samples,
-)
+from rlens_tvm.bench.standings import Peer, interleave, standings, steady_samples
 from rlens_tvm.ir.dtypes import FLOAT32
 from rlens_tvm.ir.noise import TOO_NOISY
 from rlens_tvm.ir.target import Target
@@ -38,6 +32,7 @@ from rlens_tvm.search.packs.gpu_race import NARROW_SLACK, SLACK, race_task
 from rlens_tvm.support.errors import FarmError
 from rlens_tvm.support.process import Message
 
+SAMPLE_SECONDS = 2e-3
 LONG_CALL_SECONDS = 0.05  # such a call needs no warming up
 # A library's idle threads spin for up to this long, on the cores that the next one needs.
 SETTLE_SECONDS = 0.15

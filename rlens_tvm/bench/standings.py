@@ -10,7 +10,6 @@ from rlens_tvm.ir.noise import TAKES
 from rlens_tvm.search.packs.gpu_race import standing
 from rlens_tvm.support.process import Message
 
-SAMPLE_SECONDS = 2e-3
 Samples = dict[str, list[float]]
 
 

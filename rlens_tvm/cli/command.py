@@ -18,7 +18,7 @@ from rlens_tvm.ir.result import Result
 from rlens_tvm.support.errors import FarmError, InputError
 
 BAD_INPUT, FARM_FAILURE, INTERRUPTED = 2, 3, 130
-_RAW: set[Callable[..., int]] = set()
+# A command that takes a `context` finds all its words in `context.args`, --help among them.
 _AS_TYPED = {"ignore_unknown_options": True, "allow_extra_args": True, "help_option_names": []}
 
 
@@ -48,12 +48,6 @@ def _as_flag(field: FieldInfo) -> Any:
     flag = typer.Option(*extra["flags"].split(), help=field.description, metavar=extra["metavar"])
     kind = str if extra["metavar"] == "SECONDS" else kind  # it may have a unit
     return Annotated[list[str] if get_origin(kind) is list else kind, flag]
-
-
-def reads_its_own_flags(command: Callable[..., int]) -> Callable[..., int]:
-    """Gives the command all its words in `context.args`, --help among them."""
-    _RAW.add(command)
-    return command
 
 
 def print_json(row: Mapping[str, Any]) -> None:
@@ -95,7 +89,8 @@ def _group(commands: Commands) -> typer.Typer:
         if isinstance(command, Group):
             app.add_typer(_group(command.commands), name=name, help=command.help)
         else:
-            app.command(name, context_settings=_AS_TYPED if command in _RAW else None)(command)
+            settings = _AS_TYPED if "context" in command.__annotations__ else None
+            app.command(name, context_settings=settings)(command)
     return app
 
 

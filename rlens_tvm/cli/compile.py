@@ -4,10 +4,9 @@ import inspect
 
 import typer
 
-from rlens_tvm.cli.command import print_json, reads_its_own_flags
+from rlens_tvm.cli.command import print_json
 
 
-@reads_its_own_flags
 def compile(context: typer.Context) -> int:
     """Compile C, C++ or LLVM IR with learned register hints, in place of `clang -c` or `llc`.
 

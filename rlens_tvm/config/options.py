@@ -16,7 +16,7 @@ from pydantic_core import PydanticCustomError
 from rlens_tvm.ir.dtypes import BFLOAT16, FLOAT32
 from rlens_tvm.ir.spec import MAX_NUMBER
 from rlens_tvm.ir.target import MAX_THREADS
-from rlens_tvm.support.errors import InputError, quote
+from rlens_tvm.support.errors import InputError, as_bad_input, quote
 
 T = TypeVar("T")
 _UNITS = {"s": 1, "m": 60, "min": 60, "h": 3600}
@@ -215,9 +215,7 @@ def takes(
 
 
 def prepare_folder(out: Path) -> None:
-    try:
+    with as_bad_input(f"cannot create --out {quote(out)}"):
         out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot create --out {quote(out)}: {error.strerror}") from None
     if not os.access(out, os.W_OK):
         raise InputError(f"cannot write to --out {quote(out)}")

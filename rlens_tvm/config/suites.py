@@ -8,7 +8,7 @@ from rlens_tvm.config.entries import Entry, parse_config
 from rlens_tvm.ops.operators import OPERATORS, parse_workload
 from rlens_tvm.ops.user_schedule import UserSchedule
 from rlens_tvm.ops.work_folder import best_records
-from rlens_tvm.support.errors import InputError, quote
+from rlens_tvm.support.errors import InputError, as_bad_input, quote
 from rlens_tvm.support.files import as_path
 
 MAX_SUITE_BYTES = 1 << 20
@@ -88,14 +88,12 @@ def _read_list(path: Path) -> list[Entry]:
     if suffix in (".c", ".cc", ".cpp", ".ll", ".bc"):
         raise InputError(f"name {quote(path)} in a .toml file that describes its arguments")
     kind = "config file" if suffix == ".toml" else "suite"
+    with as_bad_input(f"cannot read the {kind} {quote(path)}"), path.open("rb") as file:
+        content = file.read(MAX_SUITE_BYTES + 1)
+    if len(content) > MAX_SUITE_BYTES:
+        raise InputError(f"{quote(path)} is over a {kind}'s limit of 1 MiB")
     try:
-        with path.open("rb") as file:
-            content = file.read(MAX_SUITE_BYTES + 1)
-        if len(content) > MAX_SUITE_BYTES:
-            raise InputError(f"{quote(path)} is over a {kind}'s limit of 1 MiB")
         lines = content.decode("utf-8-sig").splitlines()
-    except OSError as error:
-        raise InputError(f"cannot read the {kind} {quote(path)}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise InputError(f"the {kind} {quote(path)} is not UTF-8 text; save it as UTF-8") from None
     return parse_config("\n".join(lines), path) if suffix == ".toml" else _parse_suite(lines, path)

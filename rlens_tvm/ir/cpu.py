@@ -5,18 +5,8 @@ import struct
 from collections.abc import Sequence
 
 # Positions in the word list: four words for each CPUID leaf, then XCR0.
-_SIGNATURE, _1C, _7B, _7C, _7D, _71A, _71D, _E1C, _BRAND, _XCR0 = (
-    4,
-    6,
-    9,
-    10,
-    11,
-    12,
-    15,
-    18,
-    20,
-    32,
-)
+_SIGNATURE, _BRAND, _XCR0 = 4, 20, 32
+_1C, _7B, _7C, _7D, _71A, _71D, _E1C = 6, 9, 10, 11, 12, 15, 18  # named for a leaf and a register
 _MIDR = 4
 _YMM, _ZMM, _APX = 0x6, 0xE6, 1 << 19  # register state that the system must have switched on
 

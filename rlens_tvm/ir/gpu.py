@@ -7,7 +7,6 @@ WARP = 32
 VECTOR_BYTES = 16  # the widest load
 MAX_REGISTERS = 255  # of one thread
 STATIC_SHARED_BYTES = 48 << 10
-DEFAULT_ARCH = "sm_87"
 JETSONS = ("sm_53", "sm_62", "sm_72", "sm_87")
 # The switches that are hints for ptxas. It takes one or the other, never both.
 REGISTER_CAP, MIN_BLOCKS = "maxnreg", "min_blocks"

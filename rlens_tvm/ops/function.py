@@ -25,6 +25,7 @@ class Function(Workload):
     """`result` and `fingerprint` are known only once the source has been read."""
 
     kind, language, alignment = "function", "C", FUNCTION_ALIGNMENT
+    flops = 0
 
     path: str
     name: str
@@ -51,10 +52,6 @@ class Function(Workload):
     @property
     def bounds(self) -> tuple[int, ...]:
         return tuple(array.below for array in self.arrays)
-
-    @property
-    def flops(self) -> int:
-        return 0
 
     def __str__(self) -> str:
         return " ".join([f"{self.path}:{self.name}", *self.cflags])

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from rlens_tvm.ir.tensor import Tensor
 from rlens_tvm.ops.workload import Workload
 
 
@@ -11,6 +10,7 @@ class Program(Workload):
     """The fields are those of a config file's [[program]]."""
 
     kind, language = "program", "program"
+    tensors, flops = (), 0
 
     name: str
     folder: str
@@ -20,14 +20,6 @@ class Program(Workload):
     other_run: str = ""
     debian: str = ""
     fingerprint: str = ""
-
-    @property
-    def tensors(self) -> tuple[Tensor, ...]:
-        return ()
-
-    @property
-    def flops(self) -> int:
-        return 0
 
     def __str__(self) -> str:
         return self.name

@@ -15,6 +15,7 @@ from rlens_tvm.ops.workload import PLAIN_ERROR, Operator, Reader, Stress, key
 @dataclass(frozen=True)
 class Softmax(Operator):
     kind = "softmax"
+    is_standard = True
 
     M: int
     N: int
@@ -33,10 +34,6 @@ class Softmax(Operator):
     def flops(self) -> int:
         # Multiply, add, subtract and multiply; or compare, subtract, exponentiate, add and scale.
         return (4 if self.backward else 5) * self.M * self.N
-
-    @property
-    def is_standard(self) -> bool:
-        return True
 
     def stressed(self, stress: Stress) -> tuple[int, ...]:
         return (int(self.backward),)

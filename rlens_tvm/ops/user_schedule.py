@@ -17,22 +17,14 @@ class UserSchedule(Workload):
 
     path: str
     fingerprint: str = ""
-    buffers: tuple[Tensor, ...] = ()
-    operations: int = 0
+    tensors: tuple[Tensor, ...] = ()
+    flops: int = 0
     task: int | None = None
     label: str = ""  # in place of its path
 
     @property
-    def tensors(self) -> tuple[Tensor, ...]:
-        return self.buffers
-
-    @property
     def reduction(self) -> int:
-        return max(1, self.operations // (2 * self.buffers[-1].size))
-
-    @property
-    def flops(self) -> int:
-        return self.operations
+        return max(1, self.flops // (2 * self.tensors[-1].size))
 
     def __str__(self) -> str:
         return self.label or (self.path if self.task is None else f"{self.path}#{self.task}")

@@ -32,7 +32,7 @@ class Workload(ABC):
     """`str()` gives the one spelling under which it is stored and reported."""
 
     kind: ClassVar[str]
-    language: ClassVar[str] = "template"  # of its code; see backends/sources.py
+    language: ClassVar[str] = "template"  # of its code; see backends/builder.py
     alignment: ClassVar[int] = 1  # of its arrays, beyond that of their elements
     const: bool = False  # its second input stays the same from call to call
     cold: bool = False  # that input comes from main memory in every call, as in a large model

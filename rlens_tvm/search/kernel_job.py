@@ -160,7 +160,7 @@ class KernelJob(Job):
 
 
 class Kernels(WorkloadKind):
-    """Specs, schedule files and C functions, which backends/sources.py tells apart."""
+    """Specs, schedule files and C functions, which backends/builder.py tells apart."""
 
     def require_sense(self, workload: Workload, fixed: Schedule | None, options: Options) -> None:
         if workload.language == "template" and workload.reduction > MAX_REDUCTION:

@@ -12,6 +12,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from rlens_tvm.backends import pressure
+from rlens_tvm.backends.base import Prediction
 from rlens_tvm.backends.catalog import backend_of
 from rlens_tvm.ir.decisions import Schedule
 from rlens_tvm.ir.dtypes import Array
@@ -73,7 +74,7 @@ class Ranking:
 
     # The model is consulted only once there is a choice to make.
     @cached_property
-    def _prior(self) -> pressure.Prediction:
+    def _prior(self) -> Prediction:
         return backend_of(self._templates[0].target).predict(self._templates, self._modelled)
 
     @cached_property

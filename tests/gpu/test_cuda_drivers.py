@@ -15,9 +15,8 @@ from test_cuda_harness import SPLIT
 from torch_mock import taking_6_ms
 
 from rlens_tvm import InputError
-from rlens_tvm.backends.catalog import parse_schedule
+from rlens_tvm.backends.catalog import BACKENDS, parse_schedule
 from rlens_tvm.backends.cuda import nvrtc
-from rlens_tvm.backends.cuda.targets import absent_gpu
 from rlens_tvm.backends.targets import parse_target
 from rlens_tvm.bench import cuda as peers
 from rlens_tvm.ops.operators import parse_workload
@@ -123,4 +122,4 @@ def test_the_nvrtc_that_torch_pins_will_do(builder, monkeypatch, version):
     assert ("--no-cache" in asked[0]["options"]) == (version == "12.9.86")
     if version == "12.4.127":
         with pytest.raises(InputError, match=r"sm_120 needs NVRTC 12\.8"):
-            absent_gpu(parse_target("cuda -arch=sm_120"))
+            BACKENDS["cuda"].offline_target(parse_target("cuda -arch=sm_120"), builder)

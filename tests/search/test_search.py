@@ -224,7 +224,7 @@ def test_only_a_back_ends_own_code_changes_its_revision(monkeypatch):
     list(map(catalog.revision, kinds))
     assert revisions("cuda/templates/tiled.py", b"# a comment\n") == [False, False]
     assert revisions("cuda/templates/tiled.py", b"LIMIT = 2\n") == [False, True]
-    assert revisions("cpu/lowering.py", b"LIMIT = 2\n") == [True, False]
+    assert revisions("cpu/backend.py", b"LIMIT = 2\n") == [True, False]
     assert revisions("rlens-llc", b"\0")[0]
 
 

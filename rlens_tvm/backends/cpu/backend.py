@@ -1,19 +1,21 @@
 """CPUs: TVM makes LLVM IR, and rlens-llc makes code of it under the hints."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from rlens_tvm.backends.base import Backend, Processor, TargetRequest
-from rlens_tvm.backends.built import Built, Generated, Lowered
+from rlens_tvm.backends.base import Backend, Prediction, Processor, TargetRequest
+from rlens_tvm.backends.built import PACK, RUN, Built, Generated, Lowered
+from rlens_tvm.backends.codegen import to_llvm, to_optimized_llvm
 from rlens_tvm.backends.cpu import listing, targets
+from rlens_tvm.backends.cpu.code import Code
+from rlens_tvm.backends.cpu.dots import define_instructions
 from rlens_tvm.backends.cpu.features import Unit, used_features
 from rlens_tvm.backends.cpu.templates import FAMILIES
 from rlens_tvm.backends.linker import link
+from rlens_tvm.backends.template import CpuTemplate
 from rlens_tvm.backends.tools import Tools
 from rlens_tvm.ir.binary import Binary
 from rlens_tvm.ir.decisions import Hints
@@ -24,8 +26,8 @@ from rlens_tvm.ir.timing import Registers
 from rlens_tvm.ops.workload import Workload
 from rlens_tvm.support.errors import InputError
 
-if TYPE_CHECKING:
-    from rlens_tvm.backends.pressure import Prediction
+# TVM defines these in every module. LLVM calls them where the CPU cannot convert float16.
+_SOFT_CONVERSIONS = ("__extendhfsf2", "__truncsfhf2")
 
 
 @dataclass(frozen=True)
@@ -85,10 +87,21 @@ class CpuBackend(Backend):
     def version(self, tools: Tools) -> str:
         return tools.llc.llvm_version
 
-    def generate(self, template: Any, packer_on: Target | None, varying: bool) -> Generated:
-        from rlens_tvm.backends.cpu.lowering import generate
-
-        return generate(template, packer_on, varying)
+    def generate(
+        self, template: CpuTemplate[Any], packer_on: Target | None, varying: bool
+    ) -> Generated:
+        workload, code, packed = template.workload, Code(template.target), template.packed
+        with code.entry(PACK, workload.tensors, packed.dtype) as arguments:
+            if packed.elements:
+                template.pack(code, arguments)
+        with code.entry(RUN, workload.tensors, packed.dtype, varying) as arguments:
+            if not packer_on:
+                template.run(code, arguments)
+        target = packer_on or template.target
+        exports = PACK, RUN, *_SOFT_CONVERSIONS * targets.converted_in_software(workload, target)
+        ir = (to_optimized_llvm if template.is_foreign else to_llvm)(code.functions, target)
+        ir = define_instructions(ir, code.lanes)
+        return Generated(ir, code.hot_function, code.scratch_bytes, exports)
 
     def optimize(self, generated: Generated, target: Target, tools: Tools) -> str:
         return tools.llc.optimize(_without_addresses(generated.ir), target, generated.exports)

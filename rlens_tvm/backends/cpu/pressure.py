@@ -9,17 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 
-from rlens_tvm.backends.pressure import (
-    SHIPPED,
-    Prediction,
-    RegisterModel,
-    Templates,
-    apply,
-    boost,
-    load_trees,
-    read_trees,
-    save_trees,
-)
+from rlens_tvm.backends.base import Prediction
+from rlens_tvm.backends.pressure import SHIPPED, RegisterModel, Templates, apply, boost, read_trees
 from rlens_tvm.ir.dtypes import Array
 
 if TYPE_CHECKING:
@@ -110,19 +101,16 @@ class PressureModel:
 
     def save(self, folder: Path) -> None:
         """Other CPUs' trees in the folder stay."""
-        save_trees((self.registers.excess, self.registers.spilling), _FILES, folder)
+        self.registers.save(folder, LOOP_FEATURES)
         for cpu, trees in self.speeds.items():
             trees.save_model(folder / f"speed-{cpu}.json")
-
-
-_FILES = dict.fromkeys(("excess.json", "spilling.json"), LOOP_FEATURES)
 
 
 @cache
 def shipped_model() -> PressureModel:
     paths = sorted(SHIPPED.glob("speed-*.json"))
     speeds = {path.stem.removeprefix("speed-"): read_trees(path) for path in paths}
-    return PressureModel(RegisterModel(*load_trees(_FILES, SHIPPED)), speeds)
+    return PressureModel(RegisterModel.shipped(LOOP_FEATURES), speeds)
 
 
 def _numbers(templates: Templates, families: str) -> list[float]:

@@ -1,26 +1,32 @@
 """NVIDIA GPUs: TVM makes CUDA source, and NVRTC compiles it under the hints."""
 
-from __future__ import annotations
-
+import platform
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from importlib import resources
+from typing import Any
 
-from rlens_tvm.backends.base import Backend, Processor, TargetRequest
-from rlens_tvm.backends.built import Built, Generated, Lowered
-from rlens_tvm.backends.cuda import candidate, targets
-from rlens_tvm.backends.cuda.nvrtc import nvrtc_version
+from rlens_tvm.backends.base import Backend, Prediction, Processor, TargetRequest, UnfitDevice
+from rlens_tvm.backends.blocks import ceil_div
+from rlens_tvm.backends.built import PACK, RUN, Built, Generated, Lowered
+from rlens_tvm.backends.codegen import to_cuda
+from rlens_tvm.backends.cuda import candidate
+from rlens_tvm.backends.cuda.grid import Grid
+from rlens_tvm.backends.cuda.launcher import JOIN
+from rlens_tvm.backends.cuda.nvrtc import nvrtc_version, require_support
+from rlens_tvm.backends.cuda.template import GpuTemplate
 from rlens_tvm.backends.cuda.templates import FAMILIES
 from rlens_tvm.backends.tools import Tools
 from rlens_tvm.ir.decisions import Hints
 from rlens_tvm.ir.dtypes import Array
-from rlens_tvm.ir.gpu import FAST_MATH
+from rlens_tvm.ir.gpu import FAST_MATH, GPU_ARCHITECTURES, JETSONS, Launch, generation, typical_gpu
 from rlens_tvm.ir.target import Device, Target
 from rlens_tvm.ops.workload import Workload
 from rlens_tvm.support.errors import InputError, quote
 
-if TYPE_CHECKING:
-    from rlens_tvm.backends.pressure import Prediction
+DEFAULT_ARCH = "sm_87"
+_PLAIN_THREADS = 256  # in a block that packs or joins
 
 
 class CudaBackend(Backend):
@@ -29,12 +35,12 @@ class CudaBackend(Backend):
     families, suites = FAMILIES, ("cuda.txt",)
 
     def read_request(self, arch: str | None, options: Mapping[str, object]) -> TargetRequest:
-        chip = targets.parse_gpu_arch(str(options["arch"])) if "arch" in options else None
+        chip = _parse_arch(str(options["arch"])) if "arch" in options else None
         fast = str(options.get("fast_math", False)).lower() not in ("false", "0")
         return TargetRequest(arch, chip, (FAST_MATH,) * fast, self.kind)
 
     def with_flags(self, request: TargetRequest, flags: Mapping[str, Any]) -> TargetRequest:
-        arch = request.mcpu if flags["arch"] is None else targets.parse_gpu_arch(flags["arch"])
+        arch = request.mcpu if flags["arch"] is None else _parse_arch(flags["arch"])
         if request.mcpu not in (None, arch):
             raise InputError(f"--arch is {arch}, but the target says {request.mcpu}")
         return replace(
@@ -60,18 +66,51 @@ class CudaBackend(Backend):
         return Processor(gpu.name, min(gpu.memory_bytes, device.memory_bytes)) if gpu else None
 
     def target_for(self, request: TargetRequest, device: Device, tools: Tools) -> Target:
-        return targets.target_for(request, device)
+        """A GPU that is newer than any that we build for compiles the newest one's PTX."""
+        if device.gpu is None:
+            raise UnfitDevice(f"the target is cuda, but {quote(device.key)} has no GPU")
+        runs = [
+            arch for arch in GPU_ARCHITECTURES if generation(arch) <= generation(device.gpu.arch)
+        ]
+        if (arch := request.mcpu or (runs or GPU_ARCHITECTURES[:1])[-1]) not in runs:
+            have = f"{quote(device.key)} has {device.gpu.name}, which is {device.gpu.arch}"
+            raise UnfitDevice(f"the target is {arch}, but {have}")
+        require_support(arch)
+        return Target(device.arch, arch, request.mattr, gpu=device.gpu)
 
     def offline_target(self, request: TargetRequest, tools: Tools) -> Target:
-        return targets.absent_gpu(request)
+        """A Jetson's host is AArch64, and any other is like ours."""
+        arch = request.mcpu or DEFAULT_ARCH
+        host = request.arch or ("aarch64" if arch in JETSONS else platform.machine())
+        require_support(arch)
+        return Target(host, arch, request.mattr, gpu=typical_gpu(arch))
 
     def version(self, tools: Tools) -> str:
         return nvrtc_version()
 
-    def generate(self, template: Any, packer_on: Target | None, varying: bool) -> Generated:
-        from rlens_tvm.backends.cuda.lowering import generate
-
-        return generate(template)
+    def generate(
+        self, template: GpuTemplate[Any], packer_on: Target | None, varying: bool
+    ) -> Generated:
+        if template.obstacle:
+            raise ValueError(template.obstacle)
+        tensors, kernels, scratch = template.workload.tensors, {}, template.scratch
+        # Edge tiles and padding compute offsets past a tensor's end, which must not overflow.
+        largest = max(scratch.elements, *(tensor.size for tensor in tensors))
+        index_type, dtypes = "int32" if largest < 1 << 29 else "int64", [t.dtype for t in tensors]
+        launches, partial_sums = [_plain_launch(template.packed.elements), template.launch], None
+        if template.packed.elements:
+            template.pack(grid := Grid(launches[0], [dtypes[1]] * 2, index_type))
+            kernels[PACK] = grid.finish(PACK)
+        if scratch.elements:
+            partial_sums = scratch.dtype
+            launches.append(_plain_launch(tensors[-1].size))
+            template.join(grid := Grid(launches[-1], dtypes, index_type, partial_sums))
+            kernels[RUN + JOIN] = grid.finish(RUN + JOIN)
+        template.run(grid := Grid(template.launch, dtypes, index_type, partial_sums))
+        kernels[RUN] = grid.finish(RUN)
+        prelude = (resources.files("rlens_tvm.backends.cuda") / "prelude.cuh").read_text("utf-8")
+        source = f"{prelude}\n{to_cuda(kernels, template.target)}"
+        return Generated(source, candidate.HINTED, scratch.nbytes, launches=launches)
 
     def emit(self, lowered: Lowered, hints: Hints, tools: Tools, **fields: Any) -> Built:
         return candidate.emit(tools, lowered, hints)
@@ -84,3 +123,16 @@ class CudaBackend(Backend):
     def caveats(self, workload: Workload, target: Target) -> list[str]:
         note = "the GPU's driver compiles the PTX itself; the register counts are our ptxas's"
         return [note] * target.compiles_on_device
+
+
+def _parse_arch(text: str) -> str:
+    arch = "sm_" + re.sub(r"^(sm|compute)[_-]?|\.", "", text.strip().lower())
+    if arch not in GPU_ARCHITECTURES:
+        raise InputError(
+            f"cannot build for {quote(text)}; choose from {', '.join(GPU_ARCHITECTURES)}"
+        )
+    return arch
+
+
+def _plain_launch(count: int) -> Launch:
+    return Launch(ceil_div(count, _PLAIN_THREADS), _PLAIN_THREADS)

@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-import tvm
-from tvm import tirx
-
+from rlens_tvm.backends.lazy_tvm import ir, tirx
 from rlens_tvm.backends.statements import Index, Pointer, Statements, pointer_type
 from rlens_tvm.ir.dtypes import FLOAT32, DType
 from rlens_tvm.ir.gpu import STATIC_SHARED_BYTES, VECTOR_BYTES, Launch
@@ -44,7 +42,7 @@ class Grid(Statements):
     def finish(self, name: str) -> Any:
         body = self._close_block()
         for axis, extent in zip(self._axes, self.launch, strict=False):
-            bound = tirx.IterVar(tvm.ir.Range(0, extent), axis, 1, axis.name)
+            bound = tirx.IterVar(ir.Range(0, extent), axis, 1, axis.name)
             body = tirx.AttrStmt(bound, "thread_extent", extent, body)
         attributes = {"global_symbol": name, "tirx.noalias": True, "calling_conv": 2}
         return tirx.PrimFunc(self._parameters, body).with_attr(attributes)
@@ -82,6 +80,9 @@ class Grid(Statements):
         self.add(
             tirx.BufferStore(at.buffer, value.astype(_stored(at.dtype)), [self._index(at.offset)])
         )
+
+    def increase(self, cell: Pointer, by: Value) -> None:
+        self.write(cell, self.read(cell) + by)
 
     def multiply_add(self, cell: Pointer, a: Pointer, b: Pointer) -> None:
         x, y, total = map(self.read, (a, b, cell))

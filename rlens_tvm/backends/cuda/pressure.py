@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from rlens_tvm.backends.base import Prediction
 from rlens_tvm.backends.cuda.template import GpuTemplate
-from rlens_tvm.backends.pressure import SHIPPED, Prediction, RegisterModel, load_trees, save_trees
+from rlens_tvm.backends.pressure import RegisterModel
 from rlens_tvm.ir.dtypes import Array
 from rlens_tvm.ir.gpu import generation
 
@@ -20,7 +21,6 @@ _FEATURES = (
     *("excess", "chain", "accumulators", "held", "streamed", "limit", "threads", "shared"),
     *("generation", "family", "conv", "half"),
 )
-_FILES = dict.fromkeys(("cuda-excess.json", "cuda-spilling.json"), _FEATURES)
 # The shipped trees know a family by this number, and to them any other is missing.
 _NUMBERS = {"tiled": 9, "tensor": 10, "lanes": 11, "skinny": 12, "strips": 13}
 
@@ -45,9 +45,9 @@ def predict(templates: GpuTemplates) -> Prediction:
 
 
 def save(model: RegisterModel, folder: Path) -> None:
-    save_trees((model.excess, model.spilling), _FILES, folder)
+    model.save(folder, _FEATURES, "cuda-")
 
 
 @cache
 def _shipped_model() -> RegisterModel:
-    return RegisterModel(*load_trees(_FILES, SHIPPED))
+    return RegisterModel.shipped(_FEATURES, "cuda-")

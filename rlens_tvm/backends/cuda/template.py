@@ -1,29 +1,20 @@
 """What every CUDA template provides."""
 
-from __future__ import annotations
-
 import math
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from rlens_tvm.backends.blocks import ceil_div
+from rlens_tvm.backends.cuda.grid import Grid
 from rlens_tvm.backends.template import Packed, Template, W
 from rlens_tvm.ir.gpu import Gpu, Launch
-
-if TYPE_CHECKING:
-    from rlens_tvm.backends.cuda.grid import Grid
 
 ADDRESSING = 24  # about the registers that pointers, indices and predicates take
 _MEMORY_LATENCY, _LAUNCH_CYCLES = 500, 3000
 L2_BYTES_A_CYCLE = 24  # for each multiprocessor
-_PLAIN_THREADS = 256  # in a block that packs or joins
 _SPILL_COST = 0.01  # in log speed, for each register over the limit
-
-
-def plain_launch(count: int) -> Launch:
-    return Launch(ceil_div(count, _PLAIN_THREADS), _PLAIN_THREADS)
 
 
 @dataclass(frozen=True)
@@ -49,17 +40,9 @@ class GpuTemplate(Template[W]):
         return self.gpu.register_limit(self.launch)
 
     @property
-    def pack_launch(self) -> Launch:
-        return plain_launch(self.packed.elements)
-
-    @property
     def scratch(self) -> Packed:
         """Where `run` leaves the parts of a split sum, for `join` to add up."""
         return Packed()
-
-    @property
-    def join_launch(self) -> Launch:
-        return Launch(0, 0)
 
     @property
     def obstacle(self) -> str | None:
@@ -70,9 +53,8 @@ class GpuTemplate(Template[W]):
         return self.cycles(self.hot_loop.registers)
 
     def log_speed(self, pressure: float) -> float:
-        return -math.log(self.cycles(pressure)) - _SPILL_COST * max(
-            0, pressure - self.register_limit
-        )
+        excess = max(0, pressure - self.register_limit)
+        return -math.log(self.cycles(pressure)) - _SPILL_COST * excess
 
     def cycles(self, registers: float) -> float:
         """Registers decide how many blocks run together, and so hide each other's waits."""

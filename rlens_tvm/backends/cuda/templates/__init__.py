@@ -9,5 +9,4 @@ from rlens_tvm.backends.cuda.templates.strips import Strips
 from rlens_tvm.backends.cuda.templates.tensor import TensorCores
 from rlens_tvm.backends.cuda.templates.tiled import Tiled
 
-# The pressure model knows a family by its position, so new ones go last.
 FAMILIES: tuple[type[GpuTemplate[Any]], ...] = (Tiled, TensorCores, Lanes, Skinny, Strips)

@@ -7,16 +7,15 @@ for each slice of bk steps of the sum
   put what was fetched into the stage of shared memory that the last slice has left
 """
 
-from __future__ import annotations
-
 import math
 from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from rlens_tvm.backends.blocks import ceil_div
+from rlens_tvm.backends.cuda.grid import Grid
 from rlens_tvm.backends.cuda.template import L2_BYTES_A_CYCLE
 from rlens_tvm.backends.cuda.templates.panels import Feed, Feeder, Panel
 from rlens_tvm.backends.cuda.templates.product import (
@@ -27,13 +26,10 @@ from rlens_tvm.backends.cuda.templates.product import (
     within,
 )
 from rlens_tvm.backends.cuda.templates.sums import Summing
+from rlens_tvm.backends.statements import Index, Pointer
 from rlens_tvm.backends.template import Packed
-from rlens_tvm.ir.gpu import VECTOR_BYTES, generation
+from rlens_tvm.ir.gpu import generation
 from rlens_tvm.ops.conv2d import Conv2d
-
-if TYPE_CHECKING:
-    from rlens_tvm.backends.cuda.grid import Grid
-    from rlens_tvm.backends.statements import Index, Pointer
 
 _BAND = 8  # blocks go down bands of this many rows, so that those running together share L2
 
@@ -49,9 +45,6 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Blocked(Summing):
-    if TYPE_CHECKING:
-        split: int = field(init=False)  # a knob of each family's, after its own
-
     @property
     def transposes_weights(self) -> bool:
         return False
@@ -90,12 +83,10 @@ class Blocked(Summing):
     def feeds(self) -> list[Feed]:
         feeds, tensors = [], self.workload.tensors
         for matrix, panel in zip((self.product.a, self.product.b), self.panels, strict=True):
-            dtype, extent = (
-                tensors[matrix.tensor].dtype,
-                panel.depth if matrix.by_rows else panel.rows,
-            )
+            dtype = tensors[matrix.tensor].dtype
+            extent = panel.depth if matrix.by_rows else panel.rows
             widest = panel.dtype if panel.by_rows == matrix.by_rows else dtype
-            width = vector_width(matrix, extent, VECTOR_BYTES // widest.nbytes)
+            width = vector_width(matrix, extent, widest)
             turns = ceil_div(panel.rows * panel.depth // width, self.threads)
             as_is = (panel.dtype, panel.by_rows) == (dtype, matrix.by_rows)
             able = generation(self.target.mcpu) >= 80 and width * dtype.nbytes >= 4
@@ -192,7 +183,7 @@ class Blocked(Summing):
     ) -> None:
         """Finishes `count` neighbouring outputs. `column` in the tile is a multiple of that."""
         w, p, (a, b) = self.workload, self.product, self.panels
-        width = vector_width(p.out, count, VECTOR_BYTES // w.out.nbytes)
+        width = vector_width(p.out, count, w.out)
         m = grid.let(place.row + row)
 
         def channel_at(n: Index, i: Index) -> Index:

@@ -4,21 +4,17 @@ Shared memory has 32 banks of four bytes. Lanes that need different words of one
 time take turns, so each layout here spreads a warp's accesses over all of them.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from enum import Enum, auto
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from rlens_tvm.backends.blocks import ceil_div
+from rlens_tvm.backends.cuda.grid import Grid
 from rlens_tvm.backends.cuda.templates.product import Matrix, within
+from rlens_tvm.backends.statements import Index, Pointer
 from rlens_tvm.ir.dtypes import DType
 from rlens_tvm.ir.gpu import VECTOR_BYTES, WARP
-
-if TYPE_CHECKING:
-    from rlens_tvm.backends.cuda.grid import Grid
-    from rlens_tvm.backends.statements import Index, Pointer
 
 _BANK_BYTES = 128
 _BANK_VECTORS = _BANK_BYTES // VECTOR_BYTES

@@ -3,22 +3,20 @@
 A convolution's patches are never written out: each element is found in the image when it is needed.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from rlens_tvm.backends.cuda.grid import Grid
+from rlens_tvm.backends.statements import Index
+from rlens_tvm.ir.dtypes import DType
+from rlens_tvm.ir.gpu import VECTOR_BYTES
 from rlens_tvm.ops.conv2d import Conv2d
 from rlens_tvm.ops.matmul import Matmul
 
-if TYPE_CHECKING:
-    from rlens_tvm.backends.cuda.grid import Grid
-    from rlens_tvm.backends.statements import Index
-
-    # From an item, a row and a column to an offset, and whether that lies outside any padding.
-    Locate = Callable[[Grid, Index, Index, Index], tuple[Index, Any]]
+# From an item, a row and a column to an offset, and whether that lies outside any padding.
+Locate = Callable[[Grid, Index, Index, Index], tuple[Index, Any]]
 
 
 class Matrix(NamedTuple):
@@ -124,6 +122,6 @@ def within(index: Index, total: int, step: int) -> Any:
     return total % step == 0 or index < total
 
 
-def vector_width(matrix: Matrix, extent: int, most: int) -> int:
+def vector_width(matrix: Matrix, extent: int, dtype: DType) -> int:
     """The longest vector for a piece of the matrix that has `extent` along its runs."""
-    return math.gcd(matrix.run, extent, most)
+    return math.gcd(matrix.run, extent, VECTOR_BYTES // dtype.nbytes)

@@ -4,28 +4,24 @@ Each value of the large operand is used only a few times, so it goes straight fr
 registers. Threads share a sum, and add up their parts in shared memory at the end.
 """
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from rlens_tvm.backends.blocks import ceil_div
+from rlens_tvm.backends.cuda.grid import Grid
 from rlens_tvm.backends.cuda.template import ADDRESSING, L2_BYTES_A_CYCLE
 from rlens_tvm.backends.cuda.templates.product import Matrix, as_product, vector_width, within
 from rlens_tvm.backends.cuda.templates.sums import Summing
+from rlens_tvm.backends.statements import Index, Pointer
 from rlens_tvm.backends.template import HotLoop, knob
-from rlens_tvm.ir.gpu import VECTOR_BYTES, WARP, Launch
+from rlens_tvm.ir.gpu import WARP, Launch
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ops.conv2d import Conv2d
 from rlens_tvm.ops.matmul import Matmul
 from rlens_tvm.ops.workload import Workload
-
-if TYPE_CHECKING:
-    from rlens_tvm.backends.cuda.grid import Grid
-    from rlens_tvm.backends.statements import Index, Pointer
 
 _FEW = 8
 
@@ -54,7 +50,7 @@ class Skinny(Summing):
     @classmethod
     def space(cls, workload: Matmul | Conv2d, target: Target, threads: int) -> Iterator[Self]:
         (small, large), choices = _operands(workload), cls.choices(target)
-        width = vector_width(large, large.run, VECTOR_BYTES // workload.dtype.nbytes)
+        width = vector_width(large, large.run, workload.dtype)
 
         def knobs(lines: int, along: int, block: int) -> dict[str, int]:
             pairs = [(width, along), (lines, block // along)]
@@ -115,11 +111,8 @@ class Skinny(Summing):
         part, item = grid.divide(rest, p.items)
         top, left = grid.let(down * self.tm), grid.let(across * (self.tn * self.tx))
         # Neighbouring threads go the way that the large operand lies in memory.
-        x, y = (
-            grid.divide(grid.thread, self.ty)
-            if large.by_rows
-            else grid.divide(grid.thread, self.tx)[::-1]
-        )
+        slow, fast = grid.divide(grid.thread, self.ty if large.by_rows else self.tx)
+        x, y = (slow, fast) if large.by_rows else (fast, slow)
         step = self.tk * self.ty
 
         def tile(
@@ -127,7 +120,7 @@ class Skinny(Summing):
         ) -> list[list[Pointer]]:
             tensor = grid.tensors[matrix.tensor]
             lines, length = (rows, self.tk) if matrix.by_rows else (self.tk, rows)
-            width = vector_width(matrix, length, VECTOR_BYTES // tensor.dtype.nbytes)
+            width = vector_width(matrix, length, tensor.dtype)
             held = grid.registers(lines * length, tensor.dtype)
             for start in range(0, lines * length, width):
                 i, j = divmod(start, length)[:: 1 if matrix.by_rows else -1]
@@ -161,15 +154,7 @@ class Skinny(Summing):
             with grid.when(grid.all(i < self.tm, top + i < small.rows, left + j < large.rows)):
                 total = grid.registers(1, self.sum_type, fill=0)
                 with grid.loop(self.ty, unroll=True) as other:
-                    grid.write(
-                        total, grid.read(total) + grid.read(shared + (other * self._pitch + own))
-                    )
+                    grid.increase(total, grid.read(shared + (other * self._pitch + own)))
                 m, n = (top + i, left + j)[:: 1 if small is p.a else -1]
-                self.output(
-                    grid,
-                    part,
-                    p.out.locate(grid, item, m, n)[0],
-                    total,
-                    1,
-                    partial(operator.add, n),
-                )
+                to = p.out.locate(grid, item, m, n)[0]
+                self.output(grid, part, to, total, 1, partial(operator.add, n))

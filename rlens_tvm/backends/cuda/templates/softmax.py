@@ -1,26 +1,22 @@
 """Softmax and its gradient, with a power of two of threads on each row."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from rlens_tvm.backends.blocks import ceil_div, combinations, round_up
+from rlens_tvm.backends.cuda.grid import Grid, Value
 from rlens_tvm.backends.cuda.template import GpuTemplate
+from rlens_tvm.backends.statements import Index, Pointer
 from rlens_tvm.backends.template import HotLoop, knob
 from rlens_tvm.ir.dtypes import FLOAT32
 from rlens_tvm.ir.gpu import WARP, Launch
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ops.softmax import Softmax
 from rlens_tvm.ops.workload import Workload
-
-if TYPE_CHECKING:
-    from rlens_tvm.backends.cuda.grid import Grid, Value
-    from rlens_tvm.backends.statements import Index, Pointer
 
 _MOST_HELD = 128  # values of a row in one thread
 
@@ -96,7 +92,7 @@ class Lanes(GpuTemplate[Softmax]):
         shift = row.reduce(peak, larger, 0)
         for (x,) in row.values(fetch=not held):
             grid.write(x, grid.apply("expf", grid.read(x) - shift))
-            grid.write(total, grid.read(total) + grid.read(x))
+            grid.increase(total, grid.read(x))
         scale = grid.let(grid.constant(1) / row.reduce(total, operator.add, 1))
         for (x,) in row.values(fetch=not held, store=True):
             grid.write(

@@ -4,28 +4,24 @@ It loads each input of the strip once for all the outputs that use it. Neighbour
 what lies next in memory, which is channels or columns, and the cache serves their overlap.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from rlens_tvm.backends.blocks import ceil_div, combinations
+from rlens_tvm.backends.cuda.grid import Grid
 from rlens_tvm.backends.cuda.template import ADDRESSING, L2_BYTES_A_CYCLE
 from rlens_tvm.backends.cuda.templates.product import within
 from rlens_tvm.backends.cuda.templates.sums import Summing
+from rlens_tvm.backends.statements import Index
 from rlens_tvm.backends.template import HotLoop, Packed, knob
 from rlens_tvm.ir.gpu import VECTOR_BYTES, Launch
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ops.conv2d import Conv2d
 from rlens_tvm.ops.matmul import Matmul
 from rlens_tvm.ops.workload import Workload
-
-if TYPE_CHECKING:
-    from rlens_tvm.backends.cuda.grid import Grid
-    from rlens_tvm.backends.statements import Index
 
 _TALLEST = 16  # filter; its rows are unrolled
 

@@ -4,26 +4,21 @@ Blocks that share a sum each write their part to scratch memory. A second kernel
 order, so every run gives the same bits, which atomic additions would not.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
-from rlens_tvm.backends.cuda.template import GpuTemplate, plain_launch
+from rlens_tvm.backends.cuda.grid import Grid, Value
+from rlens_tvm.backends.cuda.template import GpuTemplate
+from rlens_tvm.backends.statements import Index, Pointer
 from rlens_tvm.backends.template import Packed
 from rlens_tvm.ir.dtypes import FLOAT32, INT32, DType
-from rlens_tvm.ir.gpu import Launch
 from rlens_tvm.ops.conv2d import Conv2d
 from rlens_tvm.ops.matmul import Matmul
 from rlens_tvm.ops.workload import Workload
-
-if TYPE_CHECKING:
-    from rlens_tvm.backends.cuda.grid import Grid, Value
-    from rlens_tvm.backends.statements import Index, Pointer
 
 _SPLITS = 2, 4, 8, 16, 32
 _FULL = 4  # blocks on each multiprocessor, past which a split adds nothing
@@ -32,6 +27,8 @@ _SHORTEST_PART = 128  # terms
 
 @dataclass(frozen=True)
 class Summing(GpuTemplate[Matmul | Conv2d]):
+    split = 1  # a knob, in the families that can split a sum
+
     @classmethod
     def applies(cls, workload: Workload) -> bool:
         return isinstance(workload, Matmul | Conv2d)
@@ -47,7 +44,7 @@ class Summing(GpuTemplate[Matmul | Conv2d]):
 
     @classmethod
     def with_splits(cls, templates: Iterable[Any]) -> Iterator[Self]:
-        """Adds the splits of each that leaves multiprocessors idle. They have a `split` knob."""
+        """Adds the splits of each that leaves multiprocessors idle."""
         for t in templates:
             yield t
             room = _FULL * t.gpu.multiprocessors // t.launch.blocks
@@ -60,18 +57,13 @@ class Summing(GpuTemplate[Matmul | Conv2d]):
         size = self.workload.tensors[-1].size
         return Packed(self.parts * size, self.sum_type) if self.parts > 1 else Packed()
 
-    @property
-    def join_launch(self) -> Launch:
-        return plain_launch(self.workload.tensors[-1].size)
-
     def join(self, grid: Grid) -> None:
         w, at = self.workload, grid.let(grid.block * grid.launch.threads + grid.thread)
         out, total = w.tensors[-1], grid.registers(1, self.sum_type, fill=0)
         channels, *after = out.shape[w.channel_axis :]
         with grid.when(at < out.size):
             with grid.loop(self.parts, unroll=True) as part:
-                value = grid.read(grid.scratch + (part * out.size + at))
-                grid.write(total, grid.read(total) + value)
+                grid.increase(total, grid.read(grid.scratch + (part * out.size + at)))
             channel = grid.divide(grid.divide(at, math.prod(after))[0], channels)[1]
             self._finish(grid, at, total, 1, lambda _: channel)
 

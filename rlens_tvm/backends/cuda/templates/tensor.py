@@ -4,18 +4,18 @@ From sm_75 they are read with `ldmatrix` from swizzled panels, for `mma`. Volta 
 for which every line must start at a multiple of what a lane holds: 32 bytes, or 8 of int8.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from rlens_tvm.backends.blocks import combinations
+from rlens_tvm.backends.cuda.grid import Grid
 from rlens_tvm.backends.cuda.template import ADDRESSING
 from rlens_tvm.backends.cuda.templates.blocked import Blocked, Place
 from rlens_tvm.backends.cuda.templates.panels import Layout, Panel
 from rlens_tvm.backends.cuda.templates.product import Matrix, as_product
+from rlens_tvm.backends.statements import Index, Pointer
 from rlens_tvm.backends.template import HotLoop, knob
 from rlens_tvm.ir.dtypes import BFLOAT16, FLOAT16, INT8, INT32, UINT8
 from rlens_tvm.ir.gpu import WARP, Launch, generation
@@ -23,10 +23,6 @@ from rlens_tvm.ir.target import Target
 from rlens_tvm.ops.conv2d import Conv2d
 from rlens_tvm.ops.matmul import Matmul
 from rlens_tvm.ops.workload import Workload
-
-if TYPE_CHECKING:
-    from rlens_tvm.backends.cuda.grid import Grid
-    from rlens_tvm.backends.statements import Index, Pointer
 
 _SIDE = 16
 _WORDS = 8  # of a fragment of sums, in each lane

@@ -1,27 +1,23 @@
 """Products on the ordinary units: each thread sums a tile of tm x tn outputs in registers."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from rlens_tvm.backends.blocks import combinations
+from rlens_tvm.backends.cuda.grid import Grid
 from rlens_tvm.backends.cuda.template import ADDRESSING
 from rlens_tvm.backends.cuda.templates.blocked import Blocked
 from rlens_tvm.backends.cuda.templates.panels import Layout, Panel
 from rlens_tvm.backends.cuda.templates.product import Matrix, as_product
+from rlens_tvm.backends.statements import Index, Pointer
 from rlens_tvm.backends.template import HotLoop, knob
 from rlens_tvm.ir.gpu import WARP, Launch
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ops.conv2d import Conv2d
 from rlens_tvm.ops.matmul import Matmul
-
-if TYPE_CHECKING:
-    from rlens_tvm.backends.cuda.grid import Grid
-    from rlens_tvm.backends.statements import Index, Pointer
 
 _WARP_DOWN, _WARP_ACROSS = 4, 8  # the shape in which a warp reads least from shared memory
 
@@ -117,8 +113,6 @@ class Tiled(Blocked):
         if not self.has_compact_warps:
             return grid.divide(grid.thread, self.tx)
         warp, lane = grid.divide(grid.thread, WARP)
-        (down, across), (y, x) = (
-            grid.divide(warp, self.tx // _WARP_ACROSS),
-            grid.divide(lane, _WARP_ACROSS),
-        )
+        down, across = grid.divide(warp, self.tx // _WARP_ACROSS)
+        y, x = grid.divide(lane, _WARP_ACROSS)
         return grid.let(down * _WARP_DOWN + y), grid.let(across * _WARP_ACROSS + x)
