@@ -54,7 +54,7 @@ def backend(
     tensors = [value for value in examples if isinstance(value, Tensor)]
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         return partial(_with_gradients, module)
-    if aliases.changes_expanded_memory(module):
+    if aliases.changes_uneven_view(module):
         return module
     changed: list[int] = []
 

@@ -11,6 +11,7 @@ _DROPOUTS = (
     *(torch.nn.functional.dropout, torch.dropout),
     *(torch.ops.aten.dropout, torch.ops.aten.dropout.default),
 )
+_UNFOLDS = "unfold", Tensor.unfold, torch.ops.aten.unfold, torch.ops.aten.unfold.default
 
 
 @contextmanager
@@ -36,8 +37,12 @@ def for_idle_dropouts(module: fx.GraphModule) -> Iterator[None]:
         module.recompile()
 
 
-def changes_expanded_memory(module: fx.GraphModule) -> bool:
-    """torch would make such a change functional by adding it up once for every copy."""
+def changes_uneven_view(module: fx.GraphModule) -> bool:
+    """Whether it writes through an expanded or an unfolded view.
+
+    torch carries such a change back as it would a gradient: it adds up the copies of an element,
+    and clears those that lie in no window.
+    """
 
     def is_changed(node: fx.Node) -> bool:
         if "example_value" in node.meta:  # Dynamo's, which shares a version counter with its views
@@ -53,5 +58,6 @@ def changes_expanded_memory(module: fx.GraphModule) -> bool:
     values = {n: n.meta.get("example_value", n.meta.get("val")) for n in module.graph.nodes}
     dense = {n: v for n, v in values.items() if isinstance(v, Tensor) and v.layout == torch.strided}
     return any(
-        "0" in map(str, value.stride()) and is_changed(node) for node, value in dense.items()
+        (node.target in _UNFOLDS or "0" in map(str, value.stride())) and is_changed(node)
+        for node, value in dense.items()
     )

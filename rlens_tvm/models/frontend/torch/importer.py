@@ -114,8 +114,10 @@ def _import_all(needed: Sequence[fx.Node], nodes: dict[fx.Node, Any], symbols: S
 
 
 def _in_core_operators(program: ExportedProgram) -> ExportedProgram:
-    if aliases.changes_expanded_memory(program.graph_module):
-        raise InputError("the model changes an expanded tensor in place; clone it first")
+    if aliases.changes_uneven_view(program.graph_module):
+        raise InputError(
+            "the model changes an expanded or unfolded tensor in place; clone it first"
+        )
     with warnings.catch_warnings(action="ignore"), aliases.for_idle_dropouts(program.graph_module):
         try:
             program = program.run_decompositions(dict(decompositions()))
