@@ -32,12 +32,27 @@ from rlens_tvm.models.dynamo import backend
 from rlens_tvm.models.passes.planner import plan
 from rlens_tvm.search.records import best_known
 
+aten = torch.ops.aten
+
 
 class Rounding(TorchDispatchMode):
-    """Rounds every new result a little differently, and flushes subnormal numbers."""
+    """Rounds every new result a little differently, with less room at both ends of the range."""
+
+    def __init__(self, lean):
+        super().__init__()
+        self.lean = lean  # -1, 0 or 1: where an error goes that chance might not show
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **kwargs or {})
+        if op.overloadpacket is aten.gelu:
+            # Its tail comes from 1 + erf(x), so a zero and a tiny number of either sign are alike.
+            tail = result + 2e-7 * self.lean if self.lean else result * (result < -1e-6)
+            result.copy_(tail.where(args[0] < 0, result))
+        if op.overloadpacket is aten._scaled_dot_product_flash_attention_for_cpu:
+            # It takes a row of NaN scores for a masked one, as torch's plain attention does not.
+            named = dict(zip(("dropout_p", "is_causal"), args[3:], strict=False)) | (kwargs or {})
+            plain, _ = aten._scaled_dot_product_attention_math(*args[:3], **named, enable_gqa=True)
+            result[0].masked_fill_(plain.isnan() & (result[0] == 0), torch.nan)
         if op.is_view or op._schema.is_mutable:
             return result
         return tree_map_only(torch.Tensor, self.shake, result)
@@ -45,7 +60,8 @@ class Rounding(TorchDispatchMode):
     def shake(self, x):
         if not x.is_floating_point():
             return x
-        return x.clone().mul_((1 + 3e-7 * torch.randn(x.shape)) * (x.abs() > 1e-37))
+        factor = (1 + 3e-7 * torch.randn(x.shape)) * (x.abs() > 1e-37)
+        return x.clone().mul_(factor.where(x.abs() < 1e37, torch.inf))
 
 
 def planted(shape):
@@ -70,8 +86,10 @@ def leeway(module, inputs, shared):
     """What eager torch gives, and how far rounding alone moves each element of it."""
     twins = [copy.deepcopy(module) for _ in range(6)]
     want = call(module, module, inputs, shared)
-    with Rounding():
-        runs = [call(twin, twin, inputs, shared) for twin in twins]
+    runs = []
+    for twin, lean in zip(twins, itertools.cycle((-1, 0, 1))):
+        with Rounding(lean):
+            runs.append(call(twin, twin, inputs, shared))
     moved = [
         torch.stack([distance(other, tensor) for other in others]).amax(0)
         for tensor, *others in zip(want, *runs, strict=True)

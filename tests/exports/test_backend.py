@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from differential import Comparison, aliasing
+from differential import Comparison, aliasing, assert_same_values, leeway
 from models import Lambda, loaded, small_cnn
 from support import stored
 from torch import nn
@@ -115,8 +115,24 @@ def test_a_change_through_an_expanded_view(runs, m, mode):
         assert_close(compiled(clear)(m, x := torch.randn(4, 16)), clear(m, x))
         assert_close(compiled(lambda x: m(x).expand(2, 4, 32) + 1)(x), m(x).expand(2, 4, 32) + 1)
     assert len(runs) == 1
-    with pytest.raises(InputError, match="expanded tensor in place"):
+    with pytest.raises(InputError, match="expanded or unfolded tensor in place"):
         read_model(Lambda(clear, m), Options(), [x.clone()])
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("unfold", [torch.Tensor.unfold, torch.ops.aten.unfold.default])
+def test_a_change_through_windows_keeps_what_lies_between_them(runs, m, mode, unfold):
+    def raise_some(m, x):
+        y = m(x)
+        unfold(y, 1, 2, 3).add_(1)
+        return y
+
+    with mode():
+        assert_close(compiled(raise_some)(m, x := torch.randn(4, 16)), raise_some(m, x))
+        assert_close(compiled(lambda x: unfold(m(x), 1, 2, 3) + 1)(x), unfold(m(x), 1, 2, 3) + 1)
+    assert len(runs) == 1
+    with pytest.raises(InputError, match="unfolded tensor in place"):
+        read_model(Lambda(raise_some, m), Options(), [x.clone()])
 
 
 def test_a_constant_result_is_new_in_every_call(runs, m):
@@ -217,6 +233,37 @@ def test_drawn_programs_agree_with_torch(builder, tmp_path):
         comparison.compare(seed)
     assert comparison.counts["exported"] >= 2
     assert comparison.counts["libraries"] >= 8
+
+
+@pytest.mark.parametrize(
+    ("values", "function", "valid", "faulty"),
+    [
+        (
+            [-8.0, -3.0],
+            lambda x: f.gelu(x, approximate="tanh") != 0,
+            lambda x: x != 0,
+            lambda x: x > -2,
+        ),
+        (
+            [-8.0, -3.0],
+            lambda x: 1 / f.gelu(x),
+            lambda x: 1 / (x * torch.special.erfc(-x / 2**0.5) / 2),
+            lambda x: 1 / f.gelu(x, approximate="tanh"),
+        ),
+        (
+            [88.0, 80.0],
+            lambda x: x.exp().sub(x.exp(), alpha=2.5),
+            lambda x: x.exp() - 2.5 * x.exp(),
+            lambda x: x.exp() * -torch.inf,
+        ),
+    ],
+)
+def test_the_comparison_allows_for_rounding_and_no_more(values, function, valid, faulty):
+    x = torch.tensor(values)
+    want, moved = leeway(Lambda(lambda x, _: [function(x)]), [x, x], False)
+    assert_same_values([valid(x), x, x], want, moved)
+    with pytest.raises(AssertionError):
+        assert_same_values([faulty(x), x, x], want, moved)
 
 
 @pytest.mark.parametrize(("place", "divisor", "error"), [(4, 2, IndexError), (3, 0, RuntimeError)])
