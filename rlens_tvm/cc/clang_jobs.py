@@ -71,14 +71,14 @@ def list_jobs(command: list[str], folder: str = "") -> tuple[list[list[str]], st
     return ([], "") if done.returncode or done.stdout or "error:" in rest else (jobs, rest)
 
 
-def known_flags(job: list[str], more_starts: tuple[str, ...] = ()) -> dict[str, list[str]] | None:
+def _known_flags(job: list[str]) -> dict[str, list[str]] | None:
     """The values of each flag of a compiler's job, or None if any is beyond rlens-llc."""
     found: dict[str, list[str]] = {}
     words = iter(job[1:-1])
     for word in words:
         if word in _WITH_VALUE:
             found.setdefault(word, []).append(next(words, ""))
-        elif word in _PLAIN or word.startswith(_STARTS + more_starts):
+        elif word in _PLAIN or word.startswith(_STARTS):
             found[word] = []
         else:
             return None
@@ -90,17 +90,6 @@ def known_flags(job: list[str], more_starts: tuple[str, ...] = ()) -> dict[str, 
     )
     is_placed = found.get("-mrelocation-model") in (["pic"], ["static"])
     return found if "-cc1" in found and is_linux and is_usual and is_placed else None
-
-
-def back_end_flags(flags: dict[str, list[str]]) -> dict[str, bool]:
-    """What those known flags say to code generation that the IR does not."""
-    return {
-        "pic": flags["-mrelocation-model"] == ["pic"],
-        "function_sections": "-ffunction-sections" in flags,
-        "data_sections": "-fdata-sections" in flags,
-        "addrsig": "-faddrsig" in flags,
-        "call_sites": any(flag.startswith("-debug-info-kind=") for flag in flags),
-    }
 
 
 def output_of(job: list[str]) -> str:
@@ -118,16 +107,14 @@ def makes_code(job: list[str]) -> bool:
     return job[1].startswith("-cc1") and bool(is_code) and not {"-E", "-fsyntax-only"} & {*job}
 
 
-def as_ours(job: list[str]) -> Compile | None:
-    flags, source = known_flags(job), job[-1]
+def as_ours(job: list[str], languages: tuple[str, ...] = _LANGUAGES) -> Compile | None:
+    flags, source = _known_flags(job), job[-1]
     # clang may yet have to do the job itself, and a pipe can be read only once.
-    if not flags or not os.path.isfile(source) or flags.get("-x", [""])[-1] not in _LANGUAGES:
+    if not flags or not os.path.isfile(source) or flags.get("-x", [""])[-1] not in languages:
         return None
     levels = [int(flag[2]) for flag in flags if flag in ("-O1", "-O2", "-O3")]
     action, *others = flags.keys() & {"-emit-obj", "-S"} or [""]
-    if len(levels) != 1 or not action or others:
-        return None
-    if ["-"] in (flags["-o"], flags.get("-dependency-file")):
+    if len(levels) != 1 or not action or others or flags.get("-dependency-file") == ["-"]:
         return None
     request = {
         **_machine(job),
@@ -138,7 +125,11 @@ def as_ours(job: list[str]) -> Compile | None:
             or (levels[0] > 1 and "-fno-unroll-loops" not in flags),
             "vectorize": "-vectorize-loops" in flags,
             "slp": "-vectorize-slp" in flags,
-            **back_end_flags(flags),
+            "pic": flags["-mrelocation-model"] == ["pic"],
+            "function_sections": "-ffunction-sections" in flags,
+            "data_sections": "-fdata-sections" in flags,
+            "addrsig": "-faddrsig" in flags,
+            "call_sites": any(flag.startswith("-debug-info-kind=") for flag in flags),
         },
     }
     return Compile(_front_end(job), source, flags["-o"][-1], request)

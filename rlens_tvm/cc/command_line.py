@@ -51,14 +51,6 @@ class CommandLine:
     def output_for(self, source: Path) -> Path:
         return Path(self.output or source.stem + (".s" if self.assembly else ".o"))
 
-    def dependency_flags(self, output: Path) -> list[str]:
-        """clang would name the rule and its file after the IR that it writes for us."""
-        if not {"-MD", "-MMD"}.intersection(self.flags):
-            return []
-        starts = {flag[:3] for flag in self.flags}
-        file = [] if "-MF" in starts else ["-MF", str(output.with_suffix(".d"))]
-        return file if starts & {"-MT", "-MQ"} else [*file, "-MQ", str(output)]
-
 
 def read_command_line(arguments: Sequence[str]) -> CommandLine:
     line, words, machine = CommandLine(), iter(arguments), []

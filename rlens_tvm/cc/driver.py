@@ -3,13 +3,13 @@
 import os
 import subprocess
 import sys
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
 from rlens_tvm.backends.llc_protocol import Compilation, compile_once, encode
 from rlens_tvm.cc import clang_jobs
 from rlens_tvm.cc.clang_jobs import Compile, list_jobs, makes_code
-from rlens_tvm.cc.one_compile import compile_with_policy
 from rlens_tvm.support.errors import InputError, WorkerError, quote
 from rlens_tvm.support.toolchain import ZIG, zig_cc
 
@@ -20,22 +20,27 @@ NO_ADVICE = (
 
 
 class Driver:
-    """With `bare`, Zig links for that architecture. With `record`, `tune` is watching."""
+    """`back_end` answers the request of a source that the hints file does not name.
 
-    def __init__(self, words: list[str], bare: str | None, record: str | None) -> None:
-        self._words, self._bare, self._record = words, bare, record
-        self._hints_file = os.environ.get("RLENS_HINTS", "")
+    With `bare`, Zig links for that architecture. With `record`, `tune` is watching.
+    """
+
+    def __init__(
+        self,
+        back_end: Callable[[dict[str, Any]], Compilation],
+        hints_file: str = "",
+        bare: str | None = None,
+        record: str | None = None,
+    ) -> None:
+        self._back_end, self._hints_file = back_end, hints_file
+        self._bare, self._record = bare, record
         self._unadvised: list[list[str]] = []  # the jobs that could take no advice
-        # A hints file holds what was measured, which a policy would change.
-        default = "stock" if self._hints_file else "learned"
-        self._policy = os.environ.get("RLENS_POLICY", "").strip() or default
-        if self._policy.lower() not in ("learned", "stock"):
-            from rlens_tvm.cc.allocator_advice import find_policy
 
-            find_policy(self._policy)
+    def run(self, command: list[str], words: Sequence[str] = ()) -> int | None:
+        """The exit status, or None if there is nothing but to hand clang the whole command.
 
-    def run(self, command: list[str]) -> int | None:
-        """The exit status, or None if there is nothing but to hand clang the whole command."""
+        `words` are the user's part of it, which Zig needs for a link.
+        """
         with ExitStack() as stack:
             jobs, warnings = list_jobs(command)
             if len(jobs) > 1:  # they may hand each other files
@@ -45,7 +50,7 @@ class Driver:
                 jobs, warnings = list_jobs(command, folder)
             ours = list(map(clang_jobs.as_ours, jobs))
             links = bool(jobs) and not jobs[-1][1].startswith("-cc1") and "-m" in jobs[-1]
-            link = self._linker(jobs) if links else None
+            link = self._linker(jobs, words) if links else None
             is_watched = self._record and (link or any(map(makes_code, jobs)))
             if not (any(ours) or is_watched or (link and link != jobs[-1])):
                 self.warn(jobs)
@@ -94,13 +99,13 @@ class Driver:
 
             record_unadvised(self._record, job, clang_jobs.as_counted(job))
 
-    def _linker(self, jobs: list[list[str]]) -> list[str]:
+    def _linker(self, jobs: list[list[str]], given: Sequence[str]) -> list[str]:
         *compiles, link = jobs
         if not self._bare:  # for -flto; Zig has no plugin for other linkers
             is_lto = any(word.endswith("/LLVMgold.so") for word in link)
             return [ZIG, "ld.lld", *link[1:]] if is_lto else link
         made = {job[-1]: clang_jobs.output_of(job) for job in compiles}
-        command, words = zig_cc(self._bare), iter(self._words)
+        command, words = zig_cc(self._bare), iter(given)
         for word in words:
             if word in ("-x", "-target", "-Xclang"):
                 next(words, None)
@@ -109,7 +114,9 @@ class Driver:
         return command if "-o" in command else [*command, "-o", "a.out"]
 
     def _compile(self, own: Compile, job: list[str]) -> int:
-        if not (front := run_front_end(own.front_end)):
+        front = subprocess.run(own.front_end, capture_output=True, check=False)
+        if front.returncode:
+            _say(front.stderr)
             return 1
         request = {**own.request, "bitcode": encode(front.stdout), "optimize": True}
         try:
@@ -118,7 +125,8 @@ class Driver:
             return self._by_clang(job)
         if compiled.warned:
             return self._by_clang(job)
-        write_output(own.output, compiled.code, front.stderr)
+        _say(front.stderr)  # only now, since clang would have repeated its warnings
+        write_output(own.output, compiled.code)
         if compiled.stale and compiled.exact:
             names = ", ".join(dict.fromkeys(compiled.stale))
             _say(
@@ -140,9 +148,7 @@ class Driver:
             hints = read_hints(self._hints_file)
             if advice := hints.request_for(os.path.basename(own.source)):
                 return self._with_advice(own, request, advice)
-        if self._policy.lower() == "stock":
-            return compile_once(request)
-        return compile_with_policy(self._policy, request)
+        return self._back_end(request)
 
     def _with_advice(
         self, own: Compile, request: dict[str, Any], advice: dict[str, Any]
@@ -161,16 +167,7 @@ class Driver:
         return compiled
 
 
-def run_front_end(command: list[str]) -> subprocess.CompletedProcess[bytes] | None:
-    """Shows its errors, and then gives None. Its warnings wait, since clang may yet repeat them."""
-    front = subprocess.run(command, capture_output=True, check=False)
-    if front.returncode:
-        _say(front.stderr)
-    return None if front.returncode else front
-
-
-def write_output(path: str, code: bytes, warnings: bytes) -> None:
-    _say(warnings)
+def write_output(path: str, code: bytes) -> None:
     try:
         with open(os.dup(1) if path == "-" else path, "wb") as file:
             file.write(code)

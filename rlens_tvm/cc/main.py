@@ -31,22 +31,23 @@ def _main(mode: list[str]) -> NoReturn:
     arch = _bare_architecture(words)
     colour = ["-fcolor-diagnostics"] * (os.isatty(2) and os.environ.get("TERM", "dumb") != "dumb")
     command = [*clang(HOST), *mode, *colour, *words, *(foreign_headers(arch) if arch else ())]
-    name, hints = os.path.basename(sys.argv[0]), os.environ.get("RLENS_HINTS")
+    name, hints = os.path.basename(sys.argv[0]), os.environ.get("RLENS_HINTS", "")
     if may_overwrite(words) and (source := overwritten_input(command)):
         sys.exit(f"{name}: error: input file {source!r} is the same as the output file")
     may_be_ours = record or arch or any(w.startswith(("-O", "--opt", "@", "-flto")) for w in words)
-    is_clangs = any(w.startswith(_DRIVER_ONLY) or w in _DRIVER_WORDS for w in words)
-    if hints or (may_be_ours and not is_clangs):
+    if hints or (may_be_ours and not is_clangs(words)):
         from rlens_tvm.cc.clang_jobs import list_jobs
         from rlens_tvm.cc.driver import Driver
+        from rlens_tvm.cc.one_compile import compile_with_policy
         from rlens_tvm.support.errors import InputError
 
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
         try:
-            driver = Driver(words, arch, record)
-            if is_clangs:
+            policy = _policy(hints)
+            driver = Driver(lambda r: compile_with_policy(policy, r).compiled, hints, arch, record)
+            if is_clangs(words):
                 driver.warn(list_jobs(command)[0])
-            elif (status := driver.run(command)) is not None:
+            elif (status := driver.run(command, words)) is not None:
                 os._exit(status)  # nothing is buffered, and Python's own shutdown is slow
         except (InputError, OSError) as error:
             sys.exit(f"{name}: error: {error}")
@@ -55,6 +56,21 @@ def _main(mode: list[str]) -> NoReturn:
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and clang would inherit
         signal.signal(number, signal.SIG_DFL)
     os.execv(command[0], command)
+
+
+def is_clangs(words: list[str]) -> bool:
+    return any(word.startswith(_DRIVER_ONLY) or word in _DRIVER_WORDS for word in words)
+
+
+def _policy(hints: str) -> str:
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # a build has its own use for other cores
+    # A hints file holds what was measured, which a policy would change.
+    name = os.environ.get("RLENS_POLICY", "").strip() or ("stock" if hints else "learned")
+    if name.lower() not in ("learned", "stock"):
+        from rlens_tvm.policy.checkpoint import find_checkpoint
+
+        find_checkpoint(name, ["stock"], "RLENS_POLICY")
+    return name
 
 
 def _bare_architecture(words: list[str]) -> str | None:

@@ -134,10 +134,7 @@ def train_all(
 def _starting_policy(reward: Reward, options: TrainingOptions) -> Checkpoint | None:
     if options.one_target and not options.n:
         raise InputError("--one-target needs iterations on that CPU, and -n is 0")
-    try:
-        start = options.start and find_checkpoint(options.start, [])
-    except InputError as error:
-        raise InputError(str(error).replace("--policy", "--start")) from None
+    start = options.start and find_checkpoint(options.start, [], "--start")
     # A model of time would overrule what the policy learns of any other reward.
     return replace(start, models=start.models if reward.is_time else {}) if start else None
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from rlens_tvm.cc.build_log import digest
@@ -86,7 +87,10 @@ def score_one_compile(runner: ProgramRunner, policy: str) -> dict[str, Any]:
     """Every file as rlens-cc compiles it with no hints file, against the stock build."""
     units = {} if policy.lower() == "stock" else runner.project.units
     with ThreadPoolExecutor(CORES) as threads:
-        done = threads.map(lambda unit: compile_with_policy(policy, unit.request), units.values())
+        requests = (unit.request | {"optimize": True} for unit in units.values())
+        done = (
+            each.compiled for each in threads.map(partial(compile_with_policy, policy), requests)
+        )
         # A unit is named by the hash of its stock object.
         changed = {name: c for name, c in zip(units, done, strict=True) if digest(c.code) != name}
     if not changed:

@@ -48,14 +48,16 @@ class Checkpoint:
         return save(tensors, {KEY: json.dumps(header)})
 
 
-def find_checkpoint(given: str | Path, others: Sequence[str]) -> Checkpoint | None:
-    """The policy that --policy names, or None for one of `others`, which have no weights."""
+def find_checkpoint(
+    given: str | Path, others: Sequence[str], flag: str = "--policy"
+) -> Checkpoint | None:
+    """The policy that `flag` names, or None for one of `others`, which have no weights."""
     name = given.strip().lower() if isinstance(given, str) else ""
     if name in others:
         return None
     if name != "learned" and not os.path.isfile(given):
         hint = suggest(str(given), ["learned", *others])
-        raise InputError(f"--policy {quote(given)} is neither a policy's name nor a file{hint}")
+        raise InputError(f"{flag} {quote(given)} is neither a policy's name nor a file{hint}")
     return read_checkpoint(SHIPPED if name == "learned" else Path(given))
 
 

@@ -159,7 +159,7 @@ def test_one_compile_suits_the_core_and_leaves_loose_code_alone(tmp_path):
             f"float g(float *a) {{\n{pragma}\nreturn a[0] + a[1] + a[2]; }}"
         )
         request = request_for(path, *flags)
-        done = compile_with_policy("learned", request) if policy is None else None
+        done = compile_with_policy("learned", request).compiled if policy is None else None
         return (done or compile_once(request | policy)).code
 
     assert code(None, "-march=cascadelake") == code({"align_branches": True}, "-march=cascadelake")

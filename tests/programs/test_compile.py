@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 from support import ROOT, json_lines, refusal, run_command
@@ -52,6 +53,43 @@ def test_only_the_spilling_function_is_hinted_and_always_alike(project, compiled
     assert rows["a"]["measured"] is False
     a, b, stock = ((project / name).read_bytes() for name in rows)
     assert a == b != stock
+
+
+def test_it_gives_the_code_of_rlens_cc(project, compiled):
+    words = *PRODUCT, "-O3", "-fPIC", "-fno-addrsig", "-march=x86-64-v3", "-S", "-o"
+    ours = compiled(*words, "-", "--target=x86-avx2").stdout
+    rlens_cc = Path(sys.executable).with_name("rlens-cc")
+    subprocess.run([rlens_cc, "--target=x86_64-linux-gnu", *words, "cc.s"], cwd=project, check=True)
+    assert ours == (project / "cc.s").read_text()
+
+
+@pytest.mark.parametrize("form", ["c", "ll"])
+def test_the_advice_removes_spills_in_the_manuals_example(tmp_path, form):
+    run, target = partial(run_command, "compile", tmp_path), "--target=x86-avx512"
+    shutil.copytree(ROOT / "schedules/corpus", tmp_path, dirs_exist_ok=True)
+    words = f"sgemm.{form}", "-DMR=16", "-DNV=2", target
+    assert run("sgemm.c", *words[1:], "-S", "-emit-llvm").returncode == 0
+    hinted, stock = (
+        json_lines(run(*words, "--json", "--policy", policy))[0]["functions"][0]
+        for policy in ("learned", "stock")
+    )
+    assert hinted["hot_spills"] < stock["hot_spills"]
+    assert hinted["policy_seconds"] > stock["policy_seconds"] == 0
+
+
+@pytest.mark.parametrize(
+    ("words", "policy", "made"),
+    [
+        ("f.c -MD", "stock", "f.d"),
+        ("f.c -MJ f.json", "clang", "f.json"),
+        ("f.c -ffast-math", "clang", "f.o"),
+        ("f.ll -O0", "stock", "f.o"),
+    ],
+)
+def test_a_row_says_who_made_the_code(in_process, tmp_path, words, policy, made):
+    (row,) = in_process(f"{words} --target=x86-avx2")
+    assert (row["policy"], bool(row["functions"])) == (policy, policy != "clang")
+    assert (tmp_path / made).exists()
 
 
 def test_it_stands_in_for_llc_and_cross_compiles(project, compiled):
