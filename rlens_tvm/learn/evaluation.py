@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -81,7 +82,7 @@ def _whole_programs(
 def summarise(rows: Sequence[Row]) -> Iterator[Row]:
     """Geometric means, with a 95% interval for the kernels' spread. Seeds are averaged first."""
     runs = dict.fromkeys((row["policy"], row["trials"]) for row in rows)
-    for (policy, trials), (group, belongs) in ((r, g) for r in runs for g in _GROUPS.items()):
+    for (policy, trials), (group, belongs) in product(runs, _GROUPS.items()):
         own = [r for r in rows if (r["policy"], r["trials"]) == (policy, trials) and belongs(r)]
         by_kernel = defaultdict(list)
         for row in filter(lambda row: row["speedup"], own):

@@ -8,7 +8,6 @@ import numpy as np
 
 from rlens_tvm.ir.decisions import Hints
 from rlens_tvm.ir.dtypes import Array
-from rlens_tvm.ir.report import Report
 from rlens_tvm.policy import one_pass
 from rlens_tvm.policy.base import Hintable, Policy
 from rlens_tvm.policy.checkpoint import Checkpoint
@@ -36,7 +35,7 @@ class LearnedPolicy(Policy):
         stock = kernel.stock.hot
         self._proposer = Proposer(self._learner.weights, kernel.function, stock, kernel.look)
         self._untried: list[Proposal] = []
-        self._tried = {_outline(stock)}
+        self._tried = {stock.weighted}
         self._history: deque[tuple[Proposal, float]] = deque(maxlen=BATCH)
         self._unrewarded: dict[Hints, Proposal] = {}
         self._misses: list[tuple[Array, float]] = []  # of the reward model, on this kernel
@@ -54,13 +53,13 @@ class LearnedPolicy(Policy):
             temperature = 1 + min(HEAT * self._trials, MAX_HEAT) + draw // DRAWS
             self._untried += filter(None, self._proposer.draw(self._random, temperature))
             # Code that counts the same as code that was timed is seldom any faster.
-            self._untried = [p for p in self._untried if _outline(p.report) not in self._tried]
+            self._untried = [p for p in self._untried if p.report.weighted not in self._tried]
             if self._untried and draw + 1 >= DRAWS:
                 break
         if not self._untried:
             return Hints()
         best = max(self._untried, key=self._promise)
-        self._tried.add(_outline(best.report))
+        self._tried.add(best.report.weighted)
         self._unrewarded[hints := Hints.of(best.advice)] = best
         return hints
 
@@ -89,7 +88,3 @@ class LearnedPolicy(Policy):
         likeness = np.exp([-(((own - other) / NEAR) ** 2).sum() for other, _ in self._misses])
         correction = likeness @ [missed for _, missed in self._misses] / (likeness.sum() + 1)
         return float(guess.reward + correction + OPTIMISM * guess.error)
-
-
-def _outline(report: Report) -> object:
-    return report.weighted

@@ -79,7 +79,9 @@ class Project:
             if "-shared" in link.command:
                 self._products[name := f"{LIBRARIES}/{link.soname}"] = link
                 files[name] = self._content(link.made)
-        self.units = {p: self._unit(p) for p in sorted(parts) if self._path(f"{p}.unit").exists()}
+        self.units = {
+            p: self._unit(p) for p in sorted(parts) if (self._record / f"{p}.unit").exists()
+        }
         if not self.units:
             raise InputError(f"nothing in {quote(program.name)} can be tuned: {self._why_not()}")
         self.unadvised = dict(self._unadvised(parts))
@@ -116,13 +118,12 @@ class Project:
                     name, command[place] = maker.soname, f"-l:{maker.soname}"
                 Path(folder, name).write_bytes(content)
             command[link.output] = f"{folder}/out"
-            first = [f"-L{folder}"]
             if padding and inputs and "-r" not in command:
                 arch = next(iter(self.units.values())).request["triple"]
                 Path(folder, "padding.o").write_bytes(_padding(arch, padding))
                 command.insert(min(inputs), f"{folder}/padding.o")
             at = next((n for n, word in enumerate(command) if word.startswith("-L")), len(command))
-            command[at:at] = first
+            command.insert(at, f"-L{folder}")
             os.makedirs(link.folder, exist_ok=True)
             done = subprocess.run(command, cwd=link.folder, capture_output=True, check=False)
             if done.returncode:
@@ -150,7 +151,7 @@ class Project:
                 own = set() if whole in self._links else set(self._parts(whole))
                 for part in sorted((own - {whole} or own) - self.units.keys()):
                     facts = {"file": os.path.basename(link.command[int(place)]), "request": None}
-                    if self._path(f"{part}.unadvised").exists():
+                    if (self._record / f"{part}.unadvised").exists():
                         facts = json.loads(self._content(f"{part}.unadvised"))
                     if (found := Unadvised(**facts)).request:  # type: ignore[arg-type]
                         found.request["bitcode"] = encode(self._content(f"{part}.bc"))
@@ -163,11 +164,8 @@ class Project:
             return "`run` names nothing that the build linked; list the program in `files`"
         return f"clang compiled all of it, and {NO_ADVICE}"
 
-    def _path(self, name: str) -> Path:
-        return self._record / name
-
     def _content(self, name: str) -> bytes:
-        return self._path(name).read_bytes()
+        return (self._record / name).read_bytes()
 
 
 def _members(content: bytes) -> Iterator[bytes]:

@@ -11,6 +11,7 @@ from rlens_tvm.backends import catalog
 from rlens_tvm.backends.base import Processor
 from rlens_tvm.backends.built import Built
 from rlens_tvm.backends.catalog import backend_of
+from rlens_tvm.cc.build_log import digest
 from rlens_tvm.config.options import Options
 from rlens_tvm.farm.statistics import Gain
 from rlens_tvm.ir.decisions import Schedule
@@ -21,7 +22,7 @@ from rlens_tvm.ir.timing import Failure, Timing
 from rlens_tvm.runtime.artifact import Manifest, require_room, write_artifact
 from rlens_tvm.search.finals import NoFigure, Verdict
 from rlens_tvm.search.runner import Candidate, CandidateBuilder
-from rlens_tvm.support.errors import InputError, quote
+from rlens_tvm.support.errors import as_bad_input, quote
 
 
 def run_key(
@@ -107,10 +108,8 @@ class Publisher:
             needs=None if is_c else backend.needs(built, winner.hints, tools),
             result={k: v for k, v in result.to_json().items() if k not in ("artifact", "library")},
         )
-        try:
+        with as_bad_input(f"cannot write {quote(folder)}"):
             write_artifact(folder, manifest, built.binary)
-        except OSError as error:
-            raise InputError(f"cannot write {quote(folder)}: {error.strerror}") from None
         return result
 
     def _folder(self) -> Path:
@@ -119,13 +118,9 @@ class Publisher:
         readable = re.sub(r"[^A-Za-z0-9_]+", "-", name.replace("=", ""))[-150:].strip("-")
         # The readable part drops characters, so it alone could stand for two kernels.
         hidden = target.arch, target.mattr, getattr(workload, "arguments", ()), None
-        folder = f"{readable}-{_digest(f'{name}{hidden}')}"
+        folder = f"{readable}-{digest(f'{name}{hidden}'.encode())[:6]}"
         # Only a run that goes on may replace its kernel, so other settings get another folder.
         settings = self.fixed, options.winograd, str(options.policy), options.seed
         if settings != (None, True, "learned", 0):
-            folder += f".{_digest(str(settings))}"
+            folder += f".{digest(str(settings).encode())[:6]}"
         return options.out.absolute() / folder
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:6]
