@@ -1,6 +1,7 @@
 #include "machine.h"
 #include "passes.h"
 
+#include "llvm/ADT/SmallVectorExtras.h"
 #include "llvm/CodeGen/TargetInstrInfo.h"
 #include "llvm/IR/Module.h"
 #include "llvm/Target/TargetMachine.h"
@@ -10,72 +11,46 @@ using namespace llvm;
 namespace rlens {
 namespace {
 
-struct Counts {
-  double Instructions = 0, Spills = 0, Reloads = 0, Copies = 0, Loads = 0, Stores = 0;
-  double Vector = 0, VectorMoves = 0, Throughput = 0, Latency = 0, Total = 0, Work = 0;
-  double Wide = 0, VectorCopies = 0, VectorLoads = 0, VectorStores = 0, Branches = 0, Calls = 0;
-
-  Counts(const MachineBasicBlock &Block, const TargetSchedModel &Model,
-         const BitVector &VectorRegisters) {
-    const TargetRegisterInfo &Target = *Block.getParent()->getSubtarget().getRegisterInfo();
-    auto IsWide = [&](const MachineOperand &Operand) {
+std::map<StringRef, double> countsOf(const MachineBasicBlock &Block, const TargetSchedModel &Model,
+                                     const BitVector &VectorRegisters) {
+  const TargetRegisterInfo &Target = *Block.getParent()->getSubtarget().getRegisterInfo();
+  const TargetInstrInfo *Info = Model.getInstrInfo();
+  auto IsCopy = [&](auto &I) { return Info->isCopyInstr(I).has_value(); };
+  auto IsLoad = [](auto &I) { return I.mayLoad(); };
+  auto IsStore = [](auto &I) { return I.mayStore(); };
+  auto IsMove = [&](auto &I) { return IsCopy(I) || I.mayStore() || I.canFoldAsLoad(); };
+  auto IsWide = [&](auto &I) {
+    return any_of(I.explicit_operands(), [&](const MachineOperand &Operand) {
       return Operand.isReg() && Operand.getReg().isPhysical() &&
              StringRef(Target.getName(Operand.getReg())).starts_with("ZMM");
-    };
-    const TargetInstrInfo *Info = Model.getInstrInfo();
-    for (const MachineInstr &Instruction : Block) {
-      if (!isCounted(Instruction))
-        continue;
-      ++Instructions;
-      Spills += spills(Instruction, Info);
-      Reloads += reloads(Instruction, Info);
-      bool IsCopy = Info->isCopyInstr(Instruction).has_value();
-      bool IsVector = usesAny(Instruction, VectorRegisters);
-      Copies += IsCopy;
-      Vector += IsVector;
-      VectorMoves += IsVector && (IsCopy || Instruction.mayStore() || Instruction.canFoldAsLoad());
-      Loads += Instruction.mayLoad();
-      Stores += Instruction.mayStore();
-      Wide += IsVector && any_of(Instruction.explicit_operands(), IsWide);
-      VectorCopies += IsVector && IsCopy;
-      VectorLoads += IsVector && Instruction.mayLoad();
-      VectorStores += IsVector && Instruction.mayStore();
-      Branches += Instruction.isBranch();
-      Calls += Instruction.isCall();
-    }
-    Cycles Modelled = modelCycles(Block, Model);
-    Throughput = Modelled.Throughput;
-    Work = Modelled.Work;
-    Latency = Modelled.Latency;
-    Total = Modelled.Simulated;
-  }
+    });
+  };
+  auto Counted = filter_to_vector(make_pointer_range(Block), [](auto *I) { return isCounted(*I); });
+  auto OnVectors = filter_to_vector(Counted, [&](auto *I) { return usesAny(*I, VectorRegisters); });
+  auto All = make_pointee_range(Counted), Vector = make_pointee_range(OnVectors);
+  Cycles Modelled = modelCycles(Block, Model);
+  return {{"instructions", Counted.size()},
+          {"spills", count_if(All, [&](auto &I) { return spills(I, Info); })},
+          {"reloads", count_if(All, [&](auto &I) { return reloads(I, Info); })},
+          {"copies", count_if(All, IsCopy)},
+          {"loads", count_if(All, IsLoad)},
+          {"stores", count_if(All, IsStore)},
+          {"branches", count_if(All, [](auto &I) { return I.isBranch(); })},
+          {"calls", count_if(All, [](auto &I) { return I.isCall(); })},
+          {"vector", OnVectors.size()},
+          {"vector_moves", count_if(Vector, IsMove)},
+          {"vector_copies", count_if(Vector, IsCopy)},
+          {"vector_loads", count_if(Vector, IsLoad)},
+          {"vector_stores", count_if(Vector, IsStore)},
+          {"wide", count_if(Vector, IsWide)},
+          {"throughput", Modelled.Throughput},
+          {"latency", Modelled.Latency},
+          {"cycles", Modelled.Simulated},
+          {"work", Modelled.Work}};
+}
 
-  /// Adds `Times` of these counts to `Sums`. JSON writes a whole number without a point.
-  void addTo(json::Object &Sums, double Times) const {
-    std::pair<StringLiteral, double> Fields[] = {{"instructions", Instructions},
-                                                 {"spills", Spills},
-                                                 {"reloads", Reloads},
-                                                 {"copies", Copies},
-                                                 {"loads", Loads},
-                                                 {"stores", Stores},
-                                                 {"throughput", Throughput},
-                                                 {"latency", Latency},
-                                                 {"cycles", Total},
-                                                 {"work", Work},
-                                                 {"vector", Vector},
-                                                 {"vector_moves", VectorMoves},
-                                                 {"wide", Wide},
-                                                 {"vector_copies", VectorCopies},
-                                                 {"vector_loads", VectorLoads},
-                                                 {"vector_stores", VectorStores},
-                                                 {"branches", Branches},
-                                                 {"calls", Calls}};
-    for (auto [Name, Count] : Fields) {
-      double Sum = Sums.getNumber(Name).value_or(0) + Times * Count;
-      Sums[Name] = Sum;
-    }
-  }
-};
+/// JSON writes a whole number without a point.
+void add(json::Value &Sum, double Count) { Sum = Sum.getAsNumber().value_or(0) + Count; }
 
 /// The function's own instruction set, with the scheduling model of the CPU that will run it.
 const TargetSubtargetInfo &subtargetOn(StringRef Core, const MachineFunction &MF) {
@@ -99,14 +74,16 @@ struct CensusPass final : ReportingPass<CensusPass> {
     Model.init(&subtargetOn(R.Core, MF));
     Loops Nest(MF);
     BitVector VectorRegisters = registersHolding(MF, MVT::v4f32);
+    json::Object &Report = Out[MF.getName().str()];
     json::Object All, Hot, Weighted;
     for (const MachineBasicBlock &Block : MF) {
-      Counts InBlock(Block, Model, VectorRegisters);
-      InBlock.addTo(All, 1);
-      InBlock.addTo(Hot, Nest.isHot(&Block));
-      InBlock.addTo(Weighted, Nest.Frequencies.getBlockFreqRelativeToEntryBlock(&Block));
+      double Runs = Nest.Frequencies.getBlockFreqRelativeToEntryBlock(&Block);
+      for (auto [Name, Count] : countsOf(Block, Model, VectorRegisters)) {
+        add(All[Name], Count);
+        add(Hot[Name], Nest.isHot(&Block) * Count);
+        add(Weighted[Name], Runs * Count);
+      }
     }
-    json::Object &Report = Out[MF.getName().str()];
     Report["code"] = std::move(All);
     Report["hot_loop"] = std::move(Hot);
     Report["weighted"] = std::move(Weighted);

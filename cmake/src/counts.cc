@@ -35,7 +35,7 @@ size_t countersIn(Function &F) {
   return Count;
 }
 
-static void instrumentFunction(Function &F, GlobalVariable &Counters, uint64_t Next) {
+static void instrumentFunction(Function &F, GlobalVariable &Counters, uint64_t &Next) {
   SmallVector<Instruction *> Choices = choicesIn(F);
   IRBuilder<> Code(&*F.getEntryBlock().getFirstNonPHIOrDbgOrAlloca());
   Value *Base = Code.CreateLoad(Code.getPtrTy(), &Counters);
@@ -102,11 +102,8 @@ void instrument(Module &Source, ArrayRef<Function *> Functions, uint64_t First) 
   Type *Array = ArrayType::get(Type::getInt64Ty(Source.getContext()), Total);
   auto *Counters = Variable(Variable(Constant::getNullValue(Array), "rlens.spare"), "rlens.counts");
   uint64_t Next = 0;
-  for (Function *F : Functions) {
-    size_t Count = countersIn(*F);
+  for (Function *F : Functions)
     instrumentFunction(*F, *Counters, Next);
-    Next += Count;
-  }
   mapCounters(Source, *Counters, First, First + Total);
 }
 

@@ -39,12 +39,9 @@ struct Pipeline {
 
 llvm::json::Object optimize(const Request &R);
 
-/// Unrolls only the loops whose metadata gives a count.
-void unrollMarkedLoops(llvm::Function &F, llvm::TargetMachine &Machine);
-
 // read.cc: gives the text of a user's module, and what it defines.
 
 /// The request's `ir` is base64 here, so that it may be bitcode.
-llvm::json::Object readModule(const Request &R);
+llvm::json::Object readModule(Request R);
 
 } // namespace rlens

@@ -1,7 +1,7 @@
 #include "operations.h"
 
 #include "llvm/IR/DebugInfo.h"
-#include "llvm/Transforms/Scalar/LoopUnrollPass.h"
+#include "llvm/Support/ScopedPrinter.h"
 
 using namespace llvm;
 
@@ -15,13 +15,6 @@ Pipeline::Pipeline(TargetMachine &Machine, PipelineTuningOptions Tuning,
   Builder.registerCGSCCAnalyses(CallGraphAnalyses);
   Builder.registerModuleAnalyses(ModuleAnalyses);
   Builder.crossRegisterProxies(LoopAnalyses, FunctionAnalyses, CallGraphAnalyses, ModuleAnalyses);
-}
-
-void unrollMarkedLoops(Function &F, TargetMachine &Machine) {
-  Pipeline Tools(Machine);
-  FunctionPassManager Passes;
-  Passes.addPass(LoopUnrollPass(LoopUnrollOptions(3, /*OnlyWhenForced=*/true)));
-  Passes.run(F, Tools.FunctionAnalyses);
 }
 
 static void prepare(Function &F, bool Exported) {
@@ -59,10 +52,7 @@ json::Object optimize(const Request &R) {
               "loop(indvars,loop-deletion),early-cse<memssa>,instcombine<no-verify-fixpoint>,"
               "simplifycfg),globaldce"));
   Passes.run(*Source, Tools.ModuleAnalyses);
-
-  std::string Text;
-  raw_string_ostream(Text) << *Source;
-  return json::Object{{"ir", std::move(Text)}};
+  return json::Object{{"ir", to_string(*Source)}};
 }
 
 } // namespace rlens

@@ -14,7 +14,7 @@ static StringRef className(const MachineFunction &MF, const TargetRegisterClass 
 }
 
 static json::Object describeRange(const MachineFunction &MF, const LiveInterval &Range,
-                                  const LiveIntervals &Intervals, const Loops &Nest,
+                                  const LiveIntervals &Intervals, const Loops &Nest, StringRef Bank,
                                   const Pressure &InBank) {
   const MachineRegisterInfo &Registers = MF.getRegInfo();
   int HotUses = 0, HotDefs = 0, Copies = 0;
@@ -35,6 +35,8 @@ static json::Object describeRange(const MachineFunction &MF, const LiveInterval 
   const MachineInstr *Def = Registers.getUniqueVRegDef(Range.reg());
   return json::Object{
       {"id", Range.reg().virtRegIndex()},
+      {"bank", Bank},
+      {"register_class", className(MF, *Registers.getRegClass(Range.reg()))},
       {"size", Range.getSize() / SlotIndex::InstrDist},
       {"weight", Range.isSpillable() ? json::Value(Range.weight()) : json::Value(nullptr)},
       {"uses", json::Array(Uses)},
@@ -72,12 +74,8 @@ void reportRanges(MachineFunction &MF, const LiveIntervals &Intervals,
   for (const auto &[Bank, Ranges] : groupRanges(MF, Intervals)) {
     Pressure InBank(Ranges, MF, Intervals, Classes, Nest);
     ByBank[Bank] = Summarize(InBank);
-    for (const LiveInterval *Range : Asked ? ArrayRef(Ranges) : ArrayRef<const LiveInterval *>()) {
-      json::Object Features = describeRange(MF, *Range, Intervals, Nest, InBank);
-      Features["bank"] = Bank;
-      Features["register_class"] = className(MF, *MF.getRegInfo().getRegClass(Range->reg()));
-      Described.push_back(std::move(Features));
-    }
+    for (const LiveInterval *Range : Asked ? ArrayRef(Ranges) : ArrayRef<const LiveInterval *>())
+      Described.push_back(describeRange(MF, *Range, Intervals, Nest, Bank, InBank));
   }
   Report["arch"] = Triple::getArchTypeName(MF.getTarget().getTargetTriple().getArch());
   Report["pressure"] = std::move(ByBank);

@@ -3,14 +3,14 @@
 #include "llvm/ADT/SetVector.h"
 #include "llvm/Demangle/Demangle.h"
 #include "llvm/IR/InstIterator.h"
+#include "llvm/Support/ScopedPrinter.h"
 
 using namespace llvm;
 
 namespace rlens {
 
 template <typename T> static std::string printed(const T &Value) {
-  std::string Text;
-  raw_string_ostream(Text) << Value;
+  std::string Text = to_string(Value);
   return json::isUTF8(Text) ? Text : json::fixUTF8(Text);
 }
 
@@ -33,11 +33,10 @@ static json::Object describeFunction(const Function &F) {
                       {"result", printed(*F.getReturnType())}};
 }
 
-json::Object readModule(const Request &R) {
-  Request Decoded = R;
-  Decoded.IR = decoded(R.IR);
+json::Object readModule(Request R) {
+  R.IR = decoded(R.IR);
   LLVMContext Context;
-  std::unique_ptr<Module> Source = parseModule(Decoded, *createMachine(R), Context);
+  std::unique_ptr<Module> Source = parseModule(R, *createMachine(R), Context);
   json::Array Functions;
   for (const Function &F : *Source)
     if (!F.isDeclarationForLinker())

@@ -14,30 +14,26 @@ using namespace llvm;
 namespace rlens {
 namespace {
 
-struct Nest {
-  explicit Nest(Function &F) : Dominators(F), Info(Dominators) {}
-
-  DominatorTree Dominators;
-  LoopInfo Info;
-};
-
-struct CountedNest : Nest {
-  explicit CountedNest(Function &F)
-      : Nest(F), Probabilities(F, Info), Frequencies(F, Probabilities, Info) {}
-
-  double runsOf(const BasicBlock *Block) const {
-    return Frequencies.getBlockProfileCount(Block).value_or(0);
-  }
-
-  BranchProbabilityInfo Probabilities;
-  BlockFrequencyInfo Frequencies;
-};
-
 size_t workIn(const BasicBlock &Block) {
   return count_if(Block, [](const Instruction &I) {
     return !isa<PHINode, GetElementPtrInst, AllocaInst, LifetimeIntrinsic>(I);
   });
 }
+
+struct Nest {
+  explicit Nest(Function &F)
+      : Dominators(F), Info(Dominators), Probabilities(F, Info),
+        Frequencies(F, Probabilities, Info) {}
+
+  double runsOf(const BasicBlock *Block) const {
+    return Frequencies.getBlockProfileCount(Block).value_or(0);
+  }
+
+  DominatorTree Dominators;
+  LoopInfo Info;
+  BranchProbabilityInfo Probabilities;
+  BlockFrequencyInfo Frequencies;
+};
 
 /// Calls to functions of this module, in order.
 SmallVector<CallBase *> callsIn(Function &F) {
@@ -101,7 +97,7 @@ template <typename Visit> void eachCall(Function &F, Visit Do) {
 double heatOf(Function &F) {
   if (!F.getEntryCount())
     return 0;
-  CountedNest Counted(F);
+  Nest Counted(F);
   double Heat = 0;
   for (const BasicBlock &Block : F)
     Heat += Counted.runsOf(&Block) * workIn(Block);
@@ -109,7 +105,7 @@ double heatOf(Function &F) {
 }
 
 void describeSites(Function &F, json::Object &Report) {
-  CountedNest Counted(F);
+  Nest Counted(F);
   json::Array Calls, Loops;
   eachCall(F, [&](CallBase &Call, StringRef Callee, int Site) {
     if (isOpen(Call))

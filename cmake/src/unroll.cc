@@ -4,6 +4,7 @@
 #include "llvm/Analysis/LoopInfo.h"
 #include "llvm/IR/Constants.h"
 #include "llvm/IR/Dominators.h"
+#include "llvm/Transforms/Scalar/LoopUnrollPass.h"
 
 using namespace llvm;
 
@@ -43,8 +44,10 @@ void adviseUnroller(Module &Source, TargetMachine &Machine, const Request &R, Re
         fail("function " + F.getName() + " has no innermost loop " + Twine(Hint.Loop));
       setUnrollCount(*Innermost[Hint.Loop], Hint.Count);
     }
-    if (!Hints.empty())
-      unrollMarkedLoops(F, Machine);
+    if (Hints.empty())
+      continue;
+    Pipeline Tools(Machine);
+    LoopUnrollPass(LoopUnrollOptions(3, /*OnlyWhenForced=*/true)).run(F, Tools.FunctionAnalyses);
   }
 }
 
