@@ -17,7 +17,7 @@ from rlens_tvm.farm import lease as leases
 from rlens_tvm.farm.census import take_census
 from rlens_tvm.farm.lease import Answer, DeviceError, Lease, LostRunning, Stale
 from rlens_tvm.farm.request import Request
-from rlens_tvm.farm.roster import Activity, Standing
+from rlens_tvm.farm.roster import Server
 from rlens_tvm.farm.rpc.session import Session
 from rlens_tvm.farm.rpc.tracker import Grant, Listing, Tracker, TrackerAway
 from rlens_tvm.farm.rpc.wire import Address
@@ -53,14 +53,10 @@ class Pool:
         """`wait` bounds any time without a device. If none `fits`, `device` does not."""
         self.key, self._events = key, Counter[str]()
         self.on_gpu, self.turns = on_gpu, turns or Turns()
-        self.activities = defaultdict[Address, Activity](Activity)
+        self.servers = defaultdict[Address, Server](Server)  # those that it has met
         self.starved_seconds = 0.0  # spent waiting with no device at all
         self._tracker, self._longest, self._wait = tracker, longest, wait
-        self._changed, self._roster = (
-            threading.Condition(),
-            defaultdict[Address, Standing](Standing),
-        )
-        self._needed = threading.Event()
+        self._changed, self._needed = threading.Condition(), threading.Event()
         self._idle: dict[Lease, float] = {}  # since when; the most recently used last
         self._busy: set[Lease] = set()
         self._opening = 0
@@ -124,15 +120,15 @@ class Pool:
                     return answer
 
     def _invoke(self, lease: Lease, request: Request) -> Answer:
-        activity = self.activities[lease.address]
+        server = self.servers[lease.address]
         try:
             with self.turns.on(lease.device, bool(request.timed), lease.keep_alive):
-                activity.doing = f"timing {request.timed}" if request.timed else "checking"
+                server.doing = f"timing {request.timed}" if request.timed else "checking"
                 answer = lease.invoke(request)
         finally:
-            activity.doing = ""
+            server.doing = ""
         if request.timed:
-            activity.count_timing()
+            server.count_timing()
         return answer
 
     def note(self, event: str) -> None:
@@ -177,7 +173,11 @@ class Pool:
 
     @property
     def _usable(self) -> int:
-        return sum(not self._roster[address].is_set_aside for address in self._listing.servers)
+        return len(self._listing.servers.keys() - self._set_aside)
+
+    @property
+    def _set_aside(self) -> set[Address]:
+        return {address for address, server in self.servers.items() if server.is_set_aside}
 
     def _take(self) -> Lease:
         with self._changed:
@@ -206,7 +206,7 @@ class Pool:
 
     def _give_back(self, lease: Lease) -> None:
         with self._changed:
-            self._roster[lease.address].succeeded()
+            self.servers[lease.address].succeeded()
             self._trouble = ""
             if not self._closed and not self._has_had_its_turn(lease):
                 self._busy.remove(lease)
@@ -229,16 +229,15 @@ class Pool:
         if isinstance(error, Stale) or self._closed:
             return
         with self._changed:
-            self.activities[error.address].faults += 1
             self._trouble = str(error)
             self.note(self._trouble)
-            if self._roster[error.address].failed():
+            if self.servers[error.address].failed():
                 self.note(f"{quote(self.key)} at {error.address} keeps failing and was set aside")
 
     def _blame(self, victims: list[Address]) -> KernelKills:
         with self._changed:
             for address in victims:
-                self._roster[address].acquit()
+                self.servers[address].acquit()
         count = len(set(victims))
         what = f"{count} devices" if count > 1 else f"the device {len(victims)} times"
         return KernelKills(f"it took down {what}")
@@ -246,10 +245,10 @@ class Pool:
     def _admit(self, lease: Lease) -> None:
         device = lease.device
         with self._changed:
-            self.activities[lease.address].name = _label(device)
+            self.servers[lease.address].name = _label(device)
             other_gpu = self.on_gpu and device.gpu != self.device.gpu
             if device.kind != self.device.kind or device.cores < self._cores or other_gpu:
-                self._roster[lease.address].leave_out()
+                self.servers[lease.address].leave_out()
                 self.note(
                     f"{quote(self.key)} at {lease.address} was left out: it has {_label(device)}, "
                     f"and this run is for {_label(self.device)}; give each kind its own --key"
@@ -304,7 +303,7 @@ class Pool:
         if grant is None:
             return
         with self._changed:
-            unwanted = self._roster[grant.address].is_set_aside
+            unwanted = grant.address in self._set_aside
             self._opening += not unwanted
         in_background(partial(_decline if unwanted else self._lease, grant))
         if unwanted:

@@ -11,11 +11,18 @@ OTHER_KIND_SECONDS = 600.0  # another board may take over the address
 _WINDOW_SECONDS = 10.0
 
 
-class Standing:
-    """Whether a server is worth asking for."""
+@dataclass
+class Server:
+    """Whether it is worth asking for, and what it is doing, for the live view of a run."""
 
-    def __init__(self) -> None:
-        self._failures, self._successes, self._until = 0, 0, 0.0
+    name: str = ""
+    doing: str = ""
+    faults: int = 0  # times that it was lost or refused us
+    _failures: int = 0  # those that still count against it
+    _successes: int = 0
+    _until: float = 0.0
+    _met: float = field(default_factory=time.monotonic)
+    _timings: deque[float] = field(default_factory=lambda: deque(maxlen=1000))  # when each ended
 
     @property
     def is_set_aside(self) -> bool:
@@ -28,6 +35,7 @@ class Standing:
 
     def failed(self) -> bool:
         """Returns whether that sets it aside."""
+        self.faults += 1
         self._failures, self._successes = self._failures + 1, 0
         if self._failures >= STRIKES:
             self._until = time.monotonic() + REST_SECONDS * 2.0 ** (self._failures - STRIKES)
@@ -39,17 +47,6 @@ class Standing:
 
     def leave_out(self) -> None:
         self._until = time.monotonic() + OTHER_KIND_SECONDS
-
-
-@dataclass
-class Activity:
-    """What a server is doing, for the live view of a run."""
-
-    name: str = ""
-    doing: str = ""
-    faults: int = 0  # times that it was lost or refused us
-    _met: float = field(default_factory=time.monotonic)
-    _timings: deque[float] = field(default_factory=lambda: deque(maxlen=1000))  # when each ended
 
     def count_timing(self) -> None:
         self._timings.append(time.monotonic())

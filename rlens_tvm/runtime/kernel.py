@@ -3,6 +3,7 @@
 import ctypes
 import struct
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +61,7 @@ class Kernel:
         self._count(inputs, self._tensors[:-1])
         return self._convert_and_run(None, inputs, out)
 
-    def bind(self, *fixed: Any) -> "Layer":
+    def bind(self, *fixed: Any) -> Callable[..., Any]:
         """Takes all but the data and any residual, and packs the weights once.
 
         Later changes to those arrays have no effect.
@@ -69,7 +70,15 @@ class Kernel:
         weights, *bias = map(_contiguous, fixed, self._fixed)
         packed = _native.pack(self._plan, weights) if self._packs else None
         kept = None if self._packs else weights.copy(), *(array.copy() for array in bias)
-        return Layer(self, packed, kept)
+
+        def layer(data: Any, *residual: Any, out: Any = None) -> Any:
+            """A kernel with its weights in place: call it with the data, and any residual."""
+            if out is not None and _run(self._plan, packed, data, *kept, *residual, out):
+                return out
+            self._count_unbound(data, *residual)
+            return self._convert_and_run(packed, (data, *kept, *residual), out)
+
+        return layer
 
     def _require_weights(self, fixed: tuple[Any, ...]) -> None:
         if len(self._tensors) < 3:
@@ -109,19 +118,6 @@ class Kernel:
             )
         torch = sys.modules["torch"]
         return torch.from_numpy(result).view(getattr(torch, wanted.dtype))
-
-
-class Layer:
-    """A kernel with its weights in place: call it with the data, and any residual."""
-
-    def __init__(self, kernel: Kernel, packed: object, fixed: tuple[Any, ...]) -> None:
-        self._kernel, self._plan, self._packed, self._fixed = kernel, kernel._plan, packed, fixed
-
-    def __call__(self, data: Any, *residual: Any, out: Any = None) -> Any:
-        if out is not None and _run(self._plan, self._packed, data, *self._fixed, *residual, out):
-            return out
-        self._kernel._count_unbound(data, *residual)
-        return self._kernel._convert_and_run(self._packed, (data, *self._fixed, *residual), out)
 
 
 def _contiguous(value: Any, tensor: Tensor) -> NDArray[Any]:

@@ -50,7 +50,7 @@ def activity_table(pools: Sequence[Pool]) -> Table:
     rows = (
         [pool.key, str(address), a.name, a.doing or "idle", f"{a.trials_per_second:.1f}", a.faults]
         for pool in pools
-        for address, a in sorted(pool.activities.copy().items())
+        for address, a in sorted(pool.servers.copy().items())
     )
     headings = ["key", "address", "device", "now", "trials a second", "faults"]
     table = plain_table(headings, ([_printable(str(cell)) for cell in row] for row in rows))

@@ -2,9 +2,10 @@
 
 import json
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from types import MappingProxyType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from rlens_tvm.farm.rpc.secret import CHALLENGE, TRACKER, SecretError, answer_challenge
 from rlens_tvm.farm.rpc.wire import Address, Wire
@@ -13,7 +14,6 @@ from rlens_tvm.support.errors import FarmError, cause
 ANSWER_SECONDS = 5.0
 _MAGIC = 0x2F271
 _REQUEST, _SUMMARY = 4, 6
-T = TypeVar("T")
 
 
 class TrackerAway(FarmError):
@@ -48,8 +48,7 @@ class Tracker:
 
     def listings(self) -> dict[str, Listing]:
         """Not to be called while a request is open."""
-
-        def ask(wire: Wire) -> dict[str, Listing]:
+        with self._talking() as wire:
             _send(wire, [_SUMMARY])
             summary = _receive(wire)
             found, told = dict[str, Listing](), dict[Address, Any]()
@@ -62,12 +61,9 @@ class Tracker:
                 listing.servers[address] = server.get("server", "stock")
             return found
 
-        return self._talk(ask)
-
     def request(self, key: str, seconds: float) -> Grant | None:
         """With no grant in time, it keeps its place in the queue until the next call or `close`."""
-
-        def ask(wire: Wire) -> Grant | None:
+        with self._talking() as wire:
             if not self.is_queued:
                 _send(wire, [_REQUEST, key, "", 1])
             self.is_queued = not wire.is_readable(seconds)
@@ -77,14 +73,13 @@ class Tracker:
             host, port, match_key = _receive(wire)
             return Grant(Address(host, int(port), self._secret), match_key)
 
-        return self._talk(ask)
-
     def close(self) -> None:
         if self._wire is not None:
             self._wire.close()
         self._wire, self.is_queued = None, False
 
-    def _talk(self, ask: Callable[[Wire], T]) -> T:
+    @contextmanager
+    def _talking(self) -> Iterator[Wire]:
         try:
             if self._wire is None:
                 self._wire = Wire(self.address, ANSWER_SECONDS)
@@ -96,7 +91,7 @@ class Tracker:
                 if answer != _MAGIC:
                     raise ConnectionError("something else is on that port")
             self._wire.allow(ANSWER_SECONDS)
-            return ask(self._wire)
+            yield self._wire
         except SecretError as error:
             self.close()
             raise TrackerAway(f"the tracker at {self.address} {error}") from None
