@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -45,8 +45,10 @@ def side_by_side(streams: Sequence[Iterator[T]], interrupt: Callable[[], None]) 
         for queue, future in zip(queues, futures, strict=True):
             while True:
                 try:
-                    if not (boxed := queue.get()):
+                    if not (boxed := queue.get(timeout=0.5)):
                         break
+                except Empty:  # a signal that another thread took would not end the wait
+                    continue
                 except KeyboardInterrupt:
                     if is_interrupted:
                         raise
