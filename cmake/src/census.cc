@@ -94,7 +94,7 @@ struct CensusPass final : ReportingPass<CensusPass> {
                                   {"load_latency", Core.LoadLatency}};
     if (auto Runs = MF.getFunction().getEntryCount())
       Report["runs"] = double(*Runs);
-    endTryOut(Report);
+    endTryOut(MF.getFunction(), Report);
     return false;
   }
 };

@@ -8,9 +8,13 @@ using namespace llvm;
 
 namespace rlens {
 
-static bool TryingOut = false;
+// In a forked copy, the function that it tries advice on. It may meet others too, since a pass over
+// the whole module, such as AArch64's outliner, comes between every question and every report.
+static const Function *Tried = nullptr;
 
-void consult(const Function &F, Request &R) {
+void consult(Function &F, Request &R) {
+  if (Tried) // no code is made for a function with this linkage
+    return F.setLinkage(GlobalValue::AvailableExternallyLinkage);
   std::string Name = F.getName().str();
   send(json::Object{{"question", Name}, {"instructions", F.getInstructionCount()}});
   while (true) {
@@ -21,7 +25,7 @@ void consult(const Function &F, Request &R) {
     pid_t Copy = fork();
     if (Copy == 0) {
       prctl(PR_SET_PDEATHSIG, SIGKILL);
-      TryingOut = true;
+      Tried = &F;
       R.Ask = Given.Ask;
       return;
     }
@@ -31,8 +35,8 @@ void consult(const Function &F, Request &R) {
   }
 }
 
-void endTryOut(json::Object &Report) {
-  if (!TryingOut)
+void endTryOut(const Function &F, json::Object &Report) {
+  if (&F != Tried)
     return;
   send(json::Object{{"report", std::move(Report)}});
   _exit(0);

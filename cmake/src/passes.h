@@ -45,10 +45,10 @@ void setFileOptions(const Request &R);
 
 /// Asks the client about `F` until it settles, and puts its advice in `R`. To try advice it
 /// returns in a forked copy instead, which costs none of the work that has been done so far.
-void consult(const llvm::Function &F, Request &R);
+void consult(llvm::Function &F, Request &R);
 
-/// In such a copy, sends the report on the function and ends. Elsewhere it does nothing.
-void endTryOut(llvm::json::Object &Report);
+/// In such a copy, sends the report on the tried function and ends. Otherwise it does nothing.
+void endTryOut(const llvm::Function &F, llvm::json::Object &Report);
 
 // evict.cc: sends the ranges that hints give up to the stack, before the allocator sees them.
 

@@ -135,6 +135,20 @@ def test_a_dialogue_gives_the_code_of_the_hints_that_it_settles_on(shop, tiles):
     assert looks[1:] == [None, replayed.hot]
 
 
+@pytest.mark.parametrize("isa", CPUS)
+def test_each_look_shows_the_function_in_question(shop, tiles, isa):
+    stock, seen = tiles[isa], {}
+
+    def advisor(function, size, look):
+        seen[function] = look(Advice(function)).code
+        return Advice(function)
+
+    emitted, _ = shop.builder.llc.converse(stock.lowered.ir, stock.lowered.target, advisor)
+    assert len(seen) > 1
+    assert seen == {name: report.code for name, report in stock.functions.items()}
+    assert emitted.code == stock.code
+
+
 def test_a_hinted_compile_leaves_no_trace(shop, tiles):
     stock = tiles["here"]
     hinted = shop.builder.emit(stock.lowered, advised(stock.lowered, REVERSED))
