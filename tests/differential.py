@@ -53,6 +53,9 @@ class Rounding(TorchDispatchMode):
             named = dict(zip(("dropout_p", "is_causal"), args[3:], strict=False)) | (kwargs or {})
             plain, _ = aten._scaled_dot_product_attention_math(*args[:3], **named, enable_gqa=True)
             result[0].masked_fill_(plain.isnan() & (result[0] == 0), torch.nan)
+        if op.overloadpacket is aten.prod and result.is_floating_point() and self.lean:
+            # In float32 it may overflow or vanish on its way, depending on the order.
+            result.copy_(op(args[0].double(), *args[1:], **(kwargs or {}) | {"dtype": None}))
         if op.is_view or op._schema.is_mutable:
             return result
         return tree_map_only(torch.Tensor, self.shake, result)

@@ -119,6 +119,12 @@ def test_attention_has_the_nans_of_the_softmax_that_was_written(shop):
     assert_same(loaded(shop, graph)([q, k, v]), list(forms(q, k, v)))
 
 
+def test_a_product_may_leave_the_range_of_float32_on_its_way(shop):
+    x = torch.tensor([1e30, 1e30, 1e-30, 1e-30, 1e-30, 1e-30, 1e30, 3e30])
+    (got,) = library(shop, torch.prod, x)(x)
+    assert got.item() == pytest.approx(3, rel=1e-5)
+
+
 @pytest.mark.parametrize(
     ("function", "shape", "value", "right"),
     [

@@ -64,9 +64,11 @@ def _lower_along(places: Places, node: Node, axes: Sequence[int], running: bool)
     outer, steps, inner = map(sizes.text, lengths)
     at = f"(o * {steps} + r) * {inner} + i"
     first = f"t0[o * {steps} * {inner} + i]" if kind in ("max", "min") else neutral
-    step = f"total = {routines.function(_KINDS[kind][1], dtype)}(total, t0[{at}]);"
+    held, step = dtype.c, f"total = {routines.function(_KINDS[kind][1], dtype)}(total, t0[{at}]);"
+    if dtype.is_float:  # a product may leave float32's range on its way to a result inside it
+        held, step = "double", f"total *= t0[{at}];"
     body = (
-        f"SHARE(o, {outer}) EACH(i, {inner}) {{ {dtype.c} total = {steps} ? {first} : "
+        f"SHARE(o, {outer}) EACH(i, {inner}) {{ {held} total = {steps} ? {first} : "
         f"{neutral}; EACH(r, {steps}) {{ {step} {f't1[{at}] = total;' * running} }} "
         f"{f't1[o * {inner} + i] = total;' * (not running)} }}"
     )
