@@ -276,3 +276,13 @@ def test_a_failed_run_raises_what_torch_would(runs, m, place, divisor, error):
         with pytest.raises(error):
             run(*given)
     assert len(runs) == 1
+
+
+@torch.no_grad()
+def test_a_view_of_a_changed_argument_keeps_its_strides_when_sizes_vary():
+    def function(x):
+        return x.t().masked_fill_(x.t() > 0, 1).chunk(2)[1]
+
+    torch.compiler.reset()
+    fast, x = torch.compile(function, backend="rlens_tvm", dynamic=True), torch.randn(3, 8)
+    torch.testing.assert_close(fast(x.clone()), function(x.clone()))

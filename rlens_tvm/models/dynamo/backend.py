@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import RestartAnalysis
+from torch._functorch._aot_autograd.schemas import OutputType
 from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._guards import TracingContext
 
@@ -57,10 +58,14 @@ def backend(
     if aliases.changes_uneven_view(module):
         return module
     changed: list[int] = []
+    viewed: list[int] = []  # the arguments of which it returns a view
 
     def compile_functional(graph: fx.GraphModule, fakes: Any) -> Callable[..., Any]:
-        inputs = TracingContext.get().fw_metadata.input_info  # type: ignore[union-attr]
-        changed.extend(n for n, use in enumerate(inputs) if use.mutates_data)
+        uses: Any = TracingContext.get().fw_metadata
+        changed.extend(n for n, use in enumerate(uses.input_info) if use.mutates_data)
+        viewed.extend(
+            o.base_idx for o in uses.output_info if o.output_type is OutputType.alias_of_input
+        )
         load = partial(_load, settings, _MODES[mode])
         return _Specialising(graph, Symbolic.of(graph, fakes), load, settings.freeze, changed)
 
@@ -79,6 +84,9 @@ def backend(
         return module
     if not changed:
         return functional
+    # Where sizes vary, torch may give a view of a changed argument the strides of a copy.
+    if set(changed) & set(viewed) and any(isinstance(x, torch.SymInt) for x in examples):
+        return module
     # torch's guards let inputs that share memory reach a graph that was traced for separate ones.
     if _overlap(examples, range(len(examples))) or any(type(t) not in _PLAIN for t in tensors):
         return module
