@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
-from rlens_tvm.backends.targets import parse_target
 from rlens_tvm.config.entries import Entry
 from rlens_tvm.config.options import MODEL, TUNE, Options, takes
 from rlens_tvm.config.suites import (
@@ -16,13 +15,10 @@ from rlens_tvm.config.suites import (
     names_one,
     read_entries,
 )
-from rlens_tvm.ops.user_schedule import UserSchedule
 from rlens_tvm.search.tuner import tune_each
 from rlens_tvm.support.errors import FarmError, InputError
 from rlens_tvm.support.interrupts import interruptible
 from rlens_tvm.views.notebook import Results
-
-_TVMS_OWN = "TVM's MetaSchedule: matmul 256x256x256"
 
 
 @takes(Options, TUNE)
@@ -41,7 +37,7 @@ def autotune(
     results = Results()
     try:
         with interruptible():
-            entries = read_for_tuning(sources, options)
+            entries = read_workloads(sources, options)
             results.extend(tune_each(entries, options, quiet=quiet, keep_trials=True))
     except KeyboardInterrupt:  # between workloads, or before the first
         if not results:
@@ -50,15 +46,6 @@ def autotune(
         if result.status == "device_lost":
             raise FarmError(result.error)
     return results[0] if single and names_one(sources[0]) and len(options.key) < 2 else results
-
-
-def read_for_tuning(sources: Sequence[Source], options: Options) -> list[Entry]:
-    """On a CPU, the default set ends with a schedule of TVM's own, which gives hints some work."""
-    entries = read_workloads(sources, options)
-    if not (sources or options.schedule) and parse_target(options.target).kind == "llvm":
-        folder = resources.files("rlens_tvm.schedules") / "metaschedule"
-        entries.append(Entry(UserSchedule(str(folder), task=0, label=_TVMS_OWN)))
-    return entries
 
 
 def read_workloads(

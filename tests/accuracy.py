@@ -14,6 +14,17 @@ from rlens_tvm.ops.softmax import Softmax
 RULE = 1e-4
 
 
+def plant(kind, x, random):
+    """In place."""
+    spots = tuple(random.integers(0, size, 1 + x.size // 400) for size in x.shape)
+    if kind == "zeros":
+        x *= random.random([random.choice([1, size]) for size in x.shape]) < 0.5
+    elif kind == "scales":
+        x *= 10 ** -random.uniform(0, 3, [random.choice([1, size]) for size in x.shape])
+    else:
+        x[spots] = min(kind, float(ml_dtypes.finfo(x.dtype).max)) if np.isfinite(kind) else kind
+
+
 def own_sizes(spec, inputs):
     """The sum of the magnitudes of each output's terms."""
     w, sizes = parse_workload(spec), [np.abs(x) for x in inputs]

@@ -159,6 +159,7 @@ json::Object compile(Request R) {
   if (R.Verify) {
     setOption("verify-machineinstrs", "true");
     setOption("verify-regalloc", "true");
+    setOption("verify-misched", "true");
   }
   if (R.AlignBranches && Triple(R.Triple).isX86())
     setOption("x86-branches-within-32B-boundaries", "true");

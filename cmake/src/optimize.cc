@@ -43,6 +43,8 @@ json::Object optimize(const Request &R) {
     if (!F.isDeclaration())
       prepare(F, is_contained(R.Exports, F.getName()));
 
+  // Sinking would scramble the order in which a template wrote a loop's instructions.
+  setOption("instcombine-code-sinking", R.InOrder ? "false" : "true");
   // No unrolling and no vectoriser: the schedule has decided both, and so its register count.
   Pipeline Tools(*Machine);
   ModulePassManager Passes;

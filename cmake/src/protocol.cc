@@ -153,11 +153,11 @@ static bool fromJSON(const json::Value &Value, Request &R, json::Path Path) {
   std::optional<std::string> Encoded;
   if (!readFields(Value, Path, may("protocol", Version), need("op", R.Op), need("triple", R.Triple),
                   need("cpu", R.CPU), may("features", R.Features), may("ir", R.IR),
-                  may("exports", R.Exports), may("functions", R.Functions), may("ask", R.Ask),
-                  may("dialogue", R.Dialogue), may("allocator", R.Allocator),
-                  may("advisor", R.Advisor), may("verify", R.Verify), may("assembly", R.Assembly),
-                  may("sections", R.Sections), may("bitcode", Encoded), may("flags", R.Flags),
-                  may("optimize", R.Optimize), may("quick", R.Quick),
+                  may("exports", R.Exports), may("in_order", R.InOrder),
+                  may("functions", R.Functions), may("ask", R.Ask), may("dialogue", R.Dialogue),
+                  may("allocator", R.Allocator), may("advisor", R.Advisor), may("verify", R.Verify),
+                  may("assembly", R.Assembly), may("sections", R.Sections), may("bitcode", Encoded),
+                  may("flags", R.Flags), may("optimize", R.Optimize), may("quick", R.Quick),
                   may("align_branches", R.AlignBranches), may("sources", R.Sources),
                   may("hot_count", R.HotCount), may("count_from", R.CountFrom), may("only", R.Only),
                   may("options", R.Options), may("core", R.Core)))

@@ -79,6 +79,7 @@ struct Request {
   std::string Triple, CPU, Features, Core;
   std::string IR;
   std::vector<std::string> Exports;
+  bool InOrder = false;
   std::map<std::string, Advice> Functions;
   std::vector<std::string> Ask;
   std::string Allocator = "greedy";

@@ -3,6 +3,7 @@
 #include "llvm/IR/Function.h"
 #include "llvm/IR/OptBisect.h"
 #include "llvm/Support/CommandLine.h"
+#include "llvm/Support/Regex.h"
 
 using namespace llvm;
 
@@ -16,6 +17,7 @@ constexpr StringLiteral NoHoisting = "disable-machine-licm";
 constexpr StringRef AllowedSwitches[] = {"pre-RA-sched",
                                          "enable-misched",
                                          "misched",
+                                         "order-moves",
                                          "misched-prera-direction",
                                          "misched-regpressure",
                                          NoHoisting,
@@ -51,14 +53,20 @@ struct SwitchPass final : FunctionPass, OptPassGate {
       if (cl::Option *Option = cl::getRegisteredOptions().lookup(Name))
         Option->reset();
     Hoists = true;
+    bool IsOrdered = false, HasMoves = false;
     for (const auto &[Name, Value] : R.adviceFor(F.getName()).Switches) {
       requireKnown("switch", Name, AllowedSwitches);
       // LLVM's list holds a scheduler for VLIW machines too, which has no model of ours.
-      if (Name == "pre-RA-sched" && !StringRef(Value).starts_with("list-"))
+      if ((Name == "pre-RA-sched" && !StringRef(Value).starts_with("list-")) ||
+          (Name == "order-moves" && !Regex("^[0-9]{1,9}(,[0-9]{1,9}){0,99}$").match(Value)))
         fail("the switch " + Name + " does not take the value " + Value);
       setOption(Name, Value);
+      IsOrdered |= Name == "misched" && StringRef(Value).ends_with("-order");
+      HasMoves |= Name == "order-moves";
       Hoists &= Name != NoHoisting || Value == "false";
     }
+    if (HasMoves && !IsOrdered)
+      fail("order-moves needs misched to name one of our orders");
     return false;
   }
 

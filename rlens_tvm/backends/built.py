@@ -24,6 +24,7 @@ class Generated(NamedTuple):
     hot_function: str
     scratch_bytes: int = 0
     exports: Sequence[str] = ()  # what a CPU's optimiser must keep
+    in_order: bool = False  # and whether it must keep the order of instructions
     launches: Sequence[Sequence[int]] = ()  # of a GPU's kernels
 
 

@@ -35,8 +35,16 @@ def families(workload: Workload, kind: str) -> dict[str, type[Template[Any]]]:
 def templates(
     workload: Workload, target: Target, threads: int, *, winograd: bool = True
 ) -> list[Template[Any]]:
-    allowed = (f for f in backend_of(target).families if winograd or not f.rounds_more)
-    return [t for f in allowed if f.applies(workload) for t in f.space(workload, target, threads)]
+    usable = (family for family in backend_of(target).families if family.applies(workload))
+    every = (template for family in usable for template in family.space(workload, target, threads))
+    return [template for template in every if winograd or not rounds_more(template.name)]
+
+
+@cache
+def rounds_more(name: str) -> bool:
+    """Whether such schedules round more than a direct sum does. --no-winograd leaves them out."""
+    parts = FAMILIES[name], *FAMILIES[name].variants()[name].values()
+    return any(part.rounds_more for part in parts)
 
 
 def family_for(workload: Workload, schedule: Schedule, kind: str) -> type[Template[Any]]:

@@ -9,7 +9,8 @@ class _Module:
         self._name = name
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(importlib.import_module(self._name), name)
+        setattr(self, name, value := getattr(importlib.import_module(self._name), name))
+        return value
 
 
 tvm, ir, tirx = _Module("tvm"), _Module("tvm.ir"), _Module("tvm.tirx")

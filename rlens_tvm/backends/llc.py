@@ -58,8 +58,9 @@ class Llc:
         # Asking about a CPU compiles nothing, so the limit on compiling does not apply.
         return Description(**self._call("describe", target, timeout=30.0))
 
-    def optimize(self, ir: str, target: Target, exports: Sequence[str]) -> str:
-        return str(self._call("optimize", target, ir=ir, exports=list(exports))["ir"])
+    def optimize(self, ir: str, target: Target, exports: Sequence[str], in_order: bool) -> str:
+        reply = self._call("optimize", target, ir=ir, exports=list(exports), in_order=in_order)
+        return str(reply["ir"])
 
     def read(self, module: bytes, target: Target) -> tuple[str, list[Defined]]:
         """Checks IR given as text or bitcode, and returns its text and its functions."""

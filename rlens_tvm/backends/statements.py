@@ -7,6 +7,7 @@ per-thread scratch have no scheduling primitive.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 from rlens_tvm.backends.lazy_tvm import ir, tirx
@@ -108,7 +109,7 @@ class Statements:
         unknown = [condition for condition in conditions if not isinstance(condition, bool)]
         if any(condition is False for condition in conditions):
             return False
-        return tirx.all(*unknown) if unknown else True
+        return reduce(tirx.And, unknown) if unknown else True
 
     def _index(self, value: Index) -> Any:
         return tirx.IntImm(self._index_type, value) if isinstance(value, int) else value

@@ -46,6 +46,7 @@ class HotLoop(NamedTuple):
     unroll: int  # steps in one turn of the loop; LLVM may interleave them
     chain: int  # multiply-adds into one accumulator in a turn
     spare: int = 0  # values that wait in a register on their way to an instruction
+    in_order: bool = False  # the count holds in the order that it is written, which is then kept
 
     @property
     def registers(self) -> int:
@@ -57,7 +58,7 @@ class Template(ABC, Generic[W]):
     """One schedule of one workload. Every knob value within its range gives correct code."""
 
     family: ClassVar[str]
-    rounds_more: ClassVar[bool] = False  # than a direct sum does; --no-winograd leaves it out
+    rounds_more: ClassVar[bool] = False  # than a direct sum does
     can_vary: ClassVar[bool] = False  # it can read its sizes as it runs; see `Arguments.sizes`
 
     workload: W
@@ -121,10 +122,10 @@ class Template(ABC, Generic[W]):
         return Schedule(self.name, tuple((k, getattr(self, k)) for k in self.knob_ranges()))
 
     @classmethod
-    def choices(cls, target: Target) -> Mapping[str, Any]:
-        """This family's table for the target's ISA, from schedules/<family>.toml."""
+    def choices(cls, target: Target, name: str = "") -> Mapping[str, Any]:
+        """The table for the target's ISA and a variant's `name`, from schedules/<family>.toml."""
         table = _read_space(cls.family)
-        return {**table["any"], **table.get(target.isa, {})}
+        return {**table["any"], **table.get(target.isa, {}), **table.get(name, {})}
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ def tune(
     options: Options,
 ) -> int:
     """Tune kernels, or a small default set, and write each as an artifact."""
-    from rlens_tvm.api import read_for_tuning
+    from rlens_tvm.api import read_workloads
     from rlens_tvm.search.tuner import tune_each
 
-    return show_results(tune_each(read_for_tuning(workloads or [], options), options), as_json)
+    return show_results(tune_each(read_workloads(workloads or [], options), options), as_json)

@@ -30,19 +30,27 @@ _KNOWN = {
     "znver4": Properties(6, 2, 1, 1, 0.5),
     "znver5": Properties(8, 2, 2, 2, 1, wide_speed=2),  # LLVM models it as Zen 4
 }
-# A baseline such as x86-64-v3 names no core, and its code may meet any. This one hides much.
-_ANY_X86 = _KNOWN["znver4"]
+_WITHOUT_AVX512 = "skylake", "haswell", "broadwell", "alderlake", "raptorlake", "znver2", "znver3"
 
 
 def properties_of(core: Core) -> Properties:
-    if core.name.startswith("x86-64"):
-        return _ANY_X86
     return _KNOWN.get(core.name) or Properties(max(2, min(core.width, 6)), 2, 1, 1, 0.5)
 
 
-def adds_apart(cpu: str) -> bool:
-    """Whether it adds floats on pipes of their own, beside those that multiply."""
-    return cpu.startswith("znver")
+def cores_for(core: Core) -> set[Properties]:
+    """A baseline such as x86-64-v3 names no core, and its code may meet any that runs it."""
+    if not core.name.startswith("x86-64"):
+        return {properties_of(core)}
+    unfit = _WITHOUT_AVX512 if core.name == "x86-64-v4" else ()
+    return {properties for name, properties in _KNOWN.items() if name not in unfit}
+
+
+def float_pipes(cpu: str) -> float:
+    """How many pipes a mix of additions and multiply-adds keeps busy, as measured.
+
+    Zen adds on two of its own. Zen 4 is taken for Zen 3, and other cores add on the multipliers'.
+    """
+    return {"znver3": 3.3, "znver4": 3.3, "znver5": 3.7}.get(cpu, 2.0)
 
 
 def distance(a: Properties, b: Properties) -> float:

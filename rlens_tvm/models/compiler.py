@@ -77,7 +77,8 @@ def _read(model: Any, selection: Selection, example_inputs: Sequence[Any]) -> Gr
 
 def layer_entries(program: Program, model: str) -> list[Entry]:
     counts = Counter(layer.workload for layer in program.layers)
-    return [Entry(workload, model=model, repeats=count) for workload, count in counts.items()]
+    varying = {layer.workload for layer in program.layers if layer.kind.varying}
+    return [Entry(w, model=model, repeats=n, varying=w in varying) for w, n in counts.items()]
 
 
 def model_entries(path: str | os.PathLike[str], options: Options) -> list[Entry]:

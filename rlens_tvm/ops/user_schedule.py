@@ -20,11 +20,10 @@ class UserSchedule(Workload):
     tensors: tuple[Tensor, ...] = ()
     flops: int = 0
     task: int | None = None
-    label: str = ""  # in place of its path
 
     @property
     def reduction(self) -> int:
         return max(1, self.flops // (2 * self.tensors[-1].size))
 
     def __str__(self) -> str:
-        return self.label or (self.path if self.task is None else f"{self.path}#{self.task}")
+        return self.path if self.task is None else f"{self.path}#{self.task}"

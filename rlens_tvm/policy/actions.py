@@ -13,11 +13,13 @@ from rlens_tvm.ir.dtypes import Array
 from rlens_tvm.ir.report import Report
 from rlens_tvm.policy.observation import MAX_GROUPS, Observation, visible_ranges
 
+ORDERS = "source-order", "tight-order", "early-order"  # rlens-llc's own schedulers
 FUNCTION_ACTIONS: Mapping[str, Sequence[str]] = {
     "dag scheduler": ("", *(f"pre-RA-sched=list-{name}" for name in ("burr", "hybrid", "ilp"))),
     "machine scheduler": (
         *("", "enable-misched=false", "misched=ilpmin", "misched=ilpmax"),
         *("misched-prera-direction=topdown", "misched-prera-direction=bidirectional"),
+        *(f"misched={order}" for order in ORDERS),
     ),
     "pressure tracking": ("", "misched-regpressure=false"),
     "hoisting": ("", "disable-machine-licm=true"),

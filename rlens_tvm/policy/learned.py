@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from rlens_tvm.ir.decisions import Hints
+from rlens_tvm.ir.decisions import Advice, Hints
 from rlens_tvm.ir.dtypes import Array
 from rlens_tvm.policy import one_pass
 from rlens_tvm.policy.base import Hintable, Policy
@@ -14,10 +14,12 @@ from rlens_tvm.policy.checkpoint import Checkpoint
 from rlens_tvm.policy.learner import Learner
 from rlens_tvm.policy.observation import code_features
 from rlens_tvm.policy.one_pass import Proposal, Proposer
+from rlens_tvm.policy.orders import OrderSearch, waste
 from rlens_tvm.policy.reward_model import RewardModel
 
 DRAWS = 5  # for each trial; the reward model picks which of their results is timed
 MAX_DRAWS = 16
+SELDOM = 4  # one trial in so many goes to the less promising of orders and other hints
 OPTIMISM = 0.3  # the share of the reward model's doubt that counts in a proposal's favour
 HEAT, MAX_HEAT = 0.12, 2.5  # each trial raises the temperature, so a long search strays further
 BATCH = 16  # the latest trials; each is reused, because a trial costs far more than an update
@@ -39,6 +41,7 @@ class LearnedPolicy(Policy):
         self._history: deque[tuple[Proposal, float]] = deque(maxlen=BATCH)
         self._unrewarded: dict[Hints, Proposal] = {}
         self._misses: list[tuple[Array, float]] = []  # of the reward model, on this kernel
+        self._orders = OrderSearch(Advice(kernel.function), kernel.look, self._random)
         self._trials = 0
 
     @property
@@ -49,6 +52,10 @@ class LearnedPolicy(Policy):
         self._trials += 1
         if self._trials == 1:
             return self._kernel.consult(partial(one_pass.advise, self._start))
+        # Once the best code wastes nothing, its order is nearly all that is left to choose.
+        leader = self._kernel.look(self._orders.leaders[0])
+        if (self._trials % SELDOM == 0) == bool(leader and waste(leader)):
+            return Hints.of(self._orders.draw())
         for draw in range(MAX_DRAWS):
             temperature = 1 + min(HEAT * self._trials, MAX_HEAT) + draw // DRAWS
             self._untried += filter(None, self._proposer.draw(self._random, temperature))
@@ -57,13 +64,16 @@ class LearnedPolicy(Policy):
             if self._untried and draw + 1 >= DRAWS:
                 break
         if not self._untried:
-            return Hints()
+            return Hints.of(self._orders.draw())
         best = max(self._untried, key=self._promise)
         self._tried.add(best.report.weighted)
         self._unrewarded[hints := Hints.of(best.advice)] = best
         return hints
 
     def reward(self, hints: Hints, log_speedup: float) -> None:
+        for advice in hints.functions:
+            if advice.function == self._kernel.function:
+                self._orders.reward(advice, log_speedup)
         if hints not in self._unrewarded:
             return
         proposal, stock = self._unrewarded.pop(hints), self._proposer.stock

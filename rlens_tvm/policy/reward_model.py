@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rlens_tvm.ir.cores import distance, properties_of
+from rlens_tvm.ir.cores import Properties, cores_for, distance
 from rlens_tvm.ir.report import Counts, Report
 from rlens_tvm.policy import network
 from rlens_tvm.policy.checkpoint import Checkpoint
@@ -14,6 +14,7 @@ from rlens_tvm.policy.time_model import TimeModel
 CAUTION = 0.6  # expected errors, by which a gain must be above 0
 CHAIN_CAUTION = 1.5  # the same, for a gain that lies only in a chain of dependences
 SHORTER = 0.95  # the share of stock's instructions that such code must be under
+HARMLESS = 0.005  # a loss that no timing would show
 PRICES_CAUTION = 1.5  # prices know nothing of the CPU, or of code unlike what they have met
 
 
@@ -35,7 +36,12 @@ class RewardModel:
             code = code_features(stock, now)
             reward, error = map(float, network.predict_reward(self._weights, code))
             return Guess(reward, error, reward - PRICES_CAUTION * error)
-        core = properties_of(stock.core)
+        # Advice for several cores must gain on one of them, and lose on none.
+        guesses = [self._on(core, stock, now) for core in cores_for(stock.core)]
+        worst = min(guesses)
+        return worst if worst.reward < -HARMLESS else max(guesses, key=lambda g: (g.assured, g))
+
+    def _on(self, core: Properties, stock: Report, now: Report) -> Guess:
         model = min(self._times, key=lambda model: distance(model.core, core))
         codes = np.array([now.weighted, _no_shorter(now.weighted, stock.weighted)])
         (reward, plain), (error, _) = model.predict(np.array([stock.weighted] * 2), codes, core)

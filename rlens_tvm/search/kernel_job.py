@@ -17,6 +17,7 @@ from rlens_tvm.ir.result import Result
 from rlens_tvm.ir.timing import Failure, Timing, Trial
 from rlens_tvm.ops.reference import MAX_REDUCTION
 from rlens_tvm.ops.workload import Workload
+from rlens_tvm.policy import one_pass
 from rlens_tvm.search import finals
 from rlens_tvm.search.fixed_kernel import FixedKernel
 from rlens_tvm.search.job import NOTHING_ELSE, Job, Progress, Task, TuningContext, WorkloadKind
@@ -35,9 +36,11 @@ class KernelJob(Job):
         self._runner = _runner(task, options, context.pool, context.builder)
         unusual: dict[str, Any] = {"schedule": str(fixed)} if fixed else {}
         templates = catalog.templates(task.workload, task.target, options.threads)
-        if not options.winograd and any(template.rounds_more for template in templates):
+        is_plain = task.entry.varying or not options.winograd  # as `best_known` will want it
+        if is_plain and any(catalog.rounds_more(t.name) for t in templates):
             unusual["winograd"] = False
-            templates = [template for template in templates if not template.rounds_more]
+            context = replace(context, options=options.model_copy(update={"winograd": False}))
+            templates = [t for t in templates if not catalog.rounds_more(t.name)]
         super().__init__(context, task, self._runner, unusual)
         ranking = Ranking(templates, options.threads, options.seed)
         opening = fixed or ranking.default, ranking.default
@@ -78,16 +81,30 @@ class KernelJob(Job):
         if stored and stored.schedule and stored.hints and stored.trials == resumed:
             schedule = Schedule.from_canonical(stored.schedule)
             winner = Candidate(schedule, Hints.from_json(stored.hints))
-            return self._compared(self._ship(winner, replace(stored, untried=self._untried())))
+            return self._compared(
+                self._ship(winner, replace(stored, untried=self._untried(winner)))
+            )
 
         if not (finalists := search.finalists()):
             return self._failed(search.trials[0].outcome)
-        verdict, rejected = self._decide(finalists)
+        verdict, rejected = self._decide(self._advised(finalists[0]) + finalists)
         if isinstance(verdict, Failure):
             return self._failed(verdict)
-        facts = {"trials": len(search.trials), "untried": self._untried()}
+        facts = {"trials": len(search.trials), "untried": self._untried(verdict.winner)}
         found = self._publisher.decided(verdict, **facts, notes=self._notes(verdict) + rejected)
         return self._compared(self._kept(self._ship(verdict.winner, found)))
+
+    def _advised(self, leader: Candidate) -> list[Candidate]:
+        """The policy's one compile, for a loop that spills and had no trial left for hints."""
+        policy, kernel = (
+            self._context.policies.checkpoint,
+            FixedKernel(self._runner, leader.schedule),
+        )
+        had_hints = any(t.schedule == leader.schedule and t.hints is not None for t in self._trials)
+        if not policy or had_hints or self._task.fixed or not kernel.stock.registers.hot_spills:
+            return []
+        hints = kernel.consult(partial(one_pass.advise, policy))
+        return [Candidate(leader.schedule, hints)] if hints else []
 
     def _decide(self, finalists: list[Candidate]) -> tuple[finals.Verdict | Failure, list[str]]:
         """A winner that breaks the rule on accuracy gives way, with a note, to another schedule."""
@@ -134,12 +151,12 @@ class KernelJob(Job):
         assert isinstance(outcome, Failure)
         return self._publisher.failed(outcome, len(self._trials))
 
-    def _untried(self) -> list[str]:
+    def _untried(self, winner: Candidate) -> list[str]:
         """The gains that are 1 only because there was nothing to compare."""
         trials, default = self._trials, self._search.default.schedule
         tried = {
             "schedule": any(trial.schedule != default for trial in trials),
-            "hints": any(trial.hints is not None for trial in trials),
+            "hints": bool(winner.hints) or any(trial.hints is not None for trial in trials),
         }
         return [name for name in tried if not tried[name]]
 
@@ -148,11 +165,10 @@ class KernelJob(Job):
         notes = [NOTHING_ELSE] * (len(trials) == 1 and self._search.progress >= 1)
         if not verdict.timing:
             notes.append(TOO_NOISY)
-        elif not winner.hints and "hints" not in self._untried():
+        elif not winner.hints and "hints" not in self._untried(winner):
             notes.append("hints gained nothing, so stock allocation is kept")
-        if catalog.FAMILIES[family := winner.schedule.family].rounds_more:
-            name = family.capitalize()
-            notes.append(f"{name} rounds more than a direct sum does; --no-winograd turns it off")
+        if catalog.rounds_more(winner.schedule.family):
+            notes.append("Winograd rounds more than a direct sum does; --no-winograd turns it off")
         return notes + self._failure_notes("candidates")
 
     def _ship(self, winner: Candidate, result: Result) -> Result:
@@ -165,7 +181,7 @@ class Kernels(WorkloadKind):
     def require_sense(self, workload: Workload, fixed: Schedule | None, options: Options) -> None:
         if workload.language == "template" and workload.reduction > MAX_REDUCTION:
             raise InputError(f"{workload} is over the limit of {MAX_REDUCTION:,} terms a sum")
-        if fixed and catalog.FAMILIES[fixed.family].rounds_more and not options.winograd:
+        if fixed and catalog.rounds_more(fixed.family) and not options.winograd:
             raise InputError(f"--schedule names {fixed.family}, which --no-winograd turns off")
 
     def open_job(self, context: TuningContext, task: Task) -> AbstractContextManager[Job]:

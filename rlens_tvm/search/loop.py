@@ -36,8 +36,10 @@ from rlens_tvm.support.interrupts import uninterrupted
 SEARCH = Effort(rounds=1, seconds=0.04)
 SCHEDULE_SHARE = 0.65  # of the limits, before hints get their turn
 STRAINED_FROM = 0.6  # the last schedules are tiles at or over the limit, for the hints to try
-HINT_TRIALS_SPILLING = 48
-HINT_TRIALS_CLEAN = 6  # only the switches can help a loop with no spills and no copies
+HINT_TRIALS = 48
+HINT_TRIALS_CLEAN = 8  # for a loop with no spills and no copies, unless one of them is PROMISING
+PROMISING = 1.015
+MOST_TIES = 20  # hints that give known code are no trials, and so many in a row end a policy's turn
 CONTENDER = 0.85  # a spilling schedule this close to the best may overtake it with hints
 _MOST_AHEAD = 12  # half of what a runner remembers
 
@@ -72,6 +74,7 @@ class Search:
         self._limits, self._fixed = limits, fixed
         self._policies: dict[Schedule, Policy] = {}
         self._exhausted: set[Schedule] = set()  # those for which the policy has no more to try
+        self._ties = 0
         self._flying: list[Trial] = []  # on their way to a device
         self._building = deque[tuple[Trial, Future[object] | None]]()  # those are flying too
         self._charged_until = 0.0
@@ -128,8 +131,10 @@ class Search:
                 continue
             trial = replace(trial, registers=built.registers, code_hash=built.code_hash)
             if known := self._known(trial):
-                self._finish(trial, known, record)
+                if not self._passes_over(trial, known):
+                    self._finish(trial, known, record)
                 continue
+            self._ties = 0
             is_twin = any(other.code_hash == trial.code_hash for other in self._flying)
             self._flying.append(trial)
             if not is_twin:
@@ -137,6 +142,17 @@ class Search:
                 take = self._runner.prepare(candidate, baseline, SEARCH)
                 return trial, partial(steadiest, take, same=candidate == baseline)
         return None
+
+    def _passes_over(self, trial: Trial, known: Outcome) -> bool:
+        """A schedule's first hints count whatever they give, to show that some were tried."""
+        is_first = all(t.schedule != trial.schedule or t.hints is None for t in self.trials)
+        if trial.hints is None or isinstance(known, Failure) or is_first:
+            return False
+        self._policies[trial.schedule].reward(trial.hints, math.log(known.speedup))
+        self._ties = (self._ties + 1) % MOST_TIES
+        if not self._ties:
+            self._exhausted.add(trial.schedule)
+        return True
 
     def _next(self) -> Trial | None:
         """Several devices get several compiles at once, which are taken in the order proposed."""
@@ -199,10 +215,12 @@ class Search:
             s for s in ranked if s in strained and speeds[s] > CONTENDER * speeds[ranked[0]]
         ]
         had = Counter(t.schedule for t in (*self.trials, *self._flying) if t.hints is not None)
+        hinted = (t for t in self.trials if t.hints is not None)
+        worthy = strained | {t.schedule for t in hinted if (t.speedup or 0) > PROMISING}
         due = [
             schedule
             for schedule in (ranked[0], *contenders[:1])
-            if had[schedule] < (HINT_TRIALS_SPILLING if schedule in strained else HINT_TRIALS_CLEAN)
+            if had[schedule] < (HINT_TRIALS if schedule in worthy else HINT_TRIALS_CLEAN)
             and schedule not in self._exhausted
         ]
         return min(due, key=had.__getitem__, default=None)

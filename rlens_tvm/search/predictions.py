@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from rlens_tvm.backends import catalog
-from rlens_tvm.backends.cpu.pressure import loop_features, shipped_model
+from rlens_tvm.backends.cpu.pressure import loop_features, predict_registers, shipped_model
 from rlens_tvm.backends.cpu.targets import offline_target
 from rlens_tvm.backends.cpu.templates.sampled import Sampled
 from rlens_tvm.backends.llc import Llc
@@ -35,7 +35,7 @@ def predict_pressure(
     with closing(Llc()) as llc:
         cpu = offline_target(request, llc)
     templates = [catalog.instantiate(spec, cpu, schedule) for schedule in parsed]
-    excess, odds = shipped_model().registers.predict(loop_features(templates))
+    excess, odds = predict_registers(shipped_model().registers, templates, loop_features(templates))
     return pd.DataFrame(
         {
             "schedule": list(map(str, parsed)),

@@ -19,10 +19,11 @@ import rlens_tvm
 from rlens_tvm.config.options import Options
 from rlens_tvm.models import operators as ops
 from rlens_tvm.models.codegen.views import View
-from rlens_tvm.models.compiler import read_model
+from rlens_tvm.models.compiler import choose, layer_entries, read_model
 from rlens_tvm.models.graph import sizes
 from rlens_tvm.models.graph.nodes import evaluate, new_input
 from rlens_tvm.models.graph.refusals import Unsupported
+from rlens_tvm.models.passes.planner import plan
 
 A, B = sizes.Dim("a", 0, 0, 5, 2), sizes.Dim("b", 1, 1, 7, 3)
 EVERYWHERE = [{"a": a, "b": b} for a, b in itertools.product(range(6), range(1, 8))]
@@ -188,6 +189,17 @@ def test_a_folder_with_a_tuned_kernel_still_loads_as_that(tmp_path):
         shutil.copytree(ROOT / "tests/formats" / name, tmp_path, dirs_exist_ok=True)
     assert isinstance(rlens_tvm.load(tmp_path), rlens_tvm.Kernel)
     assert rlens_tvm.load(tmp_path / "model.json").inputs == ["ids"]
+
+
+@pytest.mark.parametrize(("rows", "family"), [("128", "paired_gemm"), ("1..512", "gemm")])
+def test_a_product_whose_rows_vary_keeps_plain_tiles(shop, tmp_path, rows, family):
+    nodes, constants = [node("MatMul", "x,w", "y")], {"w": weights(768, 768)}
+    path = onnx_file(tmp_path / "m.onnx", nodes, {"x": ["rows", 768]}, constants)
+    options = Options(dim=[f"rows={rows}"], out=tmp_path)
+    program = plan(read_model(path, options))
+    (choice,) = choose(program, shop.cpu("znver3"), shop.builder, options).layers.values()
+    assert choice.candidate.schedule.family == family
+    assert [entry.varying for entry in layer_entries(program, "m")] == [family == "gemm"]
 
 
 def test_the_released_format_still_loads():

@@ -91,6 +91,7 @@ def test_500_trials_through_kills_freezes_and_restarts(shop, farm, tmp_path, mon
             raise
 
     monkeypatch.setattr(Search, "_propose", propose)
+    monkeypatch.setattr(Search, "_passes_over", lambda *_: False)  # so each proposal is stored
     monkeypatch.setattr(Harness, "time", time_pair)
     monkeypatch.setattr(Lease, "invoke", invoke)
     monkeypatch.setattr(session.Session, "_exchange", exchange)

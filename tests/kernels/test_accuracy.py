@@ -3,10 +3,9 @@
 import re
 from dataclasses import replace
 
-import ml_dtypes
 import numpy as np
 import pytest
-from accuracy import assert_keeps_the_rule
+from accuracy import assert_keeps_the_rule, plant
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from plain_share import watch
@@ -25,17 +24,6 @@ CASES = {name: cases for name, cases in FAMILY_CASES.items() if "int8" not in na
 CASES["bfloat16 words"] = word_cases("bfloat16")
 WINOGRAD = pytest.mark.parametrize("schedule", ["winograd:m=2", "winograd:m=4"])
 SQUARE = "conv2d:N=2,C=16,H=16,W=16,K=16,R=3,S=3,pad=1"
-
-
-def plant(kind, x, random):
-    """In place."""
-    spots = tuple(random.integers(0, size, 1 + x.size // 400) for size in x.shape)
-    if kind == "zeros":
-        x *= random.random([random.choice([1, size]) for size in x.shape]) < 0.5
-    elif kind == "scales":
-        x *= 10 ** -random.uniform(0, 3, [random.choice([1, size]) for size in x.shape])
-    else:
-        x[spots] = min(kind, float(ml_dtypes.finfo(x.dtype).max)) if np.isfinite(kind) else kind
 
 
 @pytest.mark.parametrize("family", CASES)

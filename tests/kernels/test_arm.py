@@ -69,11 +69,11 @@ def test_one_run_tunes_for_x86_and_emulated_arm(arm, farm, bundle, tmp_path):
     flags = *farm.flags, "--key", "x86", "--key", "arm", "--trials", 3, "--policy", "stock"
     rows = json_lines(run_tune(tmp_path, *flags, "--json"))
     assert [(row["status"], row["device"]["arch"], row["measured"]) for row in rows] == [
-        *[("ok", "x86_64", True)] * 4,
-        *[("ok", "aarch64", False)] * 4,
+        *[("ok", "x86_64", True)] * 3,
+        *[("ok", "aarch64", False)] * 3,
     ]
-    assert len(stored(tmp_path / "rlens-out/trials.db")) == 10  # TVM's row has one schedule
-    for row in rows[4:7]:
+    assert len(stored(tmp_path / "rlens-out/trials.db")) == 9
+    for row in rows[3:]:
         assert (row["device"]["emulated"], row["target"]["mcpu"]) == (True, "cortex-a76")
         assert {row["seconds"], row["cycles"], row["gflops"], row["speedup"]["hints"]} == {None}
         lowered = arm.lower(row["workload"], row["schedule"])

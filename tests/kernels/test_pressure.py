@@ -44,14 +44,16 @@ def test_a_small_space_runs_out(shop):
 def test_the_shipped_model_beats_counting_registers(shop):
     workload, drawn = parse_workload("matmul:M=210,N=288,K=96,const=1"), []
     for target in map(shop.isa, ("avx512", "avx2", "neon")):
-        space = catalog.templates(workload, target, 1)
+        space = catalog.templates(workload, target, 1, winograd=False)
         near = [t for t in space if abs(t.hot_loop.registers - target.registers) <= 4]
         drawn += [near[number] for number in np.random.default_rng(0).choice(len(near), 25)]
     built = [shop.builder.emit(shop.builder.lower(workload, t.target, t.schedule)) for t in drawn]
     spills = np.array([b.registers.hot_spills > 0 for b in built])
     excess = np.array([b.registers.hot_pressure - b.lowered.target.registers for b in built])
     loops = pressure.loop_features(drawn)
-    predicted, spilling = pressure.shipped_model().registers.predict(loops)
+    predicted, spilling = pressure.predict_registers(
+        pressure.shipped_model().registers, drawn, loops
+    )
     assert np.mean((spilling > 0) == spills) > max(0.85, np.mean((loops[:, 0] > 0) == spills))
     assert np.abs(predicted - excess).mean() < np.abs(loops[:, 0] - excess).mean()
 

@@ -6,8 +6,6 @@ import pytest
 from support import ROOT
 
 import rlens_tvm
-from rlens_tvm.api import read_for_tuning
-from rlens_tvm.config.options import Options
 from rlens_tvm.farm.harness import Harness
 from rlens_tvm.ir.decisions import Schedule
 from rlens_tvm.ops.user_schedule import UserSchedule
@@ -78,8 +76,8 @@ def test_a_bad_schedule_file_names_its_cause(shop, tmp_path, source, cause):
 
 @pytest.fixture
 def work(tmp_path):
-    """The shipped work directory, and the one record in it."""
-    folder = shutil.copytree(ROOT / "schedules/metaschedule", tmp_path / "my work")
+    """A work directory, and the one record in it."""
+    folder = shutil.copytree(ROOT / "tests/metaschedule", tmp_path / "my work")
     return folder, json.loads((folder / RECORDS).read_text())[1]
 
 
@@ -113,9 +111,3 @@ def test_a_bad_work_directory_names_its_cause(work, content, cause):
     (work[0] / RECORDS).unlink() if content is None else (work[0] / RECORDS).write_text(content)
     with pytest.raises(rlens_tvm.InputError, match=cause):
         rlens_tvm.autotune(work[0])
-
-
-def test_only_the_cpus_default_set_has_tvms_schedule():
-    for target, count in (("llvm", 1), ("cuda", 0)):
-        names = [str(entry.workload) for entry in read_for_tuning([], Options(target=target))]
-        assert sum("TVM's" in name for name in names) == count

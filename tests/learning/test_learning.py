@@ -66,6 +66,18 @@ def test_a_shorter_chain_is_trusted_only_if_the_code_is_shorter_too():
     assert moved.assured == 0 < removed.assured
 
 
+def test_advice_for_a_baseline_gains_on_some_core_and_loses_on_none():
+    def assured(stock, now, name):
+        reports = (SimpleNamespace(weighted=c, core=Core(name, 4, 192, 5)) for c in (stock, now))
+        return RewardModel(read_checkpoint(SHIPPED)).predict(*reports).assured
+
+    fewer_copies = tile(copies=14, spills=1), tile(spills=1)
+    assert assured(*fewer_copies, "x86-64-v3") >= assured(*fewer_copies, "skylake") > 0
+    assert assured(*fewer_copies, "skylake") > assured(*fewer_copies, "znver5")
+    traded = tile(copies=30), tile(work=9.5)  # which only a narrow core is glad of
+    assert assured(*traded, "skylake") > 0 > assured(*traded, "x86-64-v3")
+
+
 def test_doubt_grows_on_another_core_and_on_strange_code(shipped):
     both = tile(copies=20, spills=4), tile(spills=4)
     gain, error = predicted(shipped, *both)

@@ -35,6 +35,8 @@ def test_random_hints_pass_the_verifier_and_keep_results(shop, subjects, isa, fa
     subject = subjects(family, isa)
     legal = actions.legal_for_switches(subject.stock.hot)
     switches = actions.to_switches([random.randrange(n) for n in legal])
+    if dict(switches).get("misched") in actions.ORDERS:
+        switches += (("order-moves", ",".join(map(str, random.sample(range(999), 9)))),)
     question = subject.look(Advice(subject.function, switches))
     share = random.uniform(0.05, 1)
     ranges = tuple(

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.long
 
 SMALL = {
     "1-tune-a-matmul": "BUDGET = 2",
-    "2-register-cliff": "TRIALS, STEPS = 2, [0, 2]",
+    "2-register-cliff": "TRIALS, STEPS, SECONDS = 2, [0, 2], 1",
     "3-train-a-policy": "ITERATIONS, BATCH, TRIALS, TRAINING, JUDGED = 2, 4, 2, [(7, 2)], [(8, 2)]",
     "4-float16": "BUDGET, ROUNDS = 1, 2",
     "5-a-real-program": f"""BUDGET = 2

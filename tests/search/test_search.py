@@ -18,6 +18,7 @@ from rlens_tvm.config.entries import Entry
 from rlens_tvm.config.options import Options
 from rlens_tvm.config.suites import read_entries
 from rlens_tvm.farm.harness import Harness
+from rlens_tvm.ir.decisions import Hints
 from rlens_tvm.ir.timing import Clock, Round, Timing, Trial
 from rlens_tvm.ops.operators import parse_workload
 from rlens_tvm.policy.baselines import RandomSearch
@@ -61,6 +62,26 @@ def test_when_every_hint_is_slower_stock_is_kept(shop, tune, monkeypatch, capsys
     assert result.speedup["hints"] == 1.0
     print_results([result])
     assert "hints gained nothing" in capsys.readouterr().out
+
+
+def test_hints_that_give_known_code_use_no_trial(shop, tune, tmp_path, monkeypatch):
+    monkeypatch.setattr(RandomSearch, "act", lambda _: Hints())
+    spec, schedule = spilling_tile(shop.target)
+    result = tune(spec, schedule=schedule, trials=20)
+    assert (result.trials, result.untried) == (2, [])
+
+
+def test_a_default_that_spills_gets_the_policys_one_compile(shop, tune, monkeypatch):
+    def prepare(_, candidate, baseline, effort):
+        a, b = (0.8 if side.hints else 1.0 for side in (candidate, baseline))
+        return lambda: Timing((Round(a * 1e-4, a * 1e5, b * 1e-4, b * 1e5),) * 9, Clock.PMU_CYCLES)
+
+    monkeypatch.setattr(Runner, "prepare", prepare)
+    spec, target = "matmul:M=48,N=96,K=64,const=1", shop.isa("avx2")
+    only = catalog.instantiate(parse_workload(spec), target, parse_schedule("gemm:mr=8,nv=2"))
+    monkeypatch.setattr(catalog, "templates", lambda *_: [only])
+    result = tune(spec, target=target, trials=1, policy="learned")
+    assert (result.trials, result.speedup["hints"]) == (1, pytest.approx(1.25))
 
 
 def test_hinted_code_with_another_output_is_rejected_and_never_rewarded(

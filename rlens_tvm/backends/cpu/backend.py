@@ -101,10 +101,12 @@ class CpuBackend(Backend):
         exports = PACK, RUN, *_SOFT_CONVERSIONS * targets.converted_in_software(workload, target)
         ir = (to_optimized_llvm if template.is_foreign else to_llvm)(code.functions, target)
         ir = define_instructions(ir, code.lanes)
-        return Generated(ir, code.hot_function, code.scratch_bytes, exports)
+        in_order = template.hot_loop.in_order
+        return Generated(ir, code.hot_function, code.scratch_bytes, exports, in_order)
 
     def optimize(self, generated: Generated, target: Target, tools: Tools) -> str:
-        return tools.llc.optimize(_without_addresses(generated.ir), target, generated.exports)
+        ir = _without_addresses(generated.ir)
+        return tools.llc.optimize(ir, target, generated.exports, generated.in_order)
 
     def emit(self, lowered: Lowered, hints: Hints, tools: Tools, **fields: Any) -> Built:
         emitted = tools.llc.emit(lowered.ir, lowered.target, hints, **fields)

@@ -193,6 +193,11 @@ class Code(Statements):
     def constant(self, value: float, dtype: str = FLOAT32.storage) -> Vector:
         return tirx.Broadcast(tirx.const(value, dtype), self.lanes)
 
+    def lanes_of(self, values: Sequence[float]) -> Vector:
+        return self.shuffle(
+            [tirx.const(value, FLOAT32.storage) for value in values], range(self.lanes)
+        )
+
     def fma(self, a: Vector, b: Vector, c: Vector) -> Vector:
         return tirx.call_llvm_pure_intrin(c.ty, "llvm.fmuladd", a, b, c)
 
@@ -263,6 +268,10 @@ class Code(Statements):
             )
         return self.let(self._convert(value, source.dtype, source.dtype.wide))
 
+    def load_index(self, source: Pointer) -> Index:
+        value = tirx.BufferLoad(source.buffer, [self._index(source.offset)])
+        return self.let(tirx.Cast("int64", value))
+
     def broadcast(self, source: Pointer) -> Vector:
         value = tirx.BufferLoad(source.buffer, [self._index(source.offset)])
         spread = tirx.Broadcast(value, self.lanes)
@@ -273,11 +282,14 @@ class Code(Statements):
         if count is None or count >= self.lanes:
             self.add(tirx.BufferStore(to.buffer, value, [self._ramp(to)]))
         elif self.target.isa == "avx2":  # AMD's cores take some twenty cycles for a masked store
-            part = self.shuffle([value], range(count))
-            self.add(tirx.BufferStore(to.buffer, part, [self._ramp(to, count)]))
+            self.store_lanes(to, value, range(count))
         else:
             arguments = value, self._address(to), self._mask(count)
             self.add(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.masked.store", *arguments)))
+
+    def store_lanes(self, to: Pointer, value: Vector, lanes: range) -> None:
+        part = self.shuffle([value], lanes)
+        self.add(tirx.BufferStore(to.buffer, part, [self._ramp(to, len(lanes))]))
 
     def load_words(self, source: Pointer, words: int, element: DType | None = None) -> Vector:
         """So many words of 32 bits, as int32. Each holds several values, widened to `element`."""

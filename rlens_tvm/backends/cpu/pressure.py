@@ -55,6 +55,12 @@ def loop_features(templates: Templates) -> Array:
     return np.array(rows, np.float32)
 
 
+def predict_registers(model: RegisterModel, templates: Templates, loops: Array) -> Array:
+    """The excess and the log-odds of spilling. The trees know only reordered loops."""
+    counted = [template.hot_loop.in_order for template in templates]
+    return np.where(counted, [loops[:, 0], 4 * loops[:, 0] - 2], model.predict(loops))
+
+
 class Measured(NamedTuple):
     """Schedules of one workload, with their modelled and their measured log speed."""
 
@@ -126,4 +132,5 @@ def _describe(registers: RegisterModel, templates: Templates, modelled: Array) -
     shared = [*(math.log2(size or 1) for size in sizes), *kind]
     rows = [[np.nan, *shared, *(getattr(t, knob, np.nan) for knob in _KNOBS)] for t in templates]
     loops = loop_features(templates)
-    return np.column_stack([modelled, *registers.predict(loops), rows, loops]).astype(np.float32)
+    predicted = predict_registers(registers, templates, loops)
+    return np.column_stack([modelled, *predicted, rows, loops]).astype(np.float32)

@@ -150,9 +150,11 @@ class _Kernel:
         template = catalog.instantiate(workload, target, schedule)
         self.adds_in_place = isinstance(template, CpuTemplate) and template.adds_in_place
         lowered = builder.lower(workload, target, schedule, varying=varying)
-        if varying:  # tuned hints belong to the very code that they were timed with
-            hints = _advice(lowered.ir, target, builder, policy, only=[lowered.hot_function])
+        hints = STOCK if varying else hints  # tuned ones belong to the very code that was timed
         built = builder.emit(lowered, hints)
+        if (varying or not choice.tuned) and built.registers.hot_spills:
+            hints = _advice(lowered.ir, target, builder, policy, only=[lowered.hot_function])
+            built = builder.emit(lowered, hints)
         self.unit = Unit(built.lowered.ir, hints, built.code)
         self.code, self._layout = renamed(built.code, built.lowered.layout, owner)
         if workload.const and self._layout.packed_bytes:

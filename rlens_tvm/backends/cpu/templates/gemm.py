@@ -62,12 +62,13 @@ class Gemm(Tiled[WeightedSum]):
         item_bytes = self.microkernel.data.nbytes
         # A skinny product is bound by reading B, and thin slices read it row by row.
         skinny = PackB.NEVER in packing and p.m <= choices["skinny_rows"]
-        depths = choices["kc"] + (choices["kc_skinny"] if skinny else [])
-        if not self.workload.is_quantized:  # each slice costs a rounding of the whole sum
-            least = min(p.k // _MOST_SLICES, math.isqrt(p.k))
-            depths = [max(min(most, tile.LONGEST_SUM), least) for most in depths]
         for mr, nv in self.shapes(choices, p.m, p.n):
             nr = nv * target.lanes
+            depths = choices["kc"] + (choices["kc_skinny"] if skinny else [])
+            depths += [int(target.l1_bytes * part) // (4 * nr) for part in choices["b_in_l1"]]
+            if not self.workload.is_quantized:  # each slice costs a rounding of the whole sum
+                least = min(p.k // _MOST_SLICES, math.isqrt(p.k))
+                depths = [min(max(most, least), self.longest_slice) for most in depths]
             for kc in dict.fromkeys(even_block(p.k, most, min(most, 16)) for most in depths):
                 rows = [
                     int(target.l2_bytes * part) // (item_bytes * kc) for part in choices["a_in_l2"]
@@ -83,7 +84,7 @@ class Gemm(Tiled[WeightedSum]):
                     unroll=choices["unroll"],
                     copy_a=[0, 1] if self.reads_a_in_place else [1],
                     pack_b=[int(mode) for mode in packing],
-                    prefetch=[0, 1] if p.b_fixed or not self.loop.packs else [0],
+                    prefetch=[0, 1] if p.b_fixed or self.loop.packs != Packs.WEIGHTS else [0],
                 ):
                     yield replace(self, mr=mr, nv=nv, kc=kc, **knobs)
 
@@ -135,12 +136,18 @@ class Gemm(Tiled[WeightedSum]):
         """Whether the output's type cannot hold the sums between two slices."""
         return self.workload.out != self.workload.dtype.wide
 
+    @property
+    def longest_slice(self) -> int:
+        k = self.product.k
+        return k if self.workload.is_quantized else max(self.loop.longest_sum, math.isqrt(k))
+
     @cached_property
     def block(self) -> tuple[int, int, int]:
         """mc, nc and kc as whole tiles, and no larger than the product."""
         p = self.product
-        kc = min(round_up(self.kc, self.unroll * self.microkernel.depth), p.k)
-        return round_up(min(self.mc, p.m), self.mr), round_up(min(self.nc, p.n), self.nr), kc
+        kc = round_up(min(self.kc, self.longest_slice), self.unroll * self.microkernel.depth)
+        mc, nc = round_up(min(self.mc, p.m), self.mr), round_up(min(self.nc, p.n), self.nr)
+        return mc, nc, min(kc, p.k)
 
     @cached_property
     def packed_per_column(self) -> int:
@@ -177,9 +184,9 @@ class Gemm(Tiled[WeightedSum]):
         step = self.microkernel.step_cycles(p.m, p.n)
         steps, item_bytes = p.k / self.microkernel.depth, self.microkernel.data.nbytes
         cycles = step * steps * (1 + 0.01 / self.unroll)
-        cycles += step * slices * (6 if slices == 1 else 9)  # each tile's start and end
+        cycles += step * slices * self.microkernel.end_steps * (1 if slices == 1 else 1.5)
         b_vectors = p.k * ceil_div(p.n, lanes)
-        strips = ceil_div(p.m, self.mr)
+        strips, (a_packing, b_packing) = ceil_div(p.m, self.mr), self.microkernel.packing_cycles(kc)
         if strips > 1 and item_bytes * kc * self.nr > self.target.l1_bytes * 0.7:
             each = self.microkernel.ports(self.mr, self.nv).multiply / (self.mr * self.nv)
             cycles += 0.06 * b_vectors * strips * each / self.microkernel.depth
@@ -196,8 +203,9 @@ class Gemm(Tiled[WeightedSum]):
             cycles += b_vectors * strips * (0.6 if far and kc > _STREAMS else 0.15)
         elif not p.b_fixed:
             cycles += b_vectors * row_blocks * (0.7 if self.mode == PackB.FUSED else 1.5)
+            cycles += b_vectors * row_blocks * b_packing
         if self.copies_a:
-            cycles += 2 * p.m * p.k / lanes * column_blocks
+            cycles += (2 + a_packing) * p.m * p.k / lanes * column_blocks
         elif p.a.column != 1 or (p.a.row * item_bytes % 4096 == 0 and self.mr > 8):
             cycles *= 1.15  # the rows of a strip share a cache set
         return p.batch * cycles * imbalance(p.batch * row_blocks * column_blocks, threads)
@@ -247,7 +255,7 @@ class _Nest:
         self.microkernel = own = gemm.microkernel
         # An odd number of cache lines between rows spreads a strip over the cache's sets.
         line = tile.LINE_BYTES // own.data.nbytes
-        self.pitch = round_up(self.kc, line) | line
+        self.pitch = round_up(round_up(self.kc, own.depth) + own.row_head, line) | line
         self.a_copy = code.scratch(self.mc * self.pitch * gemm.copies_a, own.data)
         elements = own.panel_elements(self.kc) * (gemm.mode != PackB.NEVER)
         self.panel = own.panel(code.scratch(elements, own.weights))
@@ -301,7 +309,7 @@ class _Nest:
         code, p, gemm = self.code, self.p, self.gemm
         source, following = self._source_panel(j), self._source_panel(j + gemm.nr)
         # B's rows need not start on a cache line, and we hold their first already.
-        if not p.b_fixed:
+        if not p.b_fixed and source.column == 1:
             following = following._replace(start=following.start + 15)
         if gemm.mode == PackB.PANEL:
             self.microkernel.open_panel(code, self.panel)
@@ -321,20 +329,32 @@ class _Nest:
                 ahead=None,
                 quantization=Quantization.at(self.arguments, self.column + j),
             )
-            if gemm.prefetch and source.column == self.microkernel.depth:
+            if gemm.prefetch and gemm.loop.packs == Packs.BOTH:
+                self._fetch_next_panel(following, code.divide(i, gemm.mr)[0])
+            elif gemm.prefetch and source.column == self.microkernel.depth:
                 strip, step = code.divide(i, gemm.mr)[0], self.microkernel.pitch * source.column
                 ahead = tile.share_ahead(code, following, step, self.mc // gemm.mr, strip)
                 site = site._replace(ahead=ahead)
             self._fetch_next_slice(i, height, code.divide(j, gemm.nr)[0])
             # An edge strip may be its block's only one, so it cannot count on a fused copy.
             if gemm.mode == PackB.NEVER or (gemm.mode == PackB.FUSED and height < gemm.mr):
-                self._call_tile("source", site, height, width)
+                self._use_tile("source", site, i, height, width)
                 continue
             for packs in code.cases(code.all(gemm.mode == PackB.FUSED, i == 0)):
                 if packs:
                     self._call_tile("packing", site._replace(keep=self.panel), height, width)
                 else:
-                    self._call_tile("panel", site._replace(b=self.panel), height, width)
+                    self._use_tile("panel", site._replace(b=self.panel), i, height, width)
+
+    def _fetch_next_panel(self, panel: Block, strip: Index) -> None:
+        """Each tile asks for its share before it starts, where its loop has no slot to spare."""
+        lines, length = (self.kc, self.gemm.nr) if panel.column == 1 else (self.gemm.nr, self.kc)
+        line, pitch = panel.start.dtype.held_by(tile.LINE_BYTES), max(panel.row, panel.column)
+        across = ceil_div(length, line)
+        each = ceil_div(lines * across, self.mc // self.gemm.mr)
+        with self.code.loop(each) as number:
+            row, part = self.code.divide(strip * each + number, across)
+            self.code.prefetch(panel.start + (row * pitch + part * line), level=2)
 
     def _fetch_next_slice(self, i: Index, height: int, panel: Index) -> None:
         """Copying a slice of A from main memory is all waiting, so each tile asks for one row."""
@@ -347,21 +367,32 @@ class _Nest:
                 at = self._strip(i, copied=False).at(panel, self.kc + number * line)
                 code.prefetch(at, level=2)
 
+    def _use_tile(self, role: str, site: _Site, i: Index, height: int, width: int) -> None:
+        doubt = self.microkernel.is_unsafe(self.code, site.a, site.b, width)
+        for is_unsafe in self.code.cases(doubt):
+            own = site._replace(a=self._strip(i, copied=False)) if is_unsafe else site
+            self._call_tile("plain" if is_unsafe else role, own, height, width)
+
     def _call_tile(self, role: str, site: _Site, height: int, width: int) -> None:
         code, p, gemm = self.code, self.p, self.gemm
 
         def body(site: _Site, k: Index) -> None:
-            sums = self.microkernel.tile(code, height, width)
+            own = self.microkernel
+            sums = (own.plain_tile if role == "plain" else own.tile)(code, height, width)
             between = site.partial or site.out
             if self.sliced:
                 sums.prefetch(between)
             if site.residual:
                 sums.prefetch(site.residual)
             depth = code.minimum(self.kc, p.k - k) if self.sliced else None
+            if role == "plain":
+                steps = code.tiles(p.k, gemm.unroll * own.depth, depth)
+            else:
+                steps = own.steps(code, site.a, p.k, depth, gemm.unroll)
             sums.multiply(
                 site.a,
                 site.b,
-                code.tiles(p.k, gemm.unroll * self.microkernel.depth, depth),
+                steps,
                 padded=role == "panel" or p.b_fixed,
                 keep=site.keep,
                 ahead=site.ahead,
@@ -381,4 +412,5 @@ class _Nest:
 
         strips = 0.5 if site.keep else p.m // gemm.mr if height == gemm.mr else 1
         work = height * strips * width * (p.n // gemm.nr if width == gemm.nr else 1)
+        work *= role != "plain"
         code.call(f"tile_{height}x{width}_{role}", body, site, self.k, work=work)

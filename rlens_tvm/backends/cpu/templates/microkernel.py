@@ -3,6 +3,7 @@
 This one multiplies float32, a term at a time. The others are subclasses, listed in tiled.py.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache
@@ -12,9 +13,9 @@ from rlens_tvm.backends.blocks import ceil_div, round_up
 from rlens_tvm.backends.cpu.code import Code, Index, Pointer, Vector
 from rlens_tvm.backends.cpu.templates.epilogue import Quantization
 from rlens_tvm.backends.cpu.templates.moves import Block, clear, copy, pack_panel
-from rlens_tvm.backends.cpu.templates.tile import Tile
+from rlens_tvm.backends.cpu.templates.tile import LONGEST_SUM, Tile
 from rlens_tvm.backends.template import HotLoop
-from rlens_tvm.ir.cores import adds_apart
+from rlens_tvm.ir.cores import float_pipes
 from rlens_tvm.ir.dtypes import FLOAT32, DType
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ops.workload import Workload
@@ -48,6 +49,9 @@ class Microkernel:
 
     prefix: ClassVar[str] = ""  # of its schedules' names, as in narrow_gemm
     packs: ClassVar[Packs] = Packs.NOTHING
+    rounds_more: ClassVar[bool] = False  # than a plain sum does
+    longest_sum: ClassVar[int] = LONGEST_SUM  # the terms that it may add up in one chain
+    row_head: ClassVar[int] = 0  # the elements that a packed row needs beyond its terms
 
     target: Target
     mr: int
@@ -78,11 +82,34 @@ class Microkernel:
     def tile(self, code: Code, rows: int, width: int) -> Tile:
         return Tile(code, rows, width)
 
+    def steps(
+        self, code: Code, strip: Block, total: int, extent: Index, unroll: int
+    ) -> Iterator[tuple[Index, int]]:
+        """Over a slice of `extent` terms, in a sum of `total`."""
+        return code.tiles(total, unroll * self.depth, extent)
+
+    def is_unsafe(self, code: Code, strip: Block, panel: Block, width: int) -> Any:
+        """Whether its step may break the rule on accuracy for these packed operands."""
+        return False
+
+    def plain_tile(self, code: Code, rows: int, width: int) -> Tile:
+        """For where it may. It takes the data as it lies, and the packed weights."""
+        return Tile(code, rows, width)
+
     def hot_loop(self, unroll: int) -> HotLoop:
         return HotLoop(self.mr * self.nv, self.nv, self.mr, unroll, chain=unroll)
 
     def ports(self, rows: int, vectors: int) -> Ports:
         return Ports(multiply=rows * vectors, load=rows + vectors)
+
+    @property
+    def end_steps(self) -> float:
+        """What starting and storing a tile cost, in steps."""
+        return 6
+
+    def packing_cycles(self, terms: int) -> tuple[float, float]:
+        """For a vector of the data and one of the weights, beyond copying them."""
+        return 0, 0
 
     def step_cycles(self, rows: int, width: int) -> float:
         """For one step of the sum, over a whole output."""
@@ -133,11 +160,11 @@ def _step_cycles(loop: Microkernel, rows: int, width: int) -> float:
     def pieces(total: int, step: int) -> list[tuple[int, int]]:
         return [(step, total // step), (total % step, 1 if total % step else 0)]
 
-    cycles, join = 0.0, max if adds_apart(loop.target.mcpu) else sum
+    cycles, pipes = 0.0, float_pipes(loop.target.mcpu)
     for height, strips in pieces(rows, loop.mr):
         for vectors, panels in pieces(ceil_div(width, loop.target.lanes), loop.nv):
             ports = loop.ports(height, vectors)
-            busiest = max(join((ports.multiply, ports.add)), ports.load) / 2
+            busiest = max(ports.multiply / 2, (ports.multiply + ports.add) / pipes, ports.load / 2)
             tile = max(busiest, _LATENCY * ports.chain) + ports.load / 25 + 0.1
             cycles += strips * panels * tile
     return cycles

@@ -72,10 +72,15 @@ class Tile:
                     if keep is not None:
                         code.store(keep.at(k, column), vectors[-1])
                 self._fetch(ahead, k)
-                for i in rows or range(len(self._sums)):
-                    scalar = code.broadcast(a.at(i, k))
-                    for cell, vector in zip(self._sums[i], vectors, strict=True):
-                        code.assign(cell, self.add_product(cell.value, scalar, vector))
+                self._add_term(a, k, vectors, rows)
+
+    def _add_term(
+        self, a: Block, k: Index, vectors: list[Vector], rows: range | None = None
+    ) -> None:
+        for i in rows or range(len(self._sums)):
+            scalar = self._code.broadcast(a.at(i, k))
+            for cell, vector in zip(self._sums[i], vectors, strict=True):
+                self._code.assign(cell, self.add_product(cell.value, scalar, vector))
 
     def add_product(self, sums: Vector, data: Vector, weights: Vector) -> Vector:
         return self._code.fma(data, weights, sums)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from rlens_tvm.backends.blocks import ceil_div
 from rlens_tvm.backends.cpu.templates.microkernel import Microkernel, Packs
+from rlens_tvm.backends.cpu.templates.paired import Paired
 from rlens_tvm.backends.cpu.templates.words import Words
 from rlens_tvm.backends.template import CpuTemplate, HotLoop, W
 from rlens_tvm.ir.target import Target
@@ -18,6 +19,7 @@ from rlens_tvm.ops.workload import Workload
 MICROKERNELS: tuple[type[Microkernel], ...] = (
     Microkernel,
     Words,
+    Paired,
 )
 
 
@@ -55,7 +57,7 @@ class Tiled(CpuTemplate[W]):
     def space(cls, workload: W, target: Target, threads: int) -> Iterator[Self]:
         for fields in cls.variants(workload).values():
             if (probe := cls(workload, target, **fields)).loop.suits(workload, target):
-                yield from probe.schedules(cls.choices(target), threads)
+                yield from probe.schedules(cls.choices(target, probe.name), threads)
 
     @property
     def name(self) -> str:
@@ -79,12 +81,16 @@ class Tiled(CpuTemplate[W]):
 
     def shapes(self, choices: Mapping[str, Any], rows: int, width: int) -> list[tuple[int, int]]:
         """Tiles (mr, nv) for an output of that size, up to a few registers over the limit."""
+
+        def needed(mr: int, nv: int) -> int:
+            return self.loop.make(self.workload, self.target, mr, nv, False).hot_loop(1).registers
+
         registers, most = self.target.registers, ceil_div(width, self.target.lanes)
         found = {
             (min(mr, rows), min(nv, most))
             for nv in choices["nv"]
             for mr in range(1, choices["most_rows"] + 1)
-            if registers // 2 <= mr * nv + nv + 1 <= registers + choices["over_limit"]
+            if registers // 2 <= needed(mr, nv) <= registers + choices["over_limit"]
             or (mr == choices["most_rows"] and nv == 1)
         }
         return sorted(found)
