@@ -135,6 +135,18 @@ def test_a_change_through_windows_keeps_what_lies_between_them(runs, m, mode, un
         read_model(Lambda(raise_some, m), Options(), [x.clone()])
 
 
+def test_a_change_through_an_expansion_to_the_same_size_replaces_a_nan(m):
+    def fill(m, x):
+        y = m(x) / 0 * 0
+        y.expand_as(y).fill_(1)
+        return y
+
+    with torch.no_grad():
+        assert_close(compiled(fill)(m, x := torch.randn(4, 16)), torch.ones(4, 32))
+    with pytest.raises(InputError, match="expanded or unfolded tensor in place"):
+        read_model(Lambda(fill, m), Options(), [x])
+
+
 def test_a_constant_result_is_new_in_every_call(runs, m):
     fast = compiled(lambda a: (m(a), torch.zeros(4, 32), torch.tensor([1.0, 2.0])))
     for _ in range(2):

@@ -11,7 +11,12 @@ _DROPOUTS = (
     *(torch.nn.functional.dropout, torch.dropout),
     *(torch.ops.aten.dropout, torch.ops.aten.dropout.default),
 )
-_UNFOLDS = "unfold", Tensor.unfold, torch.ops.aten.unfold, torch.ops.aten.unfold.default
+_UNEVEN = [
+    form
+    for name in ("unfold", "expand", "expand_as", "broadcast_to")
+    for packet in [getattr(torch.ops.aten, name)]
+    for form in (name, getattr(Tensor, name), packet, packet.default)
+] + [torch.broadcast_to]
 
 
 @contextmanager
@@ -58,6 +63,6 @@ def changes_uneven_view(module: fx.GraphModule) -> bool:
     values = {n: n.meta.get("example_value", n.meta.get("val")) for n in module.graph.nodes}
     dense = {n: v for n, v in values.items() if isinstance(v, Tensor) and v.layout == torch.strided}
     return any(
-        (node.target in _UNFOLDS or "0" in map(str, value.stride())) and is_changed(node)
+        (node.target in _UNEVEN or "0" in map(str, value.stride())) and is_changed(node)
         for node, value in dense.items()
     )
