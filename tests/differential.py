@@ -44,8 +44,8 @@ class Rounding(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **kwargs or {})
-        if op.overloadpacket is aten.gelu:
-            # Its tail comes from 1 + erf(x), so a zero and a tiny number of either sign are alike.
+        if op.overloadpacket in (aten.gelu, aten.mish):
+            # Their tails cancel or underflow, so a zero and a tiny number of either sign are alike.
             tail = result + 2e-7 * self.lean if self.lean else result * (result < -1e-6)
             result.copy_(tail.where(args[0] < 0, result))
         if op.overloadpacket is aten._scaled_dot_product_flash_attention_for_cpu:
@@ -56,6 +56,9 @@ class Rounding(TorchDispatchMode):
         if op.overloadpacket is aten.prod and result.is_floating_point() and self.lean:
             # In float32 it may overflow or vanish on its way, depending on the order.
             result.copy_(op(args[0].double(), *args[1:], **(kwargs or {}) | {"dtype": None}))
+        if op.overloadpacket is aten.native_layer_norm and self.lean:  # and so may its squares
+            wide = tree_map_only(torch.Tensor, torch.Tensor.double, args)
+            result[0].copy_(op(*wide, **kwargs or {})[0])
         if op.is_view or op._schema.is_mutable:
             return result
         return tree_map_only(torch.Tensor, self.shake, result)
@@ -124,6 +127,7 @@ def aliasing(tensors):
         (m, n): (a.data_ptr() - b.data_ptr(), form(a), form(b))
         for (m, a), (n, b) in itertools.combinations(enumerate(tensors), 2)
         if a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
+        and a.numel() * b.numel()  # an empty one has no address
     }
 
 

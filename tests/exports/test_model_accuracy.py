@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -53,6 +54,17 @@ def test_a_transposed_convolution_multiplies_no_inserted_zero(shop):
     got = library(shop, layers, row, image)(row, image)
     assert got[0][0, 0, 5] == 1
     assert_same(got, list(layers.double()(row.double(), image.double())))
+
+
+@pytest.mark.parametrize("spatial", [1, 2, 3])
+def test_a_nan_among_a_transposed_convolutions_weights_reaches_only_its_own_tap(shop, spatial):
+    torch.manual_seed(spatial)
+    x, weights = torch.randn(2, 4, *(5, 3, 4)[:spatial]), torch.randn(4, 3, *(3, 2, 2)[:spatial])
+    weights[1, 2].view(-1)[0], weights[3, 0].view(-1)[-1] = math.nan, math.inf
+    keys = {"stride": (2, 1, 3)[:spatial], "dilation": (3, 2, 1)[:spatial], "groups": 2}
+    convolve = partial(getattr(functional, f"conv_transpose{spatial}d"), padding=1, **keys)
+    got = library(shop, lambda x, given: (convolve(x, given), convolve(x, weights)), x, weights)
+    assert_same(got(x, weights), [convolve(x.double(), weights.double())] * 2)
 
 
 def test_a_resize_keeps_an_infinity_and_reads_nothing_at_a_weight_of_zero(shop, tmp_path):

@@ -60,7 +60,8 @@ def translate(translator: Translator | None, call: Call, reference: Reference) -
     except Exception as error:  # torch and ONNX Runtime have no common base for theirs
         cause = error if isinstance(error, Unsupported) else _cannot_run(error, call, bool(found))
         refusal = Refusal(call.what, call.operator, cause if translator else None)
-        if not any(varies(x.shape) or x.op is SIZES for x in call.operands):
+        is_fixed = not any(varies(x.shape) or x.op is SIZES for x in call.operands)
+        if is_fixed and all(isinstance(x, Tensor) for x in expected.values()):
             refusal.stand_ins = {n: Node(INPUT, x, tuple(x.shape)) for n, x in expected.items()}
         raise refusal from None
     return found

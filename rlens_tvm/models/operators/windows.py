@@ -1,7 +1,9 @@
 """Convolution and pooling over any number of spatial axes, written in those over two."""
 
+import functools
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 from typing import Any, NamedTuple
@@ -219,10 +221,38 @@ def _phases(size: int, stride: int, gap: int) -> list[_Phases]:
 def convolve_transposed(
     x: Node, weights: Node, bias: Node | None, frame: Window, groups: int, out: Shape
 ) -> Node:
+    """`out` are the result's spatial sizes, and `frame.before` is cut from its start."""
+    is_finite = weights.is_constant and weights.value.isfinite().all()
+    y = (_by_phases if is_finite else _by_taps)(x, weights, frame, groups)
+    sizes = zip(out, frame.before, y.shape[2:], strict=True)
+    after = (want + cut - have for want, cut, have in sizes)
+    y = ops.pad(y, [0, 0, *(-cut for cut in frame.before)], [0, 0, *after], 0)
+    return ops.affine(y, None, bias and ops.by_channel(bias, y))
+
+
+def _by_taps(x: Node, weights: Node, frame: Window, groups: int) -> Node:
+    """Adds each tap's products where they belong. No weight meets a zero beyond the edge."""
+    spatial, (channels, own, *taps) = x.rank - 2, ops.fixed(weights.shape, "its weights' shape")
+    filters = ops.move(ops.reshape(weights, [groups, channels // groups, -1]), 1, -1)
+    filters = ops.reshape(filters, [-1, channels // groups, *[1] * spatial])
+    ones, none = [1] * spatial, [0] * spatial
+    y = convolve(x, filters, None, window(ones, ones, none, none), groups)
+    y = ops.reshape(y, [x.shape[0], groups * own, *taps, *x.shape[2:]])
+    for count, stride, gap in zip(taps, frame.stride, frame.dilation, strict=True):
+        y = ops.unsqueeze(ops.move(y, -spatial, -1), [-1])  # [..., inputs, 1]
+        lead = [0] * (y.rank - 1)
+        y = ops.reshape(ops.pad(y, [*lead, 0], [*lead, stride - 1], 0), [*y.shape[:-2], -1])
+        parts = (
+            ops.pad(part, [*lead[1:], t * gap], [*lead[1:], (count - 1 - t) * gap], 0)
+            for t, part in enumerate(ops.along(y, 2, t, t + 1) for t in range(count))
+        )
+        y = ops.squeeze(functools.reduce(operator.add, parts), [2])
+    return y
+
+
+def _by_phases(x: Node, weights: Node, frame: Window, groups: int) -> Node:
     """Each phase of the stride is a plain convolution of its own taps, so no product is with an
     inserted zero. Neighbouring phases whose taps lie alike share one.
-
-    `out` are the result's spatial sizes, and `frame.before` is cut from its start.
     """
     spatial, (channels, own, *sizes) = x.rank - 2, ops.fixed(weights.shape, "its weights' shape")
     axes = list(zip(sizes, frame.stride, frame.dilation, strict=True))
@@ -252,9 +282,7 @@ def convolve_transposed(
     pairs = (axis for step in range(1, spatial + 1) for axis in (step, step + spatial + 1))
     lengths = [size * stride for size, stride in zip(steps, frame.stride, strict=True)]
     y = ops.reshape(ops.permute(y, [0, *pairs, spatial + 1, -1]), [n, *lengths, groups * own])
-    after = (want + cut - have for want, cut, have in zip(out, frame.before, lengths, strict=True))
-    y = ops.pad(ops.move(y, -1, 1), [0, 0, *(-cut for cut in frame.before)], [0, 0, *after], 0)
-    return ops.affine(y, None, bias and ops.by_channel(bias, y))
+    return ops.move(y, -1, 1)
 
 
 def pool(
