@@ -16,6 +16,8 @@ if not os.path.exists(os.path.join(os.path.dirname(__file__), "rlens-llc")):
 
 if TYPE_CHECKING:
     from rlens_tvm.api import autotune
+    from rlens_tvm.interop.relax import relax_pipeline
+    from rlens_tvm.interop.runner import MetaScheduleRunner
     from rlens_tvm.ir.measurement import Measurement
     from rlens_tvm.ir.result import Export
     from rlens_tvm.learn.experiment import make_env, train_policy
@@ -35,6 +37,7 @@ __all__ = [
     "InputError",
     "Kernel",
     "Measurement",
+    "MetaScheduleRunner",
     "Result",
     "Results",
     "TorchOps",
@@ -45,6 +48,7 @@ __all__ = [
     "make_env",
     "measure",
     "predict_pressure",
+    "relax_pipeline",
     "train_policy",
 ]
 
@@ -54,6 +58,7 @@ _HOMES = {
     "InputError": "support.errors",
     "Kernel": "runtime.kernel",
     "Measurement": "ir.measurement",
+    "MetaScheduleRunner": "interop.runner",
     "Result": "views.notebook",
     "Results": "views.notebook",
     "TorchOps": "models.dynamo.torch_ops",
@@ -64,6 +69,7 @@ _HOMES = {
     "make_env": "learn.experiment",
     "measure": "search.replay",
     "predict_pressure": "search.predictions",
+    "relax_pipeline": "interop.relax",
     "train_policy": "learn.experiment",
 }
 

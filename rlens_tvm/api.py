@@ -1,6 +1,7 @@
 """`autotune`. It takes specs, files and models alike, and so stands above them all."""
 
 import os
+import sys
 from collections.abc import Sequence
 from importlib import resources
 from typing import Any
@@ -15,29 +16,30 @@ from rlens_tvm.config.suites import (
     names_one,
     read_entries,
 )
+from rlens_tvm.ops.workload import Workload
 from rlens_tvm.search.tuner import tune_each
-from rlens_tvm.support.errors import FarmError, InputError
+from rlens_tvm.support.errors import FarmError, InputError, as_bad_input
 from rlens_tvm.support.interrupts import interruptible
 from rlens_tvm.views.notebook import Results
 
 
 @takes(Options, TUNE)
-def autotune(
-    workload: Source | Sequence[Source] | None = None, *, quiet: bool = False, options: Options
-) -> Any:
+def autotune(workload: Any = None, *, quiet: bool = False, options: Options) -> Any:
     """The `tune` command as a function; its keywords are the command's flags.
 
-    One spec or schedule file on one key gives a `Result`. A suite, a model, a list, no workload
+    It also takes TE tensors, a PrimFunc, an IRModule of one, or a TVM schedule. One of those, a
+    spec or a Python file on one key gives a `Result`. A suite, a model, a list, no workload
     or several keys give `Results`, a list of them.
     After Ctrl-C it returns the best so far, with status "interrupted".
 
     Raises `InputError` for bad input, and `FarmError` when a key is left with no device.
     """
-    single, sources = isinstance(workload, str | os.PathLike), as_sources(workload)
-    results = Results()
+    own, results = _from_tvm(workload), Results()
+    sources = [] if own else as_sources(workload)
+    single = own or (isinstance(workload, str | os.PathLike) and names_one(sources[0]))
     try:
         with interruptible():
-            entries = read_workloads(sources, options)
+            entries = [Entry(own)] if own else read_workloads(sources, options)
             results.extend(tune_each(entries, options, quiet=quiet, keep_trials=True))
     except KeyboardInterrupt:  # between workloads, or before the first
         if not results:
@@ -45,7 +47,19 @@ def autotune(
     for result in results:
         if result.status == "device_lost":
             raise FarmError(result.error)
-    return results[0] if single and names_one(sources[0]) and len(options.key) < 2 else results
+    return results[0] if single and len(options.key) < 2 else results
+
+
+def _from_tvm(given: object) -> Workload | None:
+    if "tvm" not in sys.modules:
+        return None
+    from rlens_tvm.backends.cpu.compute.prim_func import as_function, is_operator, read_compute
+    from rlens_tvm.backends.cpu.user_schedule import read_schedule
+
+    if isinstance(given, sys.modules["tvm"].s_tir.Schedule):
+        with as_bad_input("cannot use the schedule", ValueError):
+            return read_schedule(given)
+    return read_compute(as_function(given)) if is_operator(given) else None
 
 
 def read_workloads(

@@ -39,6 +39,9 @@ struct Pipeline {
 
 llvm::json::Object optimize(const Request &R);
 
+/// Joins optimised modules as they are. Where two names clash, the earlier one keeps its own.
+llvm::json::Object link(Request R);
+
 // read.cc: gives the text of a user's module, and what it defines.
 
 /// The request's `ir` is base64 here, so that it may be bitcode.

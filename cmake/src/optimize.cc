@@ -1,6 +1,7 @@
 #include "operations.h"
 
 #include "llvm/IR/DebugInfo.h"
+#include "llvm/Linker/Linker.h"
 #include "llvm/Support/ScopedPrinter.h"
 
 using namespace llvm;
@@ -55,6 +56,21 @@ json::Object optimize(const Request &R) {
               "simplifycfg),globaldce"));
   Passes.run(*Source, Tools.ModuleAnalyses);
   return json::Object{{"ir", to_string(*Source)}};
+}
+
+json::Object link(Request R) {
+  LLVMContext Context;
+  std::unique_ptr<TargetMachine> Machine = createMachine(R);
+  auto Whole = std::make_unique<Module>("ir", Context);
+  for (const std::string &Encoded : R.Linked) {
+    R.IR = decoded(Encoded);
+    if (Linker::linkModules(*Whole, parseModule(R, *Machine, Context)))
+      fail("the modules cannot be linked");
+  }
+  for (Function &F : *Whole)
+    if (!F.isDeclaration() && !F.isWeakForLinker() && !is_contained(R.Exports, F.getName()))
+      F.setLinkage(GlobalValue::InternalLinkage);
+  return json::Object{{"ir", to_string(*Whole)}};
 }
 
 } // namespace rlens

@@ -153,7 +153,7 @@ static bool fromJSON(const json::Value &Value, Request &R, json::Path Path) {
   std::optional<std::string> Encoded;
   if (!readFields(Value, Path, may("protocol", Version), need("op", R.Op), need("triple", R.Triple),
                   need("cpu", R.CPU), may("features", R.Features), may("ir", R.IR),
-                  may("exports", R.Exports), may("in_order", R.InOrder),
+                  may("exports", R.Exports), may("in_order", R.InOrder), may("linked", R.Linked),
                   may("functions", R.Functions), may("ask", R.Ask), may("dialogue", R.Dialogue),
                   may("allocator", R.Allocator), may("advisor", R.Advisor), may("verify", R.Verify),
                   may("assembly", R.Assembly), may("sections", R.Sections), may("bitcode", Encoded),

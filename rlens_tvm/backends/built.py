@@ -17,6 +17,10 @@ UNNAMED = "rlens_unnamed"
 PACK, RUN = f"{UNNAMED}_pack", f"{UNNAMED}_run"
 
 
+def short_hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
 class Generated(NamedTuple):
     """What TVM's helper process makes of a template. Its symbols are still placeholders."""
 

@@ -11,12 +11,15 @@ from typing import Any
 
 from rlens_tvm.backends.base import Backend, TargetRequest
 from rlens_tvm.backends.cpu.backend import CpuBackend
+from rlens_tvm.backends.cpu.compute.plan import plan_of
+from rlens_tvm.backends.cpu.compute.steps import Call
 from rlens_tvm.backends.cuda.backend import CudaBackend
 from rlens_tvm.backends.llc import EXECUTABLE
 from rlens_tvm.backends.template import Template
 from rlens_tvm.ir.decisions import Schedule
 from rlens_tvm.ir.spec import split_spec, whole_number
 from rlens_tvm.ir.target import Target
+from rlens_tvm.ops.compute import Compute
 from rlens_tvm.ops.workload import Workload
 from rlens_tvm.support.errors import InputError
 
@@ -28,13 +31,20 @@ def backend_of(target: Target | TargetRequest) -> Backend:
     return BACKENDS[target.kind]
 
 
+def searched(workload: Workload) -> Workload:
+    """A user's operator has the schedules of its leading step, which may be a family's."""
+    lead = plan_of(workload).lead if isinstance(workload, Compute) else None
+    return lead.workload if isinstance(lead, Call) else workload
+
+
 def families(workload: Workload, kind: str) -> dict[str, type[Template[Any]]]:
-    return {name: f for f in BACKENDS[kind].families for name in f.variants(workload)}
+    return {name: f for f in BACKENDS[kind].families for name in f.variants(searched(workload))}
 
 
 def templates(
     workload: Workload, target: Target, threads: int, *, winograd: bool = True
 ) -> list[Template[Any]]:
+    workload = searched(workload)
     usable = (family for family in backend_of(target).families if family.applies(workload))
     every = (template for family in usable for template in family.space(workload, target, threads))
     return [template for template in every if winograd or not rounds_more(template.name)]
@@ -58,7 +68,8 @@ def family_for(workload: Workload, schedule: Schedule, kind: str) -> type[Templa
 
 def instantiate(workload: Workload, target: Target, schedule: Schedule) -> Template[Any]:
     family = family_for(workload, schedule, target.kind)
-    return family(workload, target, **family.variants()[schedule.family], **dict(schedule.knobs))
+    fields = family.variants()[schedule.family] | dict(schedule.knobs)
+    return family(searched(workload), target, **fields)
 
 
 def parse_schedule(text: str) -> Schedule:
@@ -78,6 +89,7 @@ def revision(kind: str) -> str:
     """A hash of all that one back end's code comes from. While it stays, so does the code."""
     here, folder = Path(__file__).parent, Path(inspect.getfile(type(BACKENDS[kind]))).parent
     shared = (*here.glob("*.py"), *here.parent.glob("ops/*.py"), *here.parent.glob("ir/*.py"))
+    shared += tuple(here.parent.glob("native/model/*.h"))
     own = sorted((*shared, *folder.rglob("*.py"), *folder.glob("*.cuh")))
     texts = (re.sub(rb"(?m)^\s*(# |//).*\n", b"", path.read_bytes()) for path in own)
     tools = importlib.metadata.version("apache-tvm"), zlib.crc32(EXECUTABLE.read_bytes())

@@ -1,14 +1,20 @@
 """Compiles our C and links objects for any device, with the clang and lld in Zig's package."""
 
+import hashlib
 import io
+import re
 import struct
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
+from rlens_tvm.ir import cpu
 from rlens_tvm.ir.binary import Binary, Layout
+from rlens_tvm.ir.target import Target
+from rlens_tvm.runtime.artifact import Manifest
+from rlens_tvm.support.errors import FarmError, InputError, quote
 from rlens_tvm.support.files import copy_file
 from rlens_tvm.support.toolchain import ZIG, zig_cc
 from rlens_tvm.support.zig import OUT, made_by
@@ -16,6 +22,23 @@ from rlens_tvm.support.zig import OUT, made_by
 LOADED, EXECUTABLE = 2, 4  # ELF's flags for sections
 _ARCHIVE = "ar", "--format=gnu", "rcsD"
 _MACHINES = {"x86_64": 62, "aarch64": 183}
+
+
+def literal(text: str) -> str:
+    """A name of the user's appears only as this: a string in which no character means anything."""
+    plain = re.compile(rb"[A-Za-z0-9_. :-]")
+    each = (bytes([byte]) for byte in text.encode())
+    return '"' + "".join(c.decode() if plain.match(c) else f"\\{c[0]:03o}" for c in each) + '"'
+
+
+def requirements(target: Target) -> str:
+    """In C: for each feature, its word and bits in native/cpu.h, and what to say if it is absent."""
+    rows = (
+        f'{{{word}, {bits}u, "this CPU lacks {name}, which the library was built to use"}}, '
+        for name in target.features
+        for word, bits in cpu.evidence(target.arch, name)
+    )
+    return f"{{{''.join(rows)}{{0}}}}"
 
 
 def compile_c(source: str, arch: str, files: Mapping[str, bytes] | None = None) -> bytes:
@@ -30,6 +53,12 @@ def link(objects: Sequence[bytes]) -> bytes:
     """A shared library. Anything that it needs of libc comes from the process that loads it."""
     flags = "-shared", "-z", "now", "-z", "noexecstack", "-Bsymbolic", "--threads=1"
     with _combined(objects, "ld.lld", *flags, "-o") as made:
+        return made.read_bytes()
+
+
+def merge(objects: Sequence[bytes]) -> bytes:
+    """One object."""
+    with _combined(objects, "ld.lld", "-r", "--threads=1", "-o") as made:
         return made.read_bytes()
 
 
@@ -98,3 +127,18 @@ def binary_from_c(body: str, arch: str) -> Binary:
     source = f"{exported} pack(void) {{}}\n{exported} run(float **tensors) {{\n{body}\n}}\n"
     code = compile_c(source, arch)
     return Binary(code, link([code]), Layout("pack", "run", 0, 0))
+
+
+def read_object(manifest: Manifest, shared: Path) -> bytes:
+    """An artifact's, which lies beside its library."""
+    try:
+        code = (path := shared.with_suffix(".o")).read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {quote(error.filename)}: {error.strerror}") from None
+    intact = hashlib.sha256(code).hexdigest() == manifest.object_sha256
+    if manifest.object_sha256 is None:  # then it must link to the library, which has a hash
+        with suppress(FarmError):
+            intact = sections(link([code]), LOADED) == sections(shared.read_bytes(), LOADED)
+    if not intact:
+        raise InputError(f"{quote(path)} is damaged; tune again to rewrite it")
+    return code

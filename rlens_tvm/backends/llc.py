@@ -62,6 +62,11 @@ class Llc:
         reply = self._call("optimize", target, ir=ir, exports=list(exports), in_order=in_order)
         return str(reply["ir"])
 
+    def link(self, modules: Sequence[bytes], target: Target, exports: Sequence[str]) -> str:
+        """Where two names clash, the earlier module keeps its own."""
+        linked = list(map(encode, modules))
+        return str(self._call("link", target, linked=linked, exports=list(exports))["ir"])
+
     def read(self, module: bytes, target: Target) -> tuple[str, list[Defined]]:
         """Checks IR given as text or bitcode, and returns its text and its functions."""
         reply = self._call("read", target, ir=encode(module))

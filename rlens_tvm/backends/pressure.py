@@ -28,12 +28,6 @@ _TREES = {"max_depth": 4, "eta": 0.1, "min_child_weight": 3, "subsample": 0.9, "
 _LOOP_TREES = {"max_depth": 8, "colsample_bynode": 0.3, "min_child_weight": 0.3}
 
 
-def modelled_speed(templates: Templates, threads: int) -> Array:
-    """Log speed by the templates' own cycle counts, 0 for the fastest."""
-    cost = np.log([template.estimate(threads) for template in templates])
-    return np.asarray(cost.min() - cost)
-
-
 def boost(
     features: Array, label: Array, margin: Any, rounds: int, **options: Any
 ) -> xgboost.Booster:

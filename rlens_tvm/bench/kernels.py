@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 from rlens_tvm.backends.cpu.templates.sampled import is_plain
@@ -11,8 +12,7 @@ from rlens_tvm.config.entries import Entry
 from rlens_tvm.config.options import Options
 from rlens_tvm.ir.noise import TOO_NOISY
 from rlens_tvm.ir.result import SCHEMA
-from rlens_tvm.ops.operators import parse_workload
-from rlens_tvm.ops.workload import Workload
+from rlens_tvm.ops.workload import Operator, Workload
 from rlens_tvm.search.comparison import LibraryComparison
 from rlens_tvm.search.tuner import tune_each
 from rlens_tvm.support.errors import FarmError, InputError, WorkerError, quote
@@ -28,6 +28,7 @@ def bench_each(
         _require_peers(entry.workload, metaschedule)
     if metaschedule:
         parse_cpu_target(options.target, "--metaschedule is for CPUs")
+    specs = {str(e.workload): e.workload for e in entries if isinstance(e.workload, Operator)}
     tuning, noisy = tune_each(entries, options, for_bench=True), []
     with closing(LibraryComparison()) as comparison, closing(tuning):
         for result in tuning:
@@ -42,12 +43,15 @@ def bench_each(
             if not race:
                 noisy.append(result.workload)
                 continue
-            workload = parse_workload(result.workload)
-            gflops = workload.flops / race["seconds"] / 1e9
+            if result.workload in specs:
+                flops, group = specs[result.workload].flops, group_of(specs[result.workload])
+            else:
+                flops, group = (result.gflops or 0) * (result.seconds or 0) * 1e9, "operators in TE"
+            gflops = flops / race["seconds"] / 1e9
             yield {
                 "schema": SCHEMA,
                 "workload": result.workload,
-                "group": group_of(workload),
+                "group": group,
                 "threads": result.threads,
                 "schedule": result.schedule,
                 "speedup": result.speedup,
@@ -60,8 +64,16 @@ def bench_each(
 
 
 def _require_peers(w: Workload, metaschedule: bool) -> None:
+    if (
+        w.language == "schedule"
+        and Path(str(w)).is_file()
+        and b"in_torch" in Path(str(w)).read_bytes()
+    ):
+        return
     if w.language != "template":
-        raise InputError(f"no library computes {quote(w)}; use tune for code of your own")
+        raise InputError(
+            f"no library computes {quote(w)}; use tune, or give an operator's file an in_torch"
+        )
     if w.is_quantized and not w.is_standard:
         raise InputError(
             f"bench compares int8's plain sums, with no epilogue, trail or cold: not {w}"

@@ -26,14 +26,22 @@ def _build(module: Any, machine: Any, _parameters: object) -> Any:
     return tvm.tirx.build(strip(module), machine)
 
 
-def tuned_call(
-    w: Workload, inputs: list[Array], target: Target, threads: int, folder: Path
-) -> Callable[[], Any]:
-    """Searches unless `folder` already holds the trials, and returns a call of the best kernel."""
-    os.environ["TVM_NUM_THREADS"] = str(threads)
+def operator_call(w: Workload, inputs: list[Array], *tuner: Any) -> Callable[[], Any]:
+    """For a spec, on TVM's own operator."""
     if isinstance(w, Conv2d) and w.layout == "nhwc":  # TVM's operator wants [R, S, C, K]
         inputs = [inputs[0], np.ascontiguousarray(inputs[1].transpose(2, 3, 1, 0))]
-    function = computation(w, [array.shape for array in inputs])
+    call, _ = tuned_calls(computation(w, [array.shape for array in inputs]), inputs, *tuner)
+    return lambda: call()[0]
+
+
+def tuned_calls(
+    function: Any, inputs: list[Array], target: Target, threads: int, folder: Path
+) -> tuple[Callable[[], list[Array]], Callable[[], list[Array]]]:
+    """Searches unless `folder` already holds the trials, and gives two calls of the best kernel.
+
+    The second is only for timing: it takes any fixed weights as if they were rearranged already.
+    """
+    os.environ["TVM_NUM_THREADS"] = str(threads)
     machine = tvm_target(target, **{"num-cores": threads})
     folder.mkdir(parents=True, exist_ok=True)
     with locked(folder):
@@ -49,13 +57,19 @@ def tuned_call(
     best = meta_schedule.tir_integration.compile_tir(database, function, machine)
     if best is None:
         raise RuntimeError(f"MetaSchedule built no kernel; its logs are in {folder}")
-    module = tvm.tirx.build(best.mod, machine)
-    out = np.empty(w.tensors[-1].shape, np.float32)
-    tensors, main = [tvm.runtime.tensor(array) for array in (*inputs, out)], module["main"]
-    result = np.from_dlpack(tensors[-1])
+    timed = meta_schedule.arg_info.ArgInfo.from_entry_func(best.mod, remove_preproc=True)
+    outputs = [np.empty(tuple(own.shape), str(own.dtype)) for own in timed[len(inputs) :]]
+    moved = [np.resize(x, tuple(own.shape)) for x, own in zip(inputs, timed, strict=False)]
+    whole, bare = tvm.tirx.build(best.mod, machine), _build(best.mod, machine, None)
+    return _call(whole, inputs, outputs), _call(bare, moved, outputs)
 
-    def call() -> Any:
+
+def _call(module: Any, inputs: list[Array], outputs: list[Array]) -> Callable[[], list[Array]]:
+    tensors, main = [tvm.runtime.tensor(array) for array in (*inputs, *outputs)], module["main"]
+    results = list(map(np.from_dlpack, tensors[len(inputs) :]))
+
+    def call() -> list[Array]:
         main(*tensors)
-        return result
+        return results
 
     return call

@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import re
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -58,13 +59,23 @@ def race(request: Message) -> Message:
         return {}
     threads, artifact = request["threads"], Path(request["artifact"])
     with open_artifact(artifact) as (manifest, library):
-        workload, target = parse_workload(manifest.workload), manifest.target
-        if target.gpu:
-            task = race_task(workload, {"ours": (str(library), manifest.layout)})
+        if (target := manifest.target).gpu:
+            task = race_task(
+                parse_workload(manifest.workload), {"ours": (str(library), manifest.layout)}
+            )
             return _race_on_gpu(task, request["seconds"])
     threadpoolctl.threadpool_limits(threads, user_api="blas")
     tuner = (target, threads, artifact / "metaschedule") if request["metaschedule"] else None
-    entrants, inexact = _fastest_forms(workload, load(artifact), threads, tuner)
+    if manifest.fixed is None:
+        workload = parse_workload(manifest.workload)
+        entrants, inexact = _fastest_forms(workload, load(artifact), threads, tuner)
+    else:
+        from rlens_tvm.bench import operators
+
+        path = re.sub(r",const=[0-9+]+$", "", manifest.workload)
+        own = operators.entrants(path, manifest.fixed, load(artifact), threads, tuner)
+        entrants = {peer.library: (_sample(peer.call, 1, 0, 1), peer) for peer in own}
+        inexact = []
     loop, loop_flops = peak_loop(target)
     entrants["peak"] = _sample(loop, 1, 0, 1), Peer("peak", "", loop)
 
@@ -123,9 +134,11 @@ def _fastest_forms(
     call, arguments = (kernel.bind(*inputs[1:]), inputs[:1]) if workload.const else (kernel, inputs)
     native = [Peer("ours", "", partial(call, *arguments, out=out))]  # in the workload's layout
     if tuner:
-        from rlens_tvm.bench.meta_schedule import tuned_call
+        from rlens_tvm.bench.meta_schedule import operator_call
 
-        native.append(Peer("MetaSchedule", "", tuned_call(workload, inputs, *tuner), ranked=False))
+        native.append(
+            Peer("MetaSchedule", "", operator_call(workload, inputs, *tuner), ranked=False)
+        )
     fastest: dict[str, tuple[float, Peer]] = {}
     others, inexact = peers(workload, inputs, threads), []
     if isinstance(workload, Matmul | Conv2d) and workload.is_quantized:

@@ -32,7 +32,7 @@ _Seconds = Annotated[float, Field(gt=0, le=1e6, allow_inf_nan=False), BeforeVali
 _Budget = Annotated[float, Field(ge=0, le=1e6, allow_inf_nan=False), BeforeValidator(in_seconds)]
 _Count = Annotated[int, Field(ge=1, le=MAX_NUMBER)]
 _OneOrMore = BeforeValidator(
-    lambda given: [given] if isinstance(given, str | Path) else given or []
+    lambda given: [given] if isinstance(given := _target(given), str | Path) else given or []
 )
 _Names = Annotated[list[str], _OneOrMore]
 
@@ -40,7 +40,7 @@ _Names = Annotated[list[str], _OneOrMore]
 DEVICE = "target tracker key secret_file threads seed timeout wait"
 SEARCH = f"{DEVICE} budget policy db winograd jobs"
 MODEL = "input output shape dim precision"
-TUNE = f"{SEARCH} trials schedule out arch require_gpu fast_math {MODEL}"
+TUNE = f"{SEARCH} trials schedule const out arch require_gpu fast_math {MODEL}"
 EXPORT = f"{SEARCH} {MODEL}"
 TRAIN = f"{DEVICE} n b e rtg dna exp_name epochs imitate one_target out db learn_from start"
 
@@ -50,6 +50,11 @@ def _precision(given: Any) -> str:
     if (name := str(given).strip().lower()) not in meanings:
         raise PydanticCustomError("precision", "should be float32 or bfloat16")
     return meanings[name]
+
+
+def _target(given: Any) -> Any:
+    """A tvm.target.Target prints itself in TVM's JSON form."""
+    return str(given) if type(given).__module__.startswith("tvm.target") else given
 
 
 def option(default: Any, text: str, metavar: str | None = None, flags: str = "") -> Any:
@@ -71,8 +76,13 @@ class Options(BaseModel):
         "learned", "Who chooses hints: learned, stock, a baseline or a file.", "NAME"
     )
     schedule: str | None = option(None, "Keep to one schedule, such as gemm:mr=6,nv=4.", "SPEC")
+    const: _Names = option(
+        None, "An input of a TE operator that is fixed; repeat for more.", "NAME"
+    )
     out: Path = option("rlens-out", "The folder for artifacts.", "DIR", "-o --out")
-    target: str = option("llvm", "llvm (the device's CPU), cuda, a profile, or a TVM target.", "T")
+    target: Annotated[str, BeforeValidator(_target)] = option(
+        "llvm", "llvm (the device's CPU), cuda, a profile, or a TVM target.", "T"
+    )
     tracker: str | None = option(None, "A TVM RPC tracker; one starts here if none.", "HOST:PORT")
     key: Annotated[list[Annotated[str, Field(pattern=r"^\S{1,200}$")]], _OneOrMore] = option(
         None, "The tracker's device key; repeat for more.", "KEY", "--key"

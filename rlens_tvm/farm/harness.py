@@ -85,7 +85,7 @@ class Harness:
         inputs: dict[str, Any] = {}
         if expected:
             inputs = {"seed": expected.seed, "samples": expected.positions}
-            inputs["stress"] = expected.stress
+            inputs |= {"stress": expected.stress, "sampled": expected.tensor}
         request = self._request(Mode.CHECK, self._workload, [binary], **inputs)
         if isinstance(answer := run_request(self.pool, request, self._timeout), Failure):
             return answer
@@ -96,11 +96,10 @@ class Harness:
             return Failure(Fault.WRONG, "it changed its inputs")
         if expected is None:
             return str(reply["digest"])
-        if reply["not_finite"] and not expected.stress and np.isfinite(expected.values).all():
-            return Failure(
-                Fault.WRONG, f"{reply['not_finite']} outputs are unwritten or not finite"
-            )
-        got = self._workload.tensors[-1].dtype.decode(np.array(reply["sample_bits"], np.uint64))
+        is_finite = self._workload.is_finite and np.isfinite(expected.values).all()
+        if (count := reply["not_finite" if is_finite else "unwritten"]) and not expected.stress:
+            return Failure(Fault.WRONG, f"{count} outputs are unwritten or not finite")
+        got = expected.output.dtype.decode(np.array(reply["sample_bits"], np.uint64))
         problem = expected.mismatch(got, slack)
         return Failure(Fault.WRONG, problem) if problem else str(reply["digest"])
 

@@ -15,7 +15,7 @@ from rlens_tvm.ir.binary import WITH_SCRATCH, Binary
 from rlens_tvm.ir.tensor import MAX_TENSORS
 from rlens_tvm.ops.workload import Stress, Workload
 
-_HEADER, _TENSOR, _KERNEL = map(struct.Struct, ("<12q", "<9q", "<80s64s64s2q"))
+_HEADER, _TENSOR, _KERNEL = map(struct.Struct, ("<13q", "<10q", "<80s64s64s3q"))
 KERNELS_AT = _HEADER.size + MAX_TENSORS * _TENSOR.size
 _PROBE_SECONDS = 20.0  # a GPU's driver can be slow to start
 
@@ -61,7 +61,7 @@ class Request(NamedTuple):
 
 
 def without_kernels(mode: Mode, limit: float, threads: int, rounds: int, counters: int) -> bytes:
-    fields = mode, max(1, int(limit * 1e3)), threads, 0, 0, rounds, 0, counters, 0, 0, 0, 0
+    fields = mode, max(1, int(limit * 1e3)), threads, 0, 0, rounds, 0, counters, 0, 0, 0, 0, 0
     return _HEADER.pack(*fields).ljust(KERNELS_AT + 2 * _KERNEL.size, b"\0")
 
 
@@ -81,6 +81,7 @@ def kernel_request(
     on_gpu: bool = False,
     inputs: Sequence[bytes] = (),
     stress: Stress = Stress.NONE,
+    sampled: int = -1,
 ) -> Request:
     """Without `inputs`, the device makes its own from the seed."""
     limit = timeout + effort.seconds
@@ -88,7 +89,7 @@ def kernel_request(
     content = _HEADER.pack(
         *(mode, max(1, int(limit * 1e3)), threads, seed, workload.const),
         *(effort.rounds, int(effort.seconds * 1e6), positions.size, len(specs)),
-        *(workload.alignment, on_gpu * (1 + effort.fresh), workload.cold),
+        *(workload.alignment, on_gpu * (1 + effort.fresh), workload.cold, sampled % len(specs)),
     )
     end = KERNELS_AT + 2 * _KERNEL.size + positions.nbytes
     given = {n: array.tobytes() for n, array in workload.given.items()} | dict(enumerate(inputs))
@@ -96,7 +97,9 @@ def kernel_request(
     for number, spec in enumerate(specs):
         is_stressed = stress and number in workload.stressed(stress)
         stressing = (stress, workload.stress_period(number)) if is_stressed else (0, 0)
-        content += _TENSOR.pack(*spec, starts.get(number, 0), *stressing)
+        content += _TENSOR.pack(
+            *spec, starts.get(number, 0), *stressing, number in workload.packed_inputs
+        )
     content = content.ljust(KERNELS_AT, b"\0")
     content += kernel_spec(binaries[0], on_gpu) + kernel_spec(binaries[-1], on_gpu)
     libraries = {f"{binary.name}.so": binary.library for binary in binaries}
@@ -118,4 +121,4 @@ def kernel_spec(binary: Binary, on_gpu: bool) -> bytes:
     layout = binary.layout
     run = layout.run + WITH_SCRATCH * on_gpu
     names = (name.encode() for name in (f"./{binary.name}.so", layout.pack, run))
-    return _KERNEL.pack(*names, layout.packed_bytes, layout.scratch_bytes)
+    return _KERNEL.pack(*names, layout.packed_bytes, layout.scratch_bytes, layout.phases)

@@ -15,6 +15,7 @@ class Layout:
     run: str
     packed_bytes: int  # 0: `run` reads the weights as they are, and `pack` does nothing
     scratch_bytes: int  # for each thread; on a GPU, for each call
+    phases: int = 1  # threads wait for each other between two
 
 
 @dataclass(frozen=True)

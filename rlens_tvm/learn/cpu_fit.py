@@ -15,7 +15,8 @@ from rlens_tvm.backends.builder import Builder
 from rlens_tvm.backends.cpu import pressure
 from rlens_tvm.backends.cpu.pressure import Measured, PressureModel
 from rlens_tvm.backends.cpu.targets import describe
-from rlens_tvm.backends.pressure import RegisterModel, modelled_speed, replace_trees, require_room
+from rlens_tvm.backends.defaults import default_schedule, modelled_speed
+from rlens_tvm.backends.pressure import RegisterModel, replace_trees, require_room
 from rlens_tvm.backends.targets import choose_target
 from rlens_tvm.farm import loopback
 from rlens_tvm.farm.harness import Harness
@@ -25,7 +26,6 @@ from rlens_tvm.ir.target import Target
 from rlens_tvm.ir.timing import Timing
 from rlens_tvm.learn.corpus import TRAINED_FAMILIES, draw_workload
 from rlens_tvm.search.loop import SEARCH
-from rlens_tvm.search.ranking import default_schedule
 from rlens_tvm.search.runner import Candidate, Runner
 from rlens_tvm.views.progress import counted
 

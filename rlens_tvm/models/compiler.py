@@ -1,27 +1,23 @@
 """Models as users give them, and the way from one to a library."""
 
 import importlib.util
-import json
 import logging
 import os
-import tempfile
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from rlens_tvm.backends.base import TargetRequest, UnfitDevice
+from rlens_tvm.backends.base import UnfitDevice
 from rlens_tvm.backends.builder import Builder
 from rlens_tvm.backends.cpu.targets import offline_target
 from rlens_tvm.backends.targets import NO_WHOLE_MODELS, parse_cpu_target, parse_target
 from rlens_tvm.config.entries import Entry
 from rlens_tvm.config.options import Options
 from rlens_tvm.config.suites import models_among
-from rlens_tvm.ir.result import Result
 from rlens_tvm.ir.target import Target
 from rlens_tvm.models.codegen.driver import Library
 from rlens_tvm.models.codegen.library import Choices, build_program
@@ -32,8 +28,8 @@ from rlens_tvm.models.graph.nodes import Graph
 from rlens_tvm.models.graph.refusals import UntiedSizes
 from rlens_tvm.models.passes.planner import plan
 from rlens_tvm.policy.policies import Policies
+from rlens_tvm.search.chosen import tune_layers
 from rlens_tvm.search.records import best_known
-from rlens_tvm.search.tuner import tune_each
 from rlens_tvm.support.errors import FarmError, InputError, WorkerError, quote
 
 _TIES = 8  # that are tried; each is a whole import
@@ -112,7 +108,7 @@ def compile_program(
             share = seconds / (len(targets) - number)
             own = {"target": target, **({"budget": share} if targets[1:] else {})}
             try:
-                requests[number] = _tune(entries, options.model_copy(update=own), quiet)
+                requests[number] = tune_layers(entries, options.model_copy(update=own), quiet)
                 seconds -= share
             except UnfitDevice:
                 if not targets[1:]:
@@ -133,21 +129,3 @@ def choose(program: Program, target: Target, builder: Builder, options: Options)
     kinds = dict.fromkeys(layer.kind for layer in program.layers)
     layers = {k: best_known(builder, k.workload, target, options, k.varying) for k in kinds}
     return Choices(target, layers)
-
-
-def tune_or_raise(entries: list[Entry], options: Options, quiet: bool) -> Result:
-    """Gives the last entry's result."""
-    with closing(tune_each(entries, options, quiet=quiet)) as results:
-        for result in results:
-            if result.status == "interrupted":
-                raise KeyboardInterrupt
-            if result.error:
-                raise FarmError(result.error)
-    return result
-
-
-def _tune(entries: list[Entry], options: Options, quiet: bool) -> TargetRequest:
-    """Gives the target as the device had it."""
-    with tempfile.TemporaryDirectory(prefix="rlens-") as artifacts:
-        tuning = options.model_copy(update={"out": Path(artifacts), "db": options.store})
-        return parse_target(json.dumps(tune_or_raise(entries, tuning, quiet).target))

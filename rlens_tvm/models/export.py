@@ -1,9 +1,7 @@
 """`export_cpp`, and the run behind the `export` command."""
 
-import hashlib
 import os
 from collections import Counter
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +9,7 @@ from typing import Any
 import torch
 
 from rlens_tvm.backends.catalog import backend_of
-from rlens_tvm.backends.linker import LOADED, link, sections, write_data_object
+from rlens_tvm.backends.linker import link, read_object, write_data_object
 from rlens_tvm.backends.targets import NO_WHOLE_MODELS, parse_cpu_target
 from rlens_tvm.config.options import EXPORT, ExportOptions, Options, prepare_folder, takes
 from rlens_tvm.config.suites import is_model
@@ -20,16 +18,17 @@ from rlens_tvm.models import checks
 from rlens_tvm.models.codegen import header
 from rlens_tvm.models.codegen.class_name import ClassName
 from rlens_tvm.models.codegen.driver import Library
-from rlens_tvm.models.codegen.library import build_artifact, renamed
+from rlens_tvm.models.codegen.library import build_artifact
 from rlens_tvm.models.codegen.loaded import LoadedModel, manifest_of
 from rlens_tvm.models.compiler import compile_program, read_model
 from rlens_tvm.models.export_folder import require_room, write_export
 from rlens_tvm.models.graph.nodes import Graph
 from rlens_tvm.models.passes.planner import plan
 from rlens_tvm.runtime import model as runtime
-from rlens_tvm.runtime.artifact import Manifest, open_artifact
+from rlens_tvm.runtime.artifact import open_artifact
 from rlens_tvm.runtime.loader import why_not_here
-from rlens_tvm.support.errors import FarmError, InputError, quote
+from rlens_tvm.search.chosen import renamed
+from rlens_tvm.support.errors import InputError, quote
 from rlens_tvm.support.files import Content, as_path, copy_file
 from rlens_tvm.support.interrupts import interruptible
 
@@ -133,7 +132,7 @@ def _export_artifact(path: Path, name: ClassName, folder: Path) -> Export:
     if not path.is_dir():
         raise InputError(f"{quote(path)} is neither an artifact's folder nor a .onnx or .pt2 file")
     with open_artifact(path) as (manifest, shared):
-        code, target = _read_object(manifest, shared), manifest.target
+        code, target = read_object(manifest, shared), manifest.target
     if manifest.roles:
         raise InputError(f"{quote(path)} is a C function; link its own .o file, or use compile")
     require_room(folder, name, for_python=not backend_of(target).on_gpu)
@@ -143,20 +142,6 @@ def _export_artifact(path: Path, name: ClassName, folder: Path) -> Export:
         files = write_export(folder, name, text, [code], {})
         return Export(**files, target=target.to_json(), targets=[target.to_json()])
     return Export(**_write_library(folder, name, build_artifact(manifest, code, str(name))))
-
-
-def _read_object(manifest: Manifest, shared: Path) -> bytes:
-    try:
-        code = (path := shared.with_suffix(".o")).read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read {quote(error.filename)}: {error.strerror}") from None
-    intact = hashlib.sha256(code).hexdigest() == manifest.object_sha256
-    if manifest.object_sha256 is None:  # then it must link to the library, which has a hash
-        with suppress(FarmError):
-            intact = sections(link([code]), LOADED) == sections(shared.read_bytes(), LOADED)
-    if not intact:
-        raise InputError(f"{quote(path)} is damaged; tune again to rewrite it")
-    return code
 
 
 def _write_library(folder: Path, name: ClassName, library: Library) -> dict[str, Any]:

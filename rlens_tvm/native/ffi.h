@@ -5,7 +5,23 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { TVM_INT = 1, TVM_C_STRING = 8, TVM_BYTES = 9 };
+enum { TVM_INT = 1, TVM_TENSOR_POINTER = 7, TVM_C_STRING, TVM_BYTES, TVM_TENSOR = 70 };
+enum { TVM_CPU = 1, TVM_OBJECT_HEAD = 24 };
+
+typedef struct { /* DLPack's */
+  void *data;
+  int32_t device, device_id, rank;
+  uint8_t code, bits;
+  uint16_t lanes;
+  int64_t *shape, *strides;
+  uint64_t byte_offset;
+} tvm_tensor;
+
+typedef struct {
+  void *barrier;
+  int32_t tasks;
+} tvm_team;
+typedef int tvm_task(int task, const tvm_team *team, void *argument);
 
 typedef struct {
   const char *data;

@@ -42,8 +42,8 @@ static void relax(long turn) {
 }
 
 static void run_share(const rlens_job *job, int64_t index) {
-  job->entry(job->tensors, job->packed, job->scratch + index * job->scratch_bytes, index,
-             job->threads);
+  job->entry(job->tensors, job->packed, job->scratch + index * job->scratch_bytes,
+             job->phase * job->threads + index, job->threads);
 }
 
 static void *work(void *argument) {
@@ -89,7 +89,7 @@ static void claim(rlens_pool *pool) {
   }
 }
 
-void rlens_pool_run(rlens_pool *pool, const rlens_job *job) {
+static void run_phase(rlens_pool *pool, const rlens_job *job) {
   if (job->threads > 1)
     claim(pool);
   for (; pool->size < job->threads; pool->size++) {
@@ -107,6 +107,13 @@ void rlens_pool_run(rlens_pool *pool, const rlens_job *job) {
   for (int64_t i = 1; i < started; i++)
     for (long turn = 0; atomic_load(&pool->workers[i].state) == BUSY; turn++)
       relax(turn);
+}
+
+void rlens_pool_run(rlens_pool *pool, const rlens_job *job) {
+  rlens_job own = *job;
+  do
+    run_phase(pool, &own);
+  while (++own.phase < own.phases);
 }
 
 void rlens_pool_destroy(rlens_pool *pool) {

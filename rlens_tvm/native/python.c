@@ -9,15 +9,15 @@
 #include <pthread.h>
 #include <stdlib.h>
 
-#define MAX_TENSORS 8
+#define MAX_TENSORS 16
 #define MAX_RANK 8
 
 /* runtime/kernel.py builds this as a bytes object. */
 typedef struct {
   rlens_entry pack, run;
-  int64_t packed_bytes, scratch_bytes, threads, tensor_count;
+  int64_t packed_bytes, scratch_bytes, threads, phases, tensor_count, inputs;
   struct {
-    int64_t format, rank, shape[MAX_RANK];
+    int64_t is_packed, format, rank, shape[MAX_RANK];
   } tensors[MAX_TENSORS];
 } plan;
 
@@ -53,7 +53,7 @@ static workspace *get_workspace(size_t bytes) {
 
 /* Takes a view of `object` if the kernel can use it as tensor `index` just as it is. */
 static int view_tensor(const plan *p, int index, PyObject *object, Py_buffer *view) {
-  int flags = PyBUF_C_CONTIGUOUS | PyBUF_FORMAT | (index == p->tensor_count - 1) * PyBUF_WRITABLE;
+  int flags = PyBUF_C_CONTIGUOUS | PyBUF_FORMAT | (index >= p->inputs) * PyBUF_WRITABLE;
   if (PyObject_GetBuffer(object, view, flags) < 0) {
     PyErr_Clear();
     return 0;
@@ -79,7 +79,7 @@ static int launch(const plan *p, void *const *tensors, void *packed, int only_pa
   if (!w)
     return 0;
   rlens_job job = {p->pack,   tensors,          packed ? packed : w->memory + scratch_bytes,
-                   w->memory, p->scratch_bytes, p->threads};
+                   w->memory, p->scratch_bytes, p->threads, p->phases};
   Py_BEGIN_ALLOW_THREADS;
   if (p->packed_bytes && (only_pack || !packed))
     rlens_pool_run(w->pool, &job);
@@ -97,11 +97,12 @@ static PyObject *run(PyObject *module, PyObject *const *args, Py_ssize_t count) 
   Py_buffer views[MAX_TENSORS];
   void *tensors[MAX_TENSORS] = {0};
   int held = 0, ready = count - 2 == p->tensor_count;
-  for (int i = 0; ready && i < p->tensor_count; i++)
-    if (!(packed && i == 1) && (ready = view_tensor(p, i, args[2 + i], &views[held])))
+  for (int i = 0; ready && i < p->tensor_count; i++) {
+    if (!(packed && p->tensors[i].is_packed) && (ready = view_tensor(p, i, args[2 + i], &views[held])))
       tensors[i] = views[held++].buf;
-  for (int i = 0; ready && i < held - 1; i++)
-    ready = !overlap(&views[i], &views[held - 1]);
+    for (int other = 0; ready && i >= p->inputs && other < held - 1; other++)
+      ready = !overlap(&views[other], &views[held - 1]);
+  }
   int launched = ready && launch(p, tensors, packed, 0);
   while (held)
     PyBuffer_Release(&views[--held]);
@@ -112,15 +113,22 @@ static void free_packed(PyObject *capsule) {
   rlens_free(PyCapsule_GetPointer(capsule, NULL), (size_t)PyCapsule_GetContext(capsule));
 }
 
-/* pack(plan, weights) -> the packed weights, for run(). */
+/* pack(plan, *weights) -> the packed weights, for run(). */
 static PyObject *pack(PyObject *module, PyObject *const *args, Py_ssize_t count) {
   const plan *p = (const plan *)PyBytes_AsString(args[0]);
-  Py_buffer view;
-  if (!view_tensor(p, 1, args[1], &view))
-    return PyErr_Format(PyExc_ValueError, "the weights do not fit the kernel");
-  void *tensors[MAX_TENSORS] = {NULL, view.buf}, *packed = rlens_alloc(p->packed_bytes);
+  Py_buffer views[MAX_TENSORS];
+  void *tensors[MAX_TENSORS] = {0};
+  int held = 0, ready = 1;
+  for (int i = 0; ready && i < p->inputs; i++)
+    if (p->tensors[i].is_packed &&
+        (ready = 1 + held < count && view_tensor(p, i, args[1 + held], &views[held])))
+      tensors[i] = views[held++].buf;
+  void *packed = ready ? rlens_alloc(p->packed_bytes) : NULL;
   int launched = packed && launch(p, tensors, packed, 1);
-  PyBuffer_Release(&view);
+  while (held)
+    PyBuffer_Release(&views[--held]);
+  if (!ready)
+    return PyErr_Format(PyExc_ValueError, "the weights do not fit the kernel");
   PyObject *capsule = launched ? PyCapsule_New(packed, NULL, free_packed) : PyErr_NoMemory();
   if (capsule)
     PyCapsule_SetContext(capsule, (void *)p->packed_bytes);

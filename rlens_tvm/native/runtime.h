@@ -10,7 +10,8 @@
 #endif
 
 /* A kernel's `pack` or `run`. It is called once for each `thread` in [0, threads), in any order or
- * at the same time. `tensors` holds the inputs and then the output; `scratch` is the thread's own.
+ * at the same time. `tensors` holds the inputs and then the outputs; `scratch` is the thread's own.
+ * One with phases is then called for [threads, 2 * threads), and so on, and shares thread 0's scratch.
  */
 typedef void (*rlens_entry)(void *const *tensors, void *packed, void *scratch, int64_t thread,
                             int64_t threads);
@@ -22,6 +23,7 @@ typedef struct {
   char *scratch; /* `threads` blocks of `scratch_bytes`, a multiple of 64 */
   int64_t scratch_bytes;
   int64_t threads;
+  int64_t phases, phase; /* no phases means one */
 } rlens_job;
 
 /* A pool starts its threads when a job first needs them. It takes one job at a time. */

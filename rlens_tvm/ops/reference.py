@@ -8,8 +8,8 @@ from functools import reduce
 import numpy as np
 
 from rlens_tvm.ir.dtypes import Array, DType
-from rlens_tvm.ir.tensor import MAX_TENSORS
-from rlens_tvm.ops.workload import ACCURACY, PLAIN_ERROR, Operator, Stress, Workload
+from rlens_tvm.ir.tensor import MAX_TENSORS, Tensor
+from rlens_tvm.ops.workload import ACCURACY, PLAIN_ERROR, Domain, Operator, Stress, Workload
 
 _SAMPLES = 2048
 _PRODUCTS = 4_000_000  # fewer outputs are sampled when each takes many products
@@ -26,18 +26,24 @@ def input_bits(
     if tensor in workload.given:
         return np.asarray(workload.given[tensor].view(f"u{dtype.nbytes}")[index])
     stream = (seed * MAX_TENSORS + tensor) * 0x9E3779B9 % 2**32
-    h = index.astype(np.uint32) + np.uint32(stream)
-    h = (h ^ h >> 16) * np.uint32(0x85EBCA6B)
-    h = (h ^ h >> 13) * np.uint32(0xC2B2AE35)
-    h ^= h >> 16
+    h = _scrambled(index.astype(np.uint32) + np.uint32(stream))
     if not dtype.is_float:
-        below = workload.bounds[tensor] or 1 << dtype.bits
-        return np.asarray((h.astype(np.uint64) << 32 | h) % below)
-    sign, size = h >> 31 << dtype.bits - 1, h & (4 << dtype.mantissa) - 1
-    bits = np.asarray(sign | (dtype.bias - 4 << dtype.mantissa) + size)
+        bits = (_scrambled(h) if dtype.bits > 32 else h).astype(np.uint64) << 32 | h
+        below = workload.bounds[tensor]
+        return np.asarray(bits % below if below else bits & 2**dtype.bits - 1)
+    domain, size = workload.bounds[tensor], h & (4 << dtype.mantissa) - 1
+    sign = np.uint32(domain == Domain.NEGATIVE) if domain else h >> 31
+    least = dtype.bias - 4 * (domain != Domain.ABOVE_ONE) << dtype.mantissa
+    bits = np.asarray(sign << dtype.bits - 1 | least + size)
     if stress and tensor in workload.stressed(stress):
         return _stressed(bits, dtype, index, stress, workload.stress_period(tensor))
     return bits
+
+
+def _scrambled(h: Array) -> Array:
+    h = (h ^ h >> 16) * np.uint32(0x85EBCA6B)
+    h = (h ^ h >> 13) * np.uint32(0xC2B2AE35)
+    return np.asarray(h ^ h >> 16)
 
 
 def _stressed(bits: Array, dtype: DType, index: Array, stress: Stress, period: int) -> Array:
@@ -54,7 +60,7 @@ def _stressed(bits: Array, dtype: DType, index: Array, stress: Stress, period: i
 
 def make_inputs(workload: Workload, seed: int, stress: Stress = Stress.NONE) -> list[Array]:
     inputs = []
-    for number, tensor in enumerate(workload.tensors[:-1]):
+    for number, tensor in enumerate(workload.tensors[: workload.roles.index("out")]):
         flat = np.empty(tensor.size, f"u{tensor.dtype.nbytes}")
         for start in range(0, tensor.size, _CHUNK):
             index = np.arange(start, min(start + _CHUNK, tensor.size))
@@ -73,27 +79,34 @@ class Expected:
     values: Array
     tolerance: Array  # for each, before it is rounded to the output type
     stress: Stress = Stress.NONE
+    tensor: int = -1  # which output
+
+    @property
+    def output(self) -> Tensor:
+        return self.workload.tensors[self.tensor]
 
     def allowed(self, slack: float) -> Array:
-        out = self.workload.tensors[-1].dtype
+        out = self.output.dtype
         # Kernels flush what is near the least normal float32 to 0.
         least = max(2.0 ** (1 - out.bias - out.mantissa), 1e-36) if out.is_float else 0
-        return np.asarray(self.tolerance * slack + out.epsilon * np.abs(self.values) + least)
+        return np.asarray(
+            self.tolerance * slack + out.epsilon * np.nan_to_num(np.abs(self.values)) + least
+        )
 
     def mismatch(self, got: Array, slack: float = 1.0) -> str | None:
         """What is wrong with the outputs at `positions`. `slack` widens the tolerance."""
-        out = self.workload.tensors[-1].dtype
+        out = self.output.dtype
         largest = 2.0 ** (out.bias + 1) if out.is_float else np.inf  # stands for an overflow
         ours, want = (x.astype(np.float64).clip(-largest, largest) for x in (got, self.values))
         is_right = (np.abs(ours - want) <= self.allowed(slack)) | np.isnan(ours) & np.isnan(want)
-        if not (wrong := np.flatnonzero(~is_right)).size:
+        if not (wrong := np.flatnonzero(~is_right & (self.tolerance != np.inf))).size:
             return None
-        at = np.unravel_index(self.positions[wrong[0]], self.workload.tensors[-1].shape)
+        at = np.unravel_index(self.positions[wrong[0]], self.output.shape)
         digits = 6 if self.tolerance.any() else 10
         given = f" with {self.stress.name.lower().replace('_', ' ')}" * bool(self.stress)
         return (
             f"{wrong.size} of {got.size} sampled outputs are wrong{given}: "
-            f"out{[int(i) for i in at]} is {got[wrong[0]]:.{digits}g}, "
+            f"{self.output.name}{[int(i) for i in at]} is {got[wrong[0]]:.{digits}g}, "
             f"not {self.values[wrong[0]]:.{digits}g}"
         )
 

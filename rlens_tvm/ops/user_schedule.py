@@ -1,6 +1,6 @@
 """A user's own TVM schedule as a workload."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rlens_tvm.ir.tensor import Tensor
 from rlens_tvm.ops.workload import Workload
@@ -8,9 +8,9 @@ from rlens_tvm.ops.workload import Workload
 
 @dataclass(frozen=True)
 class UserSchedule(Workload):
-    """A Python file that makes a TVM schedule, or a task in a MetaSchedule work directory.
+    """A TVM schedule: an object, a Python file that makes one, or a task of MetaSchedule's.
 
-    What it computes is known only once TVM has read it.
+    What a file computes is known only once TVM has read it. It may then prove to be a `Compute`.
     """
 
     kind, language = "user", "schedule"
@@ -20,6 +20,8 @@ class UserSchedule(Workload):
     tensors: tuple[Tensor, ...] = ()
     flops: int = 0
     task: int | None = None
+    source: str = field(default="", repr=False)  # its function, in TVM's JSON
+    is_file: bool = True  # if not, `path` only names it
 
     @property
     def reduction(self) -> int:

@@ -28,13 +28,23 @@ class Stress(IntEnum):
     MIXED_SCALES = 4
 
 
+class Domain(IntEnum):
+    """Where a generated float input lies, as in native/harness/harness.h."""
+
+    SIGNED = 0  # sizes are from 1/16 to 1
+    POSITIVE = 1
+    ABOVE_ONE = 2  # and under 16
+    NEGATIVE = 3
+
+
 class Workload(ABC):
     """`str()` gives the one spelling under which it is stored and reported."""
 
     kind: ClassVar[str]
     language: ClassVar[str] = "template"  # of its code; see backends/builder.py
     alignment: ClassVar[int] = 1  # of its arrays, beyond that of their elements
-    const: bool = False  # its second input stays the same from call to call
+    is_finite: ClassVar[bool] = True  # every output is, on generated inputs
+    const: bool = False  # its `packed_inputs` stay the same from call to call
     cold: bool = False  # that input comes from main memory in every call, as in a large model
     fingerprint: str = ""  # of a user's file, so that an edit makes a new workload
 
@@ -59,8 +69,13 @@ class Workload(ABC):
         return *inputs, "out"
 
     @property
+    def packed_inputs(self) -> tuple[int, ...]:
+        """What `pack` reads, if a kernel packs anything."""
+        return (1,)
+
+    @property
     def bounds(self) -> tuple[int, ...]:
-        """What each integer input's generated values stay under; 0 allows any."""
+        """What an integer input's generated values stay under, or a float's Domain. 0 allows any."""
         return (0,) * len(self.tensors)
 
     @property

@@ -33,9 +33,13 @@ def checked(value: Any, tensor: Tensor) -> NDArray[Any]:
     """`value` as a NumPy view of its own memory, if it has the tensor's shape and type."""
     from_torch = is_torch(value)
     if not from_torch and not isinstance(value, np.ndarray):
-        raise ValueError(
-            f"{tensor.name} must be a NumPy array or a torch tensor, not {type(value).__name__}"
-        )
+        try:
+            value = np.from_dlpack(value)
+        except (AttributeError, BufferError, RuntimeError, TypeError):
+            raise ValueError(
+                f"{tensor.name} must be a NumPy array, a torch tensor or a DLPack tensor on the "
+                f"CPU, not {type(value).__name__}"
+            ) from None
     storage = tensor.dtype.storage
     if value.shape != tensor.shape or (from_torch or value.dtype != storage):
         require_form(value, tensor)

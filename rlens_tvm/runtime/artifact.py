@@ -44,18 +44,20 @@ class _Named(BaseModel):
 
 
 def _usable(tensor: Tensor) -> Tensor:
-    if len(tensor.shape) > MAX_RANK or min(tensor.shape) < 1:
+    if len(tensor.shape) > MAX_RANK or min(tensor.shape, default=1) < 1:
         raise ValueError(f"no kernel takes {tensor.dtype} of shape {tensor.shape}")
     return tensor
 
 
 class Manifest(Versioned):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2  # only a user's operator needs 2
     workload: str
     tensors: tuple[Annotated[Tensor, AfterValidator(_usable)], ...] = Field(
         min_length=1, max_length=MAX_TENSORS
     )
     roles: tuple[Role, ...] | None = None  # of a C function's arrays
+    outputs: int = Field(1, ge=1, le=MAX_TENSORS)
+    fixed: tuple[int, ...] | None = None  # the inputs that a user's operator packs
     target: Target
     threads: int = Field(ge=1, le=MAX_THREADS)
     name: str = Field(pattern=f"^{_NAME}$")  # of the .o and the .so

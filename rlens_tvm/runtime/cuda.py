@@ -11,6 +11,7 @@ from rlens_tvm.ir.binary import WITH_SCRATCH, Layout
 from rlens_tvm.ir.tensor import Tensor
 from rlens_tvm.runtime.arrays import is_torch, mark_changed, require_form
 from rlens_tvm.runtime.kernel import Kernel
+from rlens_tvm.support.errors import InputError
 
 ON_GPU = "is_cuda"  # a tensor's attribute
 ALIGNMENT = 16
@@ -20,6 +21,7 @@ class CudaKernel(Kernel):
     """Its work is queued on torch's current stream, on the device that holds the tensors."""
 
     def _prepare(self, layout: Layout) -> None:
+        self._library = ctypes.CDLL(str(self._path))
         self._layout, self._table = layout, struct.Struct(f"{len(self._tensors)}P")
         run = layout.run + WITH_SCRATCH * bool(layout.scratch_bytes)
         self._pack_entry, self._run_entry = self._library[layout.pack], self._library[run]
@@ -29,6 +31,9 @@ class CudaKernel(Kernel):
 
     def __repr__(self) -> str:
         return f"<rlens_tvm.Kernel {self.workload}, CUDA>"
+
+    def tvm_module(self) -> Any:
+        raise InputError("tvm_module() is for CPU kernels")
 
     @cached_property
     def _forms(self) -> list[tuple[Any, Any]]:

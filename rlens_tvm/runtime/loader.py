@@ -13,16 +13,17 @@ from rlens_tvm.runtime import model
 from rlens_tvm.runtime.artifact import holds_one, open_artifact
 from rlens_tvm.runtime.cuda import CudaKernel
 from rlens_tvm.runtime.function import LoadedFunction
-from rlens_tvm.runtime.kernel import Kernel
+from rlens_tvm.runtime.kernel import Kernel, KernelForElsewhere
 from rlens_tvm.support.errors import InputError, quote
 from rlens_tvm.support.files import as_path
 
 
-def load(artifact: str | os.PathLike[str], *, threads: int | None = None) -> Any:
+def load(artifact: str | os.PathLike[str], *, threads: int | None = None, here: bool = True) -> Any:
     """Loads a tuned `Kernel`. It runs on as many threads as it was tuned for, or on `threads`.
 
     A tuned C function loads as a callable that takes its arrays and updates them in place.
     The folder that `export` wrote loads as a model, on one thread or on `threads`.
+    With `here=False` a kernel may be for any CPU, such as a board's, and has only `tvm_module()`.
     An artifact holds machine code: load only those that you trust.
     """
     is_count = isinstance(threads, numbers.Integral) and 0 < threads <= MAX_THREADS
@@ -33,13 +34,25 @@ def load(artifact: str | os.PathLike[str], *, threads: int | None = None) -> Any
     if (path / model.MANIFEST).is_file() and not holds_one(path):
         return model.Model(path, threads or 1)
     with open_artifact(path) as (manifest, library):
-        if reason := why_not_here(replace(manifest.target, features=manifest.features)):
-            raise InputError(f"{quote(artifact)} {reason}")
+        is_on_cpu = not (manifest.roles or manifest.target.gpu)
+        if not here and not is_on_cpu:
+            raise InputError("here=False is for a CPU's tensor kernels")
+        if here and (reason := why_not_here(replace(manifest.target, features=manifest.features))):
+            remedy = "; for its tvm_module(), load it with here=False" * is_on_cpu
+            raise InputError(f"{quote(artifact)} {reason}{remedy}")
         if manifest.roles:
             return LoadedFunction(manifest, library)
         threads = threads or manifest.threads
-        kind = CudaKernel if manifest.target.gpu else Kernel
-        return kind(manifest.workload, manifest.tensors, library, manifest.layout, threads)
+        kind = CudaKernel if manifest.target.gpu else Kernel if here else KernelForElsewhere
+        return kind(
+            manifest.workload,
+            manifest.tensors,
+            library,
+            manifest.layout,
+            threads,
+            manifest.outputs,
+            manifest.fixed,
+        )
 
 
 def why_not_here(target: Target) -> str | None:

@@ -116,7 +116,9 @@ class WorkloadKind(ABC):
     def require_sense(self, workload: Workload, fixed: Schedule | None, options: Options) -> None:
         """Refuses options that it cannot honour."""
 
-    def inspect(self, workload: Workload, target: Target, builder: Builder) -> Workload:
+    def inspect(
+        self, workload: Workload, target: Target, options: Options, builder: Builder
+    ) -> Workload:
         """With what only the user's files can tell."""
         return builder.inspect(workload, target)
 

@@ -14,7 +14,9 @@ from rlens_tvm.farm.pool import Pool
 from rlens_tvm.ir.decisions import Hints, Schedule
 from rlens_tvm.ir.noise import TOO_NOISY
 from rlens_tvm.ir.result import Result
+from rlens_tvm.ir.target import Target
 from rlens_tvm.ir.timing import Failure, Timing, Trial
+from rlens_tvm.ops.compute import Compute
 from rlens_tvm.ops.reference import MAX_REDUCTION
 from rlens_tvm.ops.workload import Workload
 from rlens_tvm.policy import one_pass
@@ -176,13 +178,29 @@ class KernelJob(Job):
 
 
 class Kernels(WorkloadKind):
-    """Specs, schedule files and C functions, which backends/builder.py tells apart."""
+    """Specs, TVM operators and schedules, and C functions, which backends/builder.py tells apart."""
 
     def require_sense(self, workload: Workload, fixed: Schedule | None, options: Options) -> None:
         if workload.language == "template" and workload.reduction > MAX_REDUCTION:
             raise InputError(f"{workload} is over the limit of {MAX_REDUCTION:,} terms a sum")
         if fixed and catalog.rounds_more(fixed.family) and not options.winograd:
             raise InputError(f"--schedule names {fixed.family}, which --no-winograd turns off")
+
+    def inspect(
+        self, workload: Workload, target: Target, options: Options, builder: Builder
+    ) -> Workload:
+        if not isinstance(found := builder.inspect(workload, target), Compute):
+            if options.const:
+                raise InputError(
+                    f"const is for operators in TE, and not {found}; a spec has const=1"
+                )
+            return found
+        if target.gpu:
+            raise InputError(f"{found} can be tuned for CPUs only")
+        found = found.with_fixed(tuple(options.const)) if options.const else found
+        return builder.with_domains(
+            replace(found, threads=options.threads, winograd=options.winograd)
+        )
 
     def open_job(self, context: TuningContext, task: Task) -> AbstractContextManager[Job]:
         job = KernelJob if task.can_run(context.device) else UntimedJob

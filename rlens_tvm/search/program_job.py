@@ -59,7 +59,9 @@ class Programs(WorkloadKind):
         if (name := str(options.policy).strip().lower()) in ("basic", "pbqp"):
             raise InputError(f"--policy {name} replaces the allocator, which a hints file cannot")
 
-    def inspect(self, workload: Workload, target: Target, builder: Builder) -> Workload:
+    def inspect(
+        self, workload: Workload, target: Target, options: Options, builder: Builder
+    ) -> Workload:
         return workload  # its build waits for its turn
 
     @contextmanager

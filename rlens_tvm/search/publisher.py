@@ -19,6 +19,7 @@ from rlens_tvm.ir.records import RunKey
 from rlens_tvm.ir.result import Result
 from rlens_tvm.ir.target import Device
 from rlens_tvm.ir.timing import Failure, Timing
+from rlens_tvm.ops.compute import Compute
 from rlens_tvm.runtime.artifact import Manifest, require_room, write_artifact
 from rlens_tvm.search.finals import NoFigure, Verdict
 from rlens_tvm.search.runner import Candidate, CandidateBuilder
@@ -95,7 +96,11 @@ class Publisher:
             hints=winner.hints.to_json(),
             loops=result.loops or backend.hot_loops(built.lowered, winner.hints, tools),
         )
+        is_own = isinstance(workload, Compute)
         manifest = Manifest(
+            format=2 if is_own else 1,
+            outputs=workload.roles.count("out") if is_own else 1,
+            fixed=workload.packed_inputs if is_own else None,
             workload=result.workload,
             tensors=workload.tensors,
             roles=workload.roles if is_c else None,

@@ -5,15 +5,15 @@ correct its spills and speeds for this workload and this device.
 """
 
 import itertools
-import math
 from collections.abc import Iterable, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 
 from rlens_tvm.backends import pressure
 from rlens_tvm.backends.base import Prediction
 from rlens_tvm.backends.catalog import backend_of
+from rlens_tvm.backends.defaults import default_schedule, modelled_speed, most_like
 from rlens_tvm.ir.decisions import Schedule
 from rlens_tvm.ir.dtypes import Array
 from rlens_tvm.ir.timing import Trial
@@ -21,27 +21,7 @@ from rlens_tvm.ir.timing import Trial
 OPENING_TRIALS = 10  # spent on different register tiles, before there is anything to refit on
 REFIT_EVERY = 3
 BORROWED = 3
-_TILE = "mr", "nv"
 _REFIT = {"eta": 0.15, "lambda": 2.0, "min_child_weight": 0}
-
-
-def default_schedule(templates: pressure.Templates, modelled: Array) -> int:
-    """The analytic default fits in the registers and is not unrolled.
-
-    Unrolled loops often spill whatever a count says, and such a default would flatter every gain.
-    """
-    over = [max(0, t.hot_loop.registers - t.register_limit) for t in templates]
-    unrolled = [t.hot_loop.unroll > 1 for t in templates]
-    barred = [not t.may_be_default for t in templates]
-    return int(np.lexsort(np.array([-modelled, unrolled, over, barred]))[0])
-
-
-def _unlikeness(knobs: dict[str, int], schedule: Schedule) -> float:
-    """Blocks follow the shape, so it is the register tile that has to match."""
-    return sum(
-        abs(math.log((1 + value) / (1 + knobs.get(name, value)))) * (9 if name in _TILE else 1)
-        for name, value in schedule.knobs
-    )
 
 
 class Ranking:
@@ -49,7 +29,7 @@ class Ranking:
         self.schedules = [template.schedule for template in templates]
         self._index = {schedule: number for number, schedule in enumerate(self.schedules)}
         self.reseed(seed)
-        self._modelled = pressure.modelled_speed(templates, threads)
+        self._modelled = modelled_speed(templates, threads)
         self.default = self.schedules[default_schedule(templates, self._modelled)]
         self._templates, self._fitted_on = templates, 0
 
@@ -66,11 +46,8 @@ class Ranking:
 
     def closest(self, others: Iterable[Schedule]) -> list[Schedule]:
         """For the first few of other workloads' schedules, the most like it among its own."""
-        found: dict[Schedule, None] = {}
-        for other in itertools.islice(others, BORROWED):
-            if kin := [own for own in self.schedules if own.family == other.family]:
-                found[min(kin, key=partial(_unlikeness, dict(other.knobs)))] = None
-        return list(found)
+        found = (most_like(other, self.schedules) for other in itertools.islice(others, BORROWED))
+        return list(dict.fromkeys(filter(None, found)))
 
     # The model is consulted only once there is a choice to make.
     @cached_property

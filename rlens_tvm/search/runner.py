@@ -14,8 +14,8 @@ from rlens_tvm.ir.decisions import STOCK, Hints, Schedule
 from rlens_tvm.ir.dtypes import INT32
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ir.timing import Failure, Fault, Timing, Trial
-from rlens_tvm.ops.reference import Expected, expect
-from rlens_tvm.ops.workload import Operator, Stress, Workload
+from rlens_tvm.ops.reference import Expected
+from rlens_tvm.ops.workload import Stress, Workload
 from rlens_tvm.support.errors import WorkerError, WorkerTimeout
 
 
@@ -97,9 +97,8 @@ class Runner(CandidateBuilder):
         if isinstance(built, Failure):
             return built
         for stress in list(Stress)[1:]:
-            if isinstance(w, Operator) and w.stressed(stress):
-                found = self.harness.check(built.binary, expect(w, self._seed, stress))
-                if isinstance(found, Failure):
+            for expected in self.tools.expect(w, self._seed, stress) if w.stressed(stress) else ():
+                if isinstance(found := self.harness.check(built.binary, expected), Failure):
                     return found
         return None
 
@@ -125,8 +124,8 @@ class Runner(CandidateBuilder):
         return measure
 
     @cached_property
-    def _expected(self) -> Expected | None:
-        return self.tools.expect(self.workload, self.target, self._seed)
+    def _expected(self) -> list[Expected]:
+        return self.tools.expect(self.workload, self._seed)
 
     def _prepare_check(self, candidate: Candidate) -> Callable[[], Built | Failure]:
         own, stock = self.build(candidate), self.build(candidate.stock)
@@ -137,7 +136,10 @@ class Runner(CandidateBuilder):
         def check() -> Built | Failure:
             for code, binary in binaries.items():
                 if code not in self._digests:
-                    self._digests[code] = self.harness.check(binary, expected, own.lowered.slack)
+                    found = [
+                        self.harness.check(binary, e, own.lowered.slack) for e in expected or [None]
+                    ]
+                    self._digests[code] = max(found, key=lambda each: isinstance(each, Failure))
                 if isinstance(digest := self._digests[code], Failure):
                     return digest
             if self._digests[own.code_hash] != self._digests[stock.code_hash]:

@@ -28,7 +28,7 @@ from rlens_tvm.support.errors import FarmError, InputError, quote
 
 _BACKEND_FLAGS = {"arch", "require_gpu", "fast_math"}
 _KINDS: dict[str, WorkloadKind] = {  # by a workload's language
-    **dict.fromkeys(("template", "schedule", "C"), Kernels()),
+    **dict.fromkeys(("template", "stages", "schedule", "C"), Kernels()),
     "program": Programs(),
 }
 
@@ -52,7 +52,7 @@ def require_sense(entries: Sequence[Entry], options: Options) -> Backend:
     for entry in entries:
         backend.require_sense(workload := entry.workload, options.threads)
         kind_of(workload).require_sense(workload, fixed := fixed_schedule(entry, options), options)
-        if fixed:
+        if fixed and not getattr(workload, "is_file", False):  # which may hold any operator
             catalog.family_for(workload, fixed, backend.kind)
     return backend
 
@@ -122,7 +122,7 @@ def prepare(
         if not (target := targets.get(entry.target or options.target)):
             continue
         try:
-            workload = kind_of(entry.workload).inspect(entry.workload, target, builder)
+            workload = kind_of(entry.workload).inspect(entry.workload, target, options, builder)
         except InputError as error:
             # A model's work directory has tasks of every kind, and the user chose none of them.
             if getattr(entry.workload, "task", None) is None:
@@ -130,6 +130,8 @@ def prepare(
             unusable.append(error)
         else:
             fixed, request = fixed_schedule(entry, options), target_request(entry, options)
+            if fixed:
+                catalog.family_for(workload, fixed, target.kind)
             tasks.append(Task(entry, workload, target, fixed, request))
     if unusable and not tasks:
         raise unusable[0]

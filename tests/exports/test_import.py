@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn import functional as f
 
 from rlens_tvm import InputError
+from rlens_tvm.backends import arena
 from rlens_tvm.config.options import Options
 from rlens_tvm.models import operators as ops
 from rlens_tvm.models.codegen import memory
@@ -344,7 +345,7 @@ def test_a_file_that_is_no_model(tmp_path, name, content):
 def test_buffers_that_live_together_never_overlap(sizes, random):
     buffers = list(map(Buffer, sizes))
     uses = [random.choices(buffers, k=3) for _ in range(10)]
-    offsets, total = memory.place(uses)
+    offsets, total = arena.place(uses)
     for step in range(len(uses)):
         before, after = (set().union(*part) for part in (uses[: step + 1], uses[step:]))
         spans = sorted((offsets[b], offsets[b] + b.nbytes) for b in before & after)
@@ -354,4 +355,4 @@ def test_buffers_that_live_together_never_overlap(sizes, random):
 
 def test_a_chain_needs_only_two_buffers():
     chain = [Buffer(640) for _ in range(9)]
-    assert memory.place([chain[n : n + 2] for n in range(8)])[1] == 1280
+    assert arena.place([chain[n : n + 2] for n in range(8)])[1] == 1280

@@ -44,7 +44,7 @@ def test_a_schedule_with_stages_and_a_large_buffer(shop, tmp_path):
         shop.builder.lower(workload, shop.target, Schedule("own", ()))
     ).binary
     assert binary.layout.scratch_bytes >= 70 * 128 * 4
-    expected = shop.builder.expect(workload, shop.target, 0)
+    (expected,) = shop.builder.expect(workload, 0)
     assert isinstance(Harness(shop.pool, workload, 3, 30).check(binary, expected), str)
 
     (tmp_path / "softmax.so").write_bytes(binary.library)

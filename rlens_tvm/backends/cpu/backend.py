@@ -23,8 +23,9 @@ from rlens_tvm.ir.dtypes import Array
 from rlens_tvm.ir.report import Pressure, Report
 from rlens_tvm.ir.target import Device, Target
 from rlens_tvm.ir.timing import Registers
+from rlens_tvm.ops.compute import Compute
 from rlens_tvm.ops.workload import Workload
-from rlens_tvm.support.errors import InputError
+from rlens_tvm.support.errors import InputError, quote
 
 # TVM defines these in every module. LLVM calls them where the CPU cannot convert float16.
 _SOFT_CONVERSIONS = ("__extendhfsf2", "__truncsfhf2")
@@ -128,7 +129,9 @@ class CpuBackend(Backend):
 
     def caveats(self, workload: Workload, target: Target) -> list[str]:
         slow = f"{target.mcpu} has no F16C, so float16 is converted in software, value by value"
-        return [slow] * targets.converted_in_software(workload, target)
+        left = workload.unscheduled if isinstance(workload, Compute) else []
+        notes = [f"the stage {quote(s.name)} has TVM's own lowering: {s.reason}" for s in left]
+        return [slow] * targets.converted_in_software(workload, target) + notes
 
 
 def _without_addresses(ir: str) -> str:

@@ -3,11 +3,12 @@
 import re
 import subprocess
 from collections.abc import Sequence
+from importlib import resources
 from pathlib import Path
 
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ops.function import IR_SUFFIXES
-from rlens_tvm.support.errors import InputError, as_bad_input, quote
+from rlens_tvm.support.errors import InputError, WorkerTimeout, as_bad_input, quote
 from rlens_tvm.support.toolchain import HOST, clang, foreign_headers
 from rlens_tvm.support.zig import OUT, ToolFailed, made_by
 
@@ -55,3 +56,16 @@ def read_ir(path: Path) -> bytes:
     if len(content) > MAX_IR_BYTES:
         raise InputError(f"{quote(path)} is over the limit of {MAX_IR_BYTES >> 20} MiB of IR")
     return content.removeprefix(b"\xef\xbb\xbf")
+
+
+def read_own_c(text: str, target: Target, timeout: float, *flags: str) -> bytes:
+    """Bitcode from C that we wrote, over native/model/. Nothing in it is a user's text."""
+    own = f"-I{resources.files('rlens_tvm.native')}", "-fno-math-errno", "-fno-stack-protector"
+    more = "-w", "-fbracket-depth=4096", "-fPIC", "-c", "-emit-llvm", "steps.c", "-o", OUT
+    try:
+        with made_by(
+            [*clang_command(target), *own, *flags, *more], {"steps.c": text.encode()}, None, timeout
+        ) as module:
+            return module.read_bytes()
+    except subprocess.TimeoutExpired:
+        raise WorkerTimeout(f"clang took over {timeout:g} s") from None

@@ -127,7 +127,7 @@ def _numbers(templates: Templates, families: str) -> list[float]:
 
 def _describe(registers: RegisterModel, templates: Templates, modelled: Array) -> Array:
     w, l2 = templates[0].workload, templates[0].target.l2_bytes
-    sizes = w.flops, w.reduction, w.tensors[1].nbytes / l2, w.tensors[0].nbytes / l2
+    sizes = w.flops, w.reduction, w.tensors[:2][-1].nbytes / l2, w.tensors[0].nbytes / l2
     kind = w.const, w.tensors[0].dtype.is_narrow, w.is_quantized
     shared = [*(math.log2(size or 1) for size in sizes), *kind]
     rows = [[np.nan, *shared, *(getattr(t, knob, np.nan) for knob in _KNOBS)] for t in templates]

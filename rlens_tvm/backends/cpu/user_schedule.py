@@ -1,8 +1,10 @@
 """A user's own TVM schedule, brought under the kernel contract."""
 
+import hashlib
 import runpy
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +14,52 @@ import tvm_ffi
 from tvm import s_tir, tirx
 
 from rlens_tvm.backends.cpu.code import Arguments, Code
+from rlens_tvm.backends.cpu.compute.prim_func import as_function, read_compute
 from rlens_tvm.ir.dtypes import FLOAT16, FLOAT32, Array, DType
+from rlens_tvm.ir.stages import Unscheduled
 from rlens_tvm.ir.tensor import MAX_RANK, MAX_TENSORS, Tensor
+from rlens_tvm.ops.compute import Compute
+from rlens_tvm.ops.user_schedule import UserSchedule
 from rlens_tvm.ops.work_folder import best_records
 
 _STACK_BYTES = 16 << 10  # larger buffers move to scratch memory
 _RUNTIME_PASSES = ("MakePackedAPI", "FP8StorageLegalize", "BF16StorageLegalize")
 
 
-def read_function(path: str, task: int | None) -> Any:
-    """The scheduled function of a file, for TVM's current target, or of a work directory's task."""
-    schedule = _run_file(path) if task is None else _replay_best(Path(path), task)
+def read_file(path: str, task: int | None) -> UserSchedule | Compute:
+    """A Python file, for TVM's current target, or a task of a work directory."""
+    if task is not None:
+        return replace(
+            read_schedule(_replay_best(Path(path), task)), path=path, task=task, is_file=True
+        )
+    if (folder := str(Path(path).resolve().parent)) not in sys.path:
+        sys.path.append(folder)  # as for a script, the modules beside it can be imported
+    defined = runpy.run_path(path)
+    if callable(make := defined.get("schedule")):
+        if not isinstance(schedule := make(tvm.target.Target.current()), s_tir.Schedule):
+            raise TypeError(
+                f"schedule() returned {type(schedule).__name__}, not a tvm.s_tir.Schedule"
+            )
+        return replace(read_schedule(schedule), path=path, is_file=True)
+    if not callable(make := defined.get("compute")):
+        raise TypeError("it defines no function schedule(target), and no compute()")
+    names = defined.get("const", ())
+    names = (names,) if isinstance(names, str) else tuple(names)
+    return read_compute(as_function(make()), path).with_fixed(names)
+
+
+def read_schedule(schedule: Any) -> UserSchedule:
     functions = list(schedule.mod.functions.values())
     if len(functions) != 1:
         raise ValueError(f"the schedule has {len(functions)} functions, not one")
-    return functions[0].with_attr("global_symbol", "main")
+    function = functions[0].with_attr("global_symbol", "main")
+    *inputs, _ = tensors = tuple(_tensors_of(function))
+    if outputs := sorted(_written(function) & {tensor.name for tensor in inputs}):
+        raise ValueError(f"it writes {outputs[0]}, and only its last buffer may be an output")
+    fingerprint = hashlib.sha256(function.script().encode()).hexdigest()[:16]
+    flops = int(s_tir.analysis.estimate_tir_flops(tvm.IRModule({"main": function})))
+    source = tvm.ir.save_json(function)
+    return UserSchedule(f"schedule#{fingerprint}", fingerprint, tensors, flops, None, source, False)
 
 
 def _replay_best(folder: Path, task: int) -> Any:
@@ -34,10 +67,6 @@ def _replay_best(folder: Path, task: int) -> Any:
 
     best = best_records(folder)[task]
     workload = database.Workload.from_json(best.workload)
-    for function in workload.mod.functions.values():
-        *inputs, _ = (buffer.name for buffer in tensors_of(function))
-        if outputs := sorted(_written(function) & set(inputs)):
-            raise ValueError(f"it writes {outputs[0]}, and only its last buffer may be an output")
     return database.TuningRecord.from_json(best.record, workload).as_measure_candidate().sch
 
 
@@ -53,19 +82,7 @@ def _written(function: Any) -> set[str]:
     return names
 
 
-def _run_file(path: str) -> Any:
-    if (folder := str(Path(path).resolve().parent)) not in sys.path:
-        sys.path.append(folder)  # as for a script, the modules beside it can be imported
-    make = runpy.run_path(path).get("schedule")
-    if not callable(make):
-        raise TypeError("it defines no function schedule(target)")
-    schedule = make(tvm.target.Target.current())
-    if not isinstance(schedule, s_tir.Schedule):
-        raise TypeError(f"schedule() returned {type(schedule).__name__}, not a tvm.s_tir.Schedule")
-    return schedule
-
-
-def tensors_of(function: Any) -> list[Tensor]:
+def _tensors_of(function: Any) -> list[Tensor]:
     if not 2 <= len(function.params) <= MAX_TENSORS:
         raise ValueError(f"its function must take from 2 to {MAX_TENSORS} buffers")
     tensors = []
@@ -79,22 +96,19 @@ def tensors_of(function: Any) -> list[Tensor]:
     return tensors
 
 
-def count_flops(function: Any) -> int:
-    return int(s_tir.analysis.estimate_tir_flops(tvm.IRModule({"main": function})))
-
-
-def stock_output(function: Any, inputs: Sequence[Array], output: Tensor) -> Array:
-    """What TVM's own build of the function computes on this machine."""
+def run_stock(stage: Unscheduled, inputs: Sequence[Array]) -> list[Array]:
+    """By TVM's own build, on this machine. The outputs start with every bit set, as on a device."""
     here = tvm.target.Target({"kind": "llvm", "mcpu": tvm.target.codegen.llvm_get_system_cpu()})
-    blank = np.full(output.shape, np.nan, output.dtype.storage)
-    arrays = [tvm.runtime.tensor(array) for array in (*inputs, blank)]
-    tirx.build(function, here)["main"](*arrays)
-    return np.asarray(arrays[-1].numpy())
+    blank = (np.full(t.nbytes, 255, np.uint8).view(t.dtype).reshape(t.shape) for t in stage.writes)
+    tensors = list(map(tvm.runtime.tensor, (*inputs, *blank)))
+    function = tvm.ir.load_json(stage.function).with_attr("global_symbol", "main")
+    tirx.build(function, here)["main"](*tensors)
+    return [tensor.numpy() for tensor in tensors[len(inputs) :]]
 
 
 def write_run(code: Code, arguments: Arguments, function: Any) -> None:
     """Lowers the function by TVM's passes, short of those that tie it to TVM's runtime."""
-    target = tvm.target.Target.current()
+    target, function = tvm.target.Target.current(), function.with_attr("global_symbol", "main")
     module = tirx.transform.BindTarget(target.with_host(target))(tvm.IRModule({"main": function}))
     with tvm.transform.PassContext(disabled_pass=[f"tirx.{name}" for name in _RUNTIME_PASSES]):
         lowered = tirx.get_tir_pipeline("default")[0](module)["main"]

@@ -1,16 +1,14 @@
 """Lays out a model's memory, and compiles the driver that makes its calls in order."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from rlens_tvm.backends.linker import compile_c
-from rlens_tvm.ir import cpu
+from rlens_tvm.backends import arena
+from rlens_tvm.backends.linker import compile_c, literal, requirements
 from rlens_tvm.ir.dtypes import DType
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ir.tensor import MAX_TENSORS, MOST_SIZES
-from rlens_tvm.models.codegen import memory
 from rlens_tvm.models.codegen.views import Buffer
 from rlens_tvm.models.codegen.weights import Stored, Weights
 from rlens_tvm.models.graph import sizes
@@ -36,6 +34,7 @@ class Call(NamedTuple):
     times: Extent = 1
     work: Extent = _ALWAYS_SHARED
     complaint: str = ""
+    phases: int = 1
 
     def moved(self, homes: Mapping[Any, Buffer]) -> "Call":
         places = (at and at._replace(home=homes.get(at.home, at.home)) for at in self.tensors)
@@ -73,13 +72,6 @@ class Library:
     thread_bytes: int
 
 
-def literal(text: str) -> str:
-    """A name from a model appears only as this: a string in which no character means anything."""
-    plain = re.compile(rb"[A-Za-z0-9_. :-]")
-    each = (bytes([byte]) for byte in text.encode())
-    return '"' + "".join(c.decode() if plain.match(c) else f"\\{c[0]:03o}" for c in each) + '"'
-
-
 class _Values(list[Extent]):
     """The sizes that an instance works out whenever a dimension changes."""
 
@@ -108,9 +100,9 @@ def assemble(
     tables, arenas = zip(*laid_out, strict=True)
     port_offsets = [max(arenas)]
     for port in every_port:
-        port_offsets.append(port_offsets[-1] + memory.aligned(port.buffer.nbytes))
+        port_offsets.append(port_offsets[-1] + arena.aligned(port.buffer.nbytes))
     calls = [call for variant in variants for call in variant.calls]
-    thread_bytes = memory.aligned(max(call.scratch_bytes for call in calls))
+    thread_bytes = arena.aligned(max(call.scratch_bytes for call in calls))
     ranges = "".join(
         f"{{{d.low}, {d.high}, {literal(f'{quote(d.name)} must be from {d.low} to {d.high}')}}}, "
         for d in dims
@@ -145,7 +137,7 @@ def _table(
     """Its requirements and its calls in C, and the size of its arena."""
     homes = ([at.home for at in (*call.tensors, call.packed) if at] for call in variant.calls)
     used = [[b for b in own if isinstance(b, Buffer) and b not in ports] for own in homes]
-    offsets, arena_bytes = memory.place(used)
+    offsets, arena_bytes = arena.place(used)
     spaces = {**ports, **{buffer: ("ARENA", offset) for buffer, offset in offsets.items()}}
 
     def cell(at: Place) -> str:
@@ -159,15 +151,9 @@ def _table(
         cells = (f"[{n}] = {cell(at)}" for n, at in places.items() if at)
         own = values.number(*call.sizes) if call.sizes else 0
         fields = literal(call.name), literal(call.complaint), values.number(call.times), own
-        head = ", ".join(map(str, (call.symbol, *fields, values.number(call.work))))
+        head = ", ".join(map(str, (call.symbol, *fields, values.number(call.work), call.phases)))
         return f"  {{{head}, {{{', '.join(cells)}}}}},\n"
 
-    target = variant.target
-    needs = "".join(
-        f'{{{word}, {bits}u, "this CPU lacks {name}, which the library was built to use"}}, '
-        for name in target.features
-        for word, bits in cpu.evidence(target.arch, name)
-    )
-    text = f"static const requirement needs{number}[] = {{{needs}{{0}}}};\n"
+    text = f"static const requirement needs{number}[] = {requirements(variant.target)};\n"
     text += f"static const call calls{number}[] = {{\n{''.join(map(row, variant.calls))}}};\n"
     return text, arena_bytes

@@ -1,29 +1,20 @@
 """Compiles a program's steps, or takes a tuned artifact's, and makes a library of them."""
 
-import ctypes
-import hashlib
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
-from importlib import resources
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from rlens_tvm.backends import catalog
-from rlens_tvm.backends.base import TargetRequest
 from rlens_tvm.backends.blocks import ceil_div, even_block
 from rlens_tvm.backends.builder import Builder
-from rlens_tvm.backends.cpu.clang import read_source
+from rlens_tvm.backends.built import short_hash
+from rlens_tvm.backends.cpu.clang import read_own_c
 from rlens_tvm.backends.cpu.features import Unit, used_features
-from rlens_tvm.backends.cpu.targets import offline_target
-from rlens_tvm.backends.linker import rename
 from rlens_tvm.backends.template import CpuTemplate
 from rlens_tvm.ir.binary import Layout
-from rlens_tvm.ir.decisions import STOCK, Hints, Schedule
+from rlens_tvm.ir.decisions import Schedule
 from rlens_tvm.ir.target import Target
 from rlens_tvm.models.codegen import memory, routines
 from rlens_tvm.models.codegen.driver import Call, Library, Place, Port, Variant, assemble
@@ -32,11 +23,10 @@ from rlens_tvm.models.codegen.views import Buffer, View
 from rlens_tvm.models.codegen.weights import Stored, Weights
 from rlens_tvm.models.graph.torch_types import TORCH_TYPES
 from rlens_tvm.ops.matmul import Matmul
-from rlens_tvm.policy import one_pass
 from rlens_tvm.policy.checkpoint import Checkpoint
 from rlens_tvm.runtime.artifact import Manifest
+from rlens_tvm.search.chosen import ChosenKernel, advice, renamed
 from rlens_tvm.search.runner import Choice
-from rlens_tvm.support.files import write_file
 
 _C_SECONDS = 600.0
 
@@ -94,19 +84,12 @@ def build_artifact(manifest: Manifest, code: bytes, name: str) -> Library:
     ports = [Port(t.name, t.shape, t.dtype, Buffer(t.nbytes)) for t in manifest.tensors]
     calls = _calls(layout, Call("", manifest.workload, [Place(port.buffer) for port in ports]))
     variant = Variant(replace(manifest.target, features=manifest.features), [code], calls)
-    return assemble(prefix, [variant], Weights(), (ports[:-1], ports[-1:]), (), len(calls) - 1)
-
-
-def renamed(code: bytes, layout: Layout, owner: str) -> tuple[bytes, Layout]:
-    """Two libraries with the same kernel must not share its symbols. The new ones are as long."""
-    old = layout.run.removesuffix("_run")
-    new = _prefix(owner + hashlib.sha256(code).hexdigest())
-    pack, run = (symbol.replace(old, new) for symbol in (layout.pack, layout.run))
-    return rename(code, old, new), Layout(pack, run, layout.packed_bytes, layout.scratch_bytes)
+    sides = ports[: -manifest.outputs], ports[-manifest.outputs :]
+    return assemble(prefix, [variant], Weights(), sides, (), len(calls) - 1)
 
 
 def _prefix(name: str) -> str:
-    return f"rlens_{hashlib.sha256(name.encode()).hexdigest()[:16]}"
+    return f"rlens_{short_hash(name)}"
 
 
 class _Constants:
@@ -123,7 +106,7 @@ class _Constants:
 def _calls(layout: Layout, call: Call) -> list[Call]:
     """For weights that are known only when it runs."""
     packed = Place(Buffer(layout.packed_bytes)) if layout.packed_bytes else None
-    call = call._replace(packed=packed, scratch_bytes=layout.scratch_bytes)
+    call = call._replace(packed=packed, scratch_bytes=layout.scratch_bytes, phases=layout.phases)
     return [call._replace(symbol=s) for s in [layout.pack] * bool(packed) + [layout.run]]
 
 
@@ -134,7 +117,7 @@ def _split_by_columns(schedule: Schedule, w: Matmul, lanes: int, threads: int) -
     return Schedule(schedule.family, tuple(knobs.items()))
 
 
-class _Kernel:
+class _Kernel(ChosenKernel):
     def __init__(
         self,
         kind: Kind,
@@ -144,30 +127,16 @@ class _Kernel:
         threads: int,
         policy: Checkpoint | None,
     ) -> None:
-        (workload, varying), (schedule, hints), target = kind, choice.candidate, choice.target
+        (workload, varying), schedule, target = kind, choice.candidate.schedule, choice.target
         if varying and isinstance(workload, Matmul):
             schedule = _split_by_columns(schedule, workload, target.lanes, threads)
         template = catalog.instantiate(workload, target, schedule)
         self.adds_in_place = isinstance(template, CpuTemplate) and template.adds_in_place
-        lowered = builder.lower(workload, target, schedule, varying=varying)
-        hints = STOCK if varying else hints  # tuned ones belong to the very code that was timed
-        built = builder.emit(lowered, hints)
-        if (varying or not choice.tuned) and built.registers.hot_spills:
-            hints = _advice(lowered.ir, target, builder, policy, only=[lowered.hot_function])
-            built = builder.emit(lowered, hints)
-        self.unit = Unit(built.lowered.ir, hints, built.code)
-        self.code, self._layout = renamed(built.code, built.lowered.layout, owner)
-        if workload.const and self._layout.packed_bytes:
-            # This machine may not run the target's code, but it can lay weights out the same way.
-            here = offline_target(TargetRequest(), builder.llc)
-            lowered = builder.lower(workload, target, schedule, packer_on=here)
-            binary = builder.emit(lowered).binary
-            with tempfile.NamedTemporaryFile(prefix="rlens-", suffix=f"{binary.name}.so") as file:
-                write_file(Path(file.name), binary.library)
-                self._packer = ctypes.CDLL(file.name)[binary.layout.pack]
+        choice = choice._replace(candidate=choice.candidate._replace(schedule=schedule))
+        super().__init__(workload, choice, builder, owner, policy, varying)
 
     def calls(self, layer: Layer[Any], constants: _Constants) -> list[Call]:
-        layout, tensors, places = self._layout, layer.workload.tensors, list[Place | None]()
+        layout, tensors, places = self.layout, layer.workload.tensors, list[Place | None]()
         given = [layer.data, *[layer.weights] * (layer.weights is not None)]
         given += [*(layer.more[t.name] for t in tensors[len(given) : -1]), layer.out]
         packed = None
@@ -179,7 +148,9 @@ class _Kernel:
             assert operand is not None
             values = operand.to(TORCH_TYPES[tensor.dtype]).contiguous()
             if number == 1 and layout.packed_bytes:
-                packed = Place(constants.weights.add(self._pack(values)))
+                packed = Place(
+                    constants.weights.add(torch.from_numpy(self.pack({1: values.data_ptr()})))
+                )
                 places.append(None)
             else:
                 places.append(Place(constants.weights.add(values)))
@@ -187,35 +158,14 @@ class _Kernel:
         call = call._replace(sizes=layer.sizes, times=layer.times)
         return [call] if packed else _calls(layout, call)
 
-    def _pack(self, weights: Tensor) -> Tensor:
-        sizes = self._layout.packed_bytes, self._layout.scratch_bytes
-        memories = [torch.zeros(size, dtype=torch.uint8, device="cpu") for size in sizes]
-        table = (ctypes.c_void_p * 8)(None, weights.data_ptr())
-        addresses = (ctypes.c_void_p(own.data_ptr()) for own in memories)
-        self._packer(table, *addresses, ctypes.c_int64(0), ctypes.c_int64(1))
-        return memories[0]
-
 
 def _compile_routines(
     named: Mapping[str, Routine], target: Target, builder: Builder, policy: Checkpoint | None
 ) -> Unit:
     definitions = "".join(routines.definition(*pair) for pair in named.items())
-    flags = f"-I{resources.files('rlens_tvm.native')}", "-fno-math-errno", "-fno-stack-protector"
-    with tempfile.TemporaryDirectory(prefix="rlens-") as folder:
-        source = Path(folder, "steps.c")
-        write_file(source, f'#include "model/operators.h"\n{definitions}'.encode())
-        module = read_source(source, flags, target, _C_SECONDS)
+    module = read_own_c(f'#include "model/operators.h"\n{definitions}', target, _C_SECONDS)
     ir, _ = builder.llc.read(module, target)
     emitted = builder.llc.emit(ir, target)
     spilling = [name for name, report in emitted.functions.items() if report.hot_spills]
-    hints = _advice(ir, target, builder, policy, only=spilling)
+    hints = advice(ir, target, builder, policy, only=spilling)
     return Unit(ir, hints, (builder.llc.emit(ir, target, hints) if hints else emitted).code)
-
-
-def _advice(
-    ir: str, target: Target, builder: Builder, policy: Checkpoint | None, only: list[str]
-) -> Hints:
-    if not policy or not only:
-        return STOCK
-    policy.require_fit(target)
-    return builder.llc.converse(ir, target, partial(one_pass.advise, policy), only=only)[1]

@@ -1,15 +1,9 @@
-"""Gives every buffer a fixed address, and shares it between those that never live together."""
+"""Finds the layers that can write over their residual."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 from rlens_tvm.models.codegen.program import Kind, Layer, Program
 from rlens_tvm.models.codegen.views import Buffer, View
-
-ALIGNMENT = 64
-
-
-def aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
 
 
 def overwritten(program: Program, able: Collection[Kind]) -> dict[Buffer, Buffer]:
@@ -32,23 +26,3 @@ def overwritten(program: Program, able: Collection[Kind]) -> dict[Buffer, Buffer
     for out, old in reversed(pairs):
         homes[out] = homes.get(old, old)
     return homes
-
-
-def place(uses: Sequence[Sequence[Buffer]]) -> tuple[dict[Buffer, int], int]:
-    """From the buffers of each step in order, their offsets and the bytes that all need."""
-    lives: dict[Buffer, tuple[int, int]] = {}
-    for step, buffers in enumerate(uses):
-        for buffer in buffers:
-            lives[buffer] = lives.get(buffer, (step,))[0], step
-    offsets: dict[Buffer, int] = {}
-    alive: list[list[tuple[int, int]]] = [[] for _ in uses]  # the spans that are taken at each step
-    for buffer in sorted(lives, key=lambda buffer: -buffer.nbytes):
-        steps, offset = alive[lives[buffer][0] : lives[buffer][1] + 1], 0
-        for start, end in sorted(set().union(*steps)):
-            if offset + buffer.nbytes <= start:
-                break
-            offset = max(offset, aligned(end))
-        offsets[buffer] = offset
-        for taken in steps:
-            taken.append((offset, offset + buffer.nbytes))
-    return offsets, max((aligned(at + buffer.nbytes) for buffer, at in offsets.items()), default=0)

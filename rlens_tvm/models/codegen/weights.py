@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from rlens_tvm.models.codegen.memory import aligned
+from rlens_tvm.backends.arena import aligned
 from rlens_tvm.support.errors import InputError
 from rlens_tvm.support.files import write_file, writing
 

@@ -13,12 +13,12 @@ from torch import Tensor
 from rlens_tvm.config.entries import Entry
 from rlens_tvm.config.options import ModelOptions
 from rlens_tvm.ir.dtypes import FLOAT_DTYPES
-from rlens_tvm.models.compiler import tune_or_raise
 from rlens_tvm.models.graph.torch_types import TORCH_TYPES, dtype_of, type_name
 from rlens_tvm.ops.matmul import Matmul
 from rlens_tvm.ops.softmax import Softmax
 from rlens_tvm.ops.workload import Workload
 from rlens_tvm.runtime.loader import load
+from rlens_tvm.search.chosen import tune_or_raise
 
 _FLOATS = [TORCH_TYPES[dtype] for dtype in FLOAT_DTYPES]
 _Kernels = Callable[[Workload, str], Any]

@@ -12,10 +12,8 @@ from rlens_tvm.models.graph.nodes import Graph, in_order
 from rlens_tvm.models.graph.torch_types import CARRIED
 from rlens_tvm.models.passes.fusion import OpenLayers
 from rlens_tvm.models.passes.patterns import match_patterns
+from rlens_tvm.search.chosen import COLD_BYTES
 from rlens_tvm.support.errors import InputError, quote
-
-# More weights than this fit no core's own cache, so every run fetches them again.
-COLD_BYTES = 8 << 20
 
 
 def place_arguments(places: Places) -> None:
@@ -59,7 +57,7 @@ def mark_cold(places: Places) -> None:
             layer.workload = replace(layer.workload, cold=True)
 
 
-# Buffers get their addresses later, for each target, in codegen/memory.py.
+# Buffers get their addresses later, for each target, in backends/arena.py.
 PASSES = (
     match_patterns,  # attention, layer norm, GELU, SiLU, products of integers; twins become one
     match_patterns,  # again, for the nodes that the first round made

@@ -23,7 +23,9 @@ static int guards_intact(const request *r, const char *data, size_t bytes) {
          rlens_is_guard(data + bytes, guard_after(r, bytes));
 }
 
-static uint32_t element(const tensor_spec *tensor, const void *data, int64_t i) {
+static uint64_t element(const tensor_spec *tensor, const void *data, int64_t i) {
+  if (tensor->element_bytes == 8)
+    return ((const uint64_t *)data)[i];
   if (tensor->element_bytes == 1)
     return ((const uint8_t *)data)[i];
   return tensor->element_bytes == 2 ? ((const uint16_t *)data)[i] : ((const uint32_t *)data)[i];
@@ -49,14 +51,15 @@ static void run_on_cpu(const request *r, kernel k, void *const *tensors, rlens_j
   job.tensors = memcpy(passed, tensors, sizeof passed);
   if (r->kernels[0].packed_bytes) {
     rlens_pool_run(pool, &job);
-    passed[1] = NULL; /* a kernel that packs its weights has no further claim on them */
+    for (int i = 0; i < r->tensor_count; i++)
+      passed[i] = r->tensors[i].is_packed ? NULL : passed[i];
     memset(job.scratch, 0xff, job.scratch_bytes * r->threads);
   }
   job.entry = k.run;
   rlens_pool_run(pool, &job);
 }
 
-static findings check_on_cpu(const request *r, kernel k, uint32_t *samples) {
+static findings check_on_cpu(const request *r, kernel k, uint64_t *samples) {
   const kernel_spec *spec = &r->kernels[0];
   int output = r->tensor_count - 1;
   void *tensors[MAX_TENSORS] = {0};
@@ -70,7 +73,7 @@ static findings check_on_cpu(const request *r, kernel k, uint32_t *samples) {
   }
   size_t scratch_bytes = spec->scratch_bytes * r->threads;
   char *packed = guarded(r, spec->packed_bytes), *scratch = guarded(r, scratch_bytes);
-  rlens_job job = {k.pack, NULL, packed, scratch, spec->scratch_bytes, r->threads};
+  rlens_job job = {k.pack, NULL, packed, scratch, spec->scratch_bytes, r->threads, spec->phases};
   run_on_cpu(r, k, tensors, job);
 
   int guards = guards_intact(r, job.packed, spec->packed_bytes) &&
@@ -84,24 +87,27 @@ static findings check_on_cpu(const request *r, kernel k, uint32_t *samples) {
     else
       inputs &= before[i] == digest(&r->tensors[i], tensors[i]);
   }
-  const tensor_spec *result = &r->tensors[output];
-  uint64_t exponent = exponent_bits(result), not_finite = 0;
-  for (int64_t i = 0; r->sample_count && exponent && i < result->elements; i++)
-    not_finite += (element(result, tensors[output], i) & exponent) == exponent;
+  const tensor_spec *result = &r->tensors[r->sampled];
+  uint64_t exponent = exponent_bits(result), not_finite = 0, unwritten = 0;
+  for (int64_t i = 0; r->sample_count && exponent && i < result->elements; i++) {
+    uint64_t bits = element(result, tensors[r->sampled], i);
+    not_finite += (bits & exponent) == exponent;
+    unwritten += bits == ~0ull >> (64 - 8 * result->element_bytes);
+  }
   for (int64_t i = 0; i < r->sample_count; i++)
-    samples[i] = element(result, tensors[output], r->samples[i]);
-  return (findings){guards, inputs, not_finite, written};
+    samples[i] = element(result, tensors[r->sampled], r->samples[i]);
+  return (findings){guards, inputs, not_finite, written, unwritten};
 }
 
 void rlens_check(const request *r, kernel k, FILE *reply) {
-  uint32_t *samples = rlens_need(calloc(r->sample_count + 1, sizeof *samples));
+  uint64_t *samples = rlens_need(calloc(r->sample_count + 1, sizeof *samples));
   findings found = (r->on_gpu ? rlens_gpu_check : check_on_cpu)(r, k, samples);
   fprintf(reply,
           "{\"guards_intact\": %d, \"inputs_intact\": %d, \"not_finite\": %llu, "
-          "\"digest\": \"%016llx\", \"sample_bits\": [",
-          found.guards_intact, found.inputs_intact, found.not_finite, found.digest);
+          "\"unwritten\": %llu, \"digest\": \"%016llx\", \"sample_bits\": [",
+          found.guards_intact, found.inputs_intact, found.not_finite, found.unwritten, found.digest);
   for (int64_t i = 0; i < r->sample_count; i++)
-    fprintf(reply, "%s%u", i ? "," : "", samples[i]);
+    fprintf(reply, "%s%llu", i ? "," : "", (unsigned long long)samples[i]);
   fprintf(reply, "]}");
   free(samples);
 }

@@ -65,7 +65,7 @@ void rlens_gpu_chill(const void *data, size_t bytes);
 void rlens_gpu_tensors(const request *r, void **tensors);
 void *rlens_gpu_temporary(size_t bytes);
 void rlens_gpu_free_temporaries(void);
-findings rlens_gpu_check(const request *r, kernel k, uint32_t *samples);
+findings rlens_gpu_check(const request *r, kernel k, uint64_t *samples);
 
 /* gpu_timing.c. `time` gives the seconds of that many calls, each after a `pack` unless that is
  * null. `tidy` frees what a request has left. */

@@ -84,7 +84,7 @@ static int has_guards(gpu_array array) {
   return rlens_is_guard(seen[0], GUARD_BYTES) && rlens_is_guard(seen[1], GUARD_BYTES);
 }
 
-static void fetch_samples(const request *r, gpu_array out, uint32_t *samples) {
+static void fetch_samples(const request *r, gpu_array out, uint64_t *samples) {
   size_t size = r->tensors[r->tensor_count - 1].element_bytes;
   char *whole = out.bytes <= WHOLE_COPY_BYTES ? rlens_need(malloc(out.bytes)) : NULL;
   if (whole)
@@ -97,7 +97,7 @@ static void fetch_samples(const request *r, gpu_array out, uint32_t *samples) {
   free(whole);
 }
 
-findings rlens_gpu_check(const request *r, kernel k, uint32_t *samples) {
+findings rlens_gpu_check(const request *r, kernel k, uint64_t *samples) {
   void *tensors[MAX_TENSORS];
   rlens_gpu_tensors(r, tensors);
   int last = r->tensor_count - 1;

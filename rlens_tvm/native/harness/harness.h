@@ -16,7 +16,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#define MAX_TENSORS 8
+#define MAX_TENSORS 16
 #ifndef SYSFS
 #define SYSFS "/sys"
 #endif
@@ -26,13 +26,15 @@
 
 enum { PROBE, CHECK, TIME, PROGRAM };
 enum { OUTLIERS = 1, NANS, LARGE_MEAN, MIXED_SCALES }; /* a tensor's `stress` */
+enum { POSITIVE = 1, ABOVE_ONE, NEGATIVE };            /* a float tensor's `below` */
 enum { AT_NEW_ADDRESSES = 2 };                         /* in `on_gpu`, in place of 1 */
 
 typedef struct {
   int64_t elements, element_bytes, mantissa_bits, is_read, is_written; /* an integer has none */
-  int64_t below;          /* a bound on an integer input's values, or 0 */
+  int64_t below;          /* a bound on an integer input's values, a float's domain, or 0 */
   int64_t given;          /* where in the request its values lie, or 0 to generate them */
   int64_t stress, period; /* what is done to generated floats, and once in how many */
+  int64_t is_packed;      /* a kernel that packs has no further claim on it */
 } tensor_spec;
 
 static inline size_t size_of(const tensor_spec *t) { return t->elements * t->element_bytes; }
@@ -44,7 +46,7 @@ static inline uint64_t exponent_bits(const tensor_spec *t) {
 
 typedef struct {
   char library[80], pack[64], run[64];
-  int64_t packed_bytes, scratch_bytes;
+  int64_t packed_bytes, scratch_bytes, phases;
 } kernel_spec;
 
 typedef struct {
@@ -52,7 +54,8 @@ typedef struct {
   int64_t min_rounds, budget_us; /* TIME */
   int64_t sample_count;          /* CHECK; for a PROGRAM, its counters */
   int64_t tensor_count, alignment, on_gpu, cold_weights;
-  tensor_spec tensors[MAX_TENSORS]; /* samples come from the last one */
+  int64_t sampled;                  /* the tensor that samples come from */
+  tensor_spec tensors[MAX_TENSORS];
   kernel_spec kernels[2];           /* candidate and baseline; CHECK uses the first */
   int64_t samples[];                /* the output elements to send back, or a PROGRAM's commands */
 } request;
@@ -63,7 +66,7 @@ typedef struct {
 
 typedef struct {
   int guards_intact, inputs_intact;
-  unsigned long long not_finite, digest;
+  unsigned long long not_finite, digest, unwritten;
 } findings;
 
 static inline int rlens_is_guard(const char *bytes, size_t count) {

@@ -29,12 +29,14 @@ void rlens_fill_input(const request *r, int index, void *data) {
   }
   uint32_t stream = ((uint32_t)r->seed * MAX_TENSORS + index) * 0x9e3779b9u;
   int width = 8 * t->element_bytes, mantissa = t->mantissa_bits;
-  uint64_t sixteenth = mantissa ? ((1ull << (width - mantissa - 2)) - 5) << mantissa : 0;
+  uint64_t doublings = t->below == ABOVE_ONE ? 4 : 0; /* of a sixteenth */
+  uint64_t least = mantissa ? ((1ull << (width - mantissa - 2)) - 5 + doublings) << mantissa : 0;
   for (int64_t i = 0; i < t->elements; i++) {
     uint32_t h = scramble((uint32_t)i + stream);
     uint64_t bits = (uint64_t)(width > 32 ? scramble(h) : h) << 32 | h;
+    uint64_t sign = t->below ? t->below == NEGATIVE : bits >> 63;
     if (mantissa)
-      bits = bits >> 63 << (width - 1) | (sixteenth + (bits & ((4ull << mantissa) - 1)));
+      bits = sign << (width - 1) | (least + (bits & ((4ull << mantissa) - 1)));
     else if (t->below)
       bits %= t->below;
     if (t->stress)

@@ -18,7 +18,7 @@ enum { NOWHERE, WEIGHTS, ARENA, FIRST_PORT };
 typedef struct {
   rlens_entry entry;
   const char *name, *complaint;
-  int times, sizes, work;
+  int times, sizes, work, phases;
   struct {
     int64_t offset;
     int space, shift, step;
@@ -140,9 +140,10 @@ static int fails(instance *self, void *const *ports, const call *c, long turn) {
     char *start = place->space < FIRST_PORT ? own[place->space] : ports[place->space - FIRST_PORT];
     at[i] = start ? start + place->offset + v[place->shift] + turn * v[place->step] : NULL;
   }
-  rlens_job job = {c->entry, at, at[PACKED], self->scratch, THREAD_BYTES, threads};
+  rlens_job job = {c->entry, at, at[PACKED], self->scratch, THREAD_BYTES, threads, c->phases};
   if (self->borrowed && threads > 1)
-    self->borrowed(self->context, threads, run_borrowed, &job);
+    for (; job.phase < job.phases; job.phase++)
+      self->borrowed(self->context, threads, run_borrowed, &job);
   else
     rlens_pool_run(self->pool, &job);
   return fault;

@@ -29,6 +29,10 @@ BINARY(multiply, (x) * (y))
 BINARY(divide, x / y)
 BINARY(maximum, (x > y) | (x != x) ? x : y) /* a NaN wins, as in torch */
 BINARY(minimum, (x < y) | (x != x) ? x : y)
+BINARY(larger, x > y ? x : y) /* as in TVM, which keeps a NaN only in second place */
+BINARY(smaller, x < y ? x : y)
+BINARY(copysign, __builtin_copysignf(x, y))
+BINARY(hypot, __builtin_hypotf(x, y))
 BINARY(power, __builtin_powf(x, y))
 BINARY(less, x < y)
 BINARY(less_equal, x <= y)
@@ -49,7 +53,6 @@ UNARY(trunc, __builtin_truncf(x))
 UNARY(round, __builtin_rintf(x))
 UNARY(sign, (x > 0) - (x < 0))
 #define FROM_LIBC(name) UNARY(name, __builtin_##name##f(x))
-FROM_LIBC(log)
 FROM_LIBC(log1p)
 FROM_LIBC(sin)
 FROM_LIBC(cos)
@@ -63,6 +66,8 @@ FROM_LIBC(asinh)
 FROM_LIBC(acosh)
 FROM_LIBC(atanh)
 UNARY(relu, x < 0 ? 0 : x)
+INLINE float op_multiply_add(float x, float y, float z) { return x * y + z; }
+INLINE double op_wide_multiply(double x, double y) { return x * y; }
 INLINE float op_where(int test, float x, float y) { return test ? x : y; }
 INLINE float op_clip(float x, float low, float high) {
   return op_minimum(op_maximum(x, low), high);
@@ -79,6 +84,17 @@ INLINE float op_exp(float x) {
   /* In two halves, so that neither factor leaves the range of normal numbers. */
   int power = to_bits(shifted) - to_bits(rounder), half = power / 2;
   return series * from_bits(half + 127u << 23) * from_bits(power - half + 127u << 23);
+}
+
+/* For x = m 2^n with m near 1, log m = 2 atanh((m - 1) / (m + 1)). */
+INLINE float op_log(float x) {
+  int is_tiny = x < 0x1p-126f, bits = to_bits(is_tiny ? x * 0x1p24f : x);
+  int power = (int)(bits - 0x3F3504F3u) >> 23;
+  float f = from_bits(bits - power * 0x800000u) - 1, s = f / (2 + f), z = s * s;
+  float tail = z * (2.f / 3 + z * (2.f / 5 + z * (2.f / 7 + z * (2.f / 9))));
+  float n = power - 24 * is_tiny, value = n * 0x1.63p-1f + (f - s * (f - tail) - n * 2.12194440e-4f);
+  value = x < __builtin_inff() ? value : x;
+  return x == 0 ? -__builtin_inff() : x < 0 ? __builtin_nanf("") : value;
 }
 
 INLINE float op_expm1(float x) {
@@ -139,6 +155,28 @@ INLINE unsigned short to_bfloat16(float x) {
   unsigned bits = to_bits(x);
   return x == x ? (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 : 0x7FC0;
 }
+
+#if defined(__F16C__) || defined(__aarch64__)
+typedef _Float16 half;
+INLINE float from_half(half x) { return x; }
+INLINE half to_half(float x) { return x; }
+#else
+typedef unsigned short half;
+INLINE float from_half(half x) {
+  unsigned size = (x & 0x7FFFu) << 13;
+  float value = size < 0x0F800000 ? from_bits(size) * 0x1p112f : from_bits(size | 0x7F800000);
+  return x >> 15 ? -value : value;
+}
+INLINE half to_half(float x) {
+  unsigned size = to_bits(x) & 0x7FFFFFFF, sign = to_bits(x) >> 16 & 0x8000;
+  if (size >= 0x47800000)
+    return sign | (size > 0x7F800000 ? 0x7E00 : 0x7C00);
+  if (size < 0x38800000) /* the sum rounds it to a multiple of 2^-24 */
+    return sign | (to_bits(from_bits(size) + 0.5f) - to_bits(0.5f));
+  return sign | (size - 0x38000000 + 0xFFF + (size >> 13 & 1)) >> 13;
+}
+#endif
+UNARY(through_half, from_half(to_half(x)))
 
 /* Integers wrap round. The caller narrows a result to its own type. */
 #define INT_UNARY(name, result)                                                                    \

@@ -9,6 +9,16 @@
 #define SHARE(i, count)                                                                            \
   for (long i = (count) * thread / threads, i##_end = (count) * (thread + 1) / threads;            \
        i < i##_end; i++)
+/* This thread's part of an axis, as `from` and `to`. The last whole grain takes what is left over. */
+#define SHARE_RANGE(length, grain)                                                                 \
+  long grains = most(1, (length) / (grain)), end = grains * (thread + 1) / threads;                \
+  long from = grains * thread / threads * (grain), to = end < grains ? end * (grain) : (length)
+#define PRAGMA(text) _Pragma(#text)
+#define UNROLL(count) PRAGMA(clang loop unroll_count(count) vectorize(disable))
+#define INDEPENDENT(i, count) PRAGMA(clang loop vectorize(assume_safety)) EACH(i, count)
+#define VECTOR(i, lanes)                                                                           \
+  PRAGMA(clang loop vectorize(assume_safety) vectorize_width(lanes) interleave_count(1) unroll(disable)) \
+  EACH(i, lanes)
 #define THREADS long thread, long threads
 #define STEP_PARAMETERS const long *restrict d, int *fault, THREADS
 #define STEP_ARGUMENTS t[SIZES], t[FAULT], thread, threads

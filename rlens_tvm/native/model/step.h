@@ -2,7 +2,7 @@
 #pragma once
 
 /* A step's table has its tensors, and then these. */
-enum { PACKED = 8, SIZES, FAULT, SLOTS };
+enum { PACKED = 16, SIZES, FAULT, SLOTS };
 
 #define INLINE static inline __attribute__((always_inline))
 #define EACH(i, count) for (long i = 0; i < (count); i++)

@@ -2,7 +2,10 @@
 #include "../ffi.h"
 #include "server.h"
 
+#include <glob.h>
 #include <signal.h>
+#include <spawn.h>
+#include <sys/wait.h>
 
 static struct {
   int (*create)(void *self, tvm_function *body, void (*deleter)(void *), void **function);
@@ -33,7 +36,7 @@ static void *global(const char *name) {
 
 /* Text or bytes, which come by pointer, inside a small value, or as an object. Empty otherwise. */
 static tvm_bytes contents(const tvm_value *value) {
-  enum { SMALL_STRING = 11, SMALL_BYTES, STRING = 65, BYTES, HEADER = 24 };
+  enum { SMALL_STRING = 11, SMALL_BYTES, STRING = 65, BYTES };
   switch (value->type) {
   case TVM_C_STRING:
     return bytes(value->text);
@@ -44,7 +47,7 @@ static tvm_bytes contents(const tvm_value *value) {
     return (tvm_bytes){(const char *)&value->integer, value->length};
   case STRING:
   case BYTES:
-    return *(const tvm_bytes *)(value->text + HEADER);
+    return *(const tvm_bytes *)(value->text + TVM_OBJECT_HEAD);
   }
   return bytes("");
 }
@@ -77,9 +80,54 @@ static int upload(void *self, const tvm_value *args, int32_t count, tvm_value *r
   return refuse(message);
 }
 
+static bool succeeds(char *const *command) {
+  pid_t child;
+  int status = 1;
+  return !posix_spawnp(&child, *command, NULL, NULL, command, environ) &&
+         waitpid(child, &status, 0) == child && !status;
+}
+
+/* MetaSchedule uploads its objects in a .tar. As with TVM's own server, this needs tar and cc. */
+static bool link_archive(char *path) {
+  char folder[PATH_MAX], archive[PATH_MAX];
+  strcpy(archive, path);
+  if (snprintf(folder, sizeof folder, "%s.XXXXXX", archive) >= PATH_MAX || !mkdtemp(folder))
+    return false;
+  strcat(path, ".so");
+  glob_t words = {.gl_offs = 4};
+  bool linked = succeeds((char *[]){"tar", "-xf", archive, "-C", folder, NULL}) && !chdir(folder) &&
+                !glob("./*.o", GLOB_DOOFFS, NULL, &words);
+  if (linked)
+    linked = succeeds(memcpy(words.gl_pathv, (char *[]){"cc", "-shared", "-o", path}, sizeof(char *[4])));
+  return !chdir(session_folder) && linked;
+}
+
 static int load_module(void *self, const tvm_value *args, int32_t count, tvm_value *result) {
-  tvm_value path = {0};
-  return workpath(self, args, count, &path) ? -1 : tvm.call(tvm.load_file, &path, 1, result);
+  char path[PATH_MAX];
+  if (count != 1 || !path_of(args, path))
+    return refuse("expected one file name");
+  if (!strcmp(strrchr(path, '.') ?: "", ".tar") && !link_archive(path))
+    return refuse("cannot link the .tar; that needs tar and cc on the device, or else upload a .so");
+  return tvm.call(tvm.load_file, &(tvm_value){TVM_C_STRING, .text = path}, 1, result);
+}
+
+/* For MetaSchedule's own runner: floats from 1 to 2, and integers that suit any index. */
+static int fill_for_measure(void *self, const tvm_value *args, int32_t count, tvm_value *result) {
+  bool is_object = count == 1 && args->type == TVM_TENSOR;
+  const tvm_tensor *t = count == 1 ? (const void *)(args->text + is_object * TVM_OBJECT_HEAD) : NULL;
+  if (!t || !(is_object || args->type == TVM_TENSOR_POINTER) || t->device != TVM_CPU)
+    return refuse("expected one tensor on the CPU");
+  enum { FLOAT = 2, BFLOAT = 4 };
+  int mantissa = t->code == BFLOAT ? 7 : t->code != FLOAT ? 0 : t->bits == 16 ? 10 : t->bits == 32 ? 23 : 52;
+  int64_t elements = t->lanes;
+  for (int axis = 0; axis < t->rank; axis++)
+    elements *= t->shape[axis];
+  char *data = memset((char *)t->data + t->byte_offset, 0, (elements * t->bits + 7) / 8);
+  for (int64_t n = 0; mantissa && n < elements; n++) {
+    uint64_t two = 1ull << (t->bits - 2), bits = two - 1 - (n * 0x9e3779b97f4a7c15ull >> (64 - mantissa));
+    memcpy(data + n * t->bits / 8, &bits, t->bits / 8);
+  }
+  return 0;
 }
 
 static void define(const char *name, tvm_function *body) {
@@ -103,6 +151,7 @@ void load_runtime(void) {
   define("tvm.rpc.server.workpath", workpath);
   define("tvm.rpc.server.upload", upload);
   define("tvm.rpc.server.load_module", load_module);
+  define("tvm.contrib.random.random_fill_for_measure", fill_for_measure);
 }
 
 void run_session(int socket, const char *folder) {

@@ -86,7 +86,7 @@ def _compiled(bench: CandidateBuilder, found: Shortlist) -> dict[Candidate, Buil
 
 def _job(bench: CandidateBuilder, kept: dict[Candidate, Built], options: Options) -> dict[str, Any]:
     workload = bench.workload
-    expected = bench.tools.expect(workload, bench.target, options.seed)
+    (expected,) = bench.tools.expect(workload, options.seed)
     assert expected is not None
     out = workload.tensors[-1].dtype
     any_kernel = next(iter(kept.values())).binary

@@ -8,14 +8,15 @@ from rlens_tvm.backends.cpu.templates.direct import Direct
 from rlens_tvm.backends.cpu.templates.dot import Dot
 from rlens_tvm.backends.cpu.templates.flash import Flash
 from rlens_tvm.backends.cpu.templates.gemm import Gemm
+from rlens_tvm.backends.cpu.templates.loops import Loops
 from rlens_tvm.backends.cpu.templates.own import Own
 from rlens_tvm.backends.cpu.templates.planar import Planar
 from rlens_tvm.backends.cpu.templates.sampled import Sampled
 from rlens_tvm.backends.cpu.templates.softmax import Rows
 from rlens_tvm.backends.cpu.templates.winograd import Winograd
-from rlens_tvm.backends.template import CpuTemplate
+from rlens_tvm.backends.template import Template
 
-FAMILIES: tuple[type[CpuTemplate[Any]], ...] = (
+FAMILIES: tuple[type[Template[Any]], ...] = (
     Gemm,
     Direct,
     Depthwise,
@@ -27,4 +28,5 @@ FAMILIES: tuple[type[CpuTemplate[Any]], ...] = (
     Sampled,
     Flash,
     Decode,
+    Loops,
 )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from rlens_tvm.backends.cpu.code import Arguments, Code
+from rlens_tvm.backends.lazy_tvm import tvm
 from rlens_tvm.backends.template import CpuTemplate, HotLoop, W
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ops.function import Function
@@ -32,7 +33,7 @@ class Own(Foreign[UserSchedule | Function]):
 
     @classmethod
     def applies(cls, workload: Workload) -> bool:
-        return workload.language != "template"
+        return workload.language not in ("template", "stages")
 
     @classmethod
     def space(
@@ -45,4 +46,4 @@ class Own(Foreign[UserSchedule | Function]):
 
         own = self.workload
         assert isinstance(own, UserSchedule)
-        user_schedule.write_run(code, arguments, user_schedule.read_function(own.path, own.task))
+        user_schedule.write_run(code, arguments, tvm.ir.load_json(own.source))

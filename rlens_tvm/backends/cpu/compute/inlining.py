@@ -1,0 +1,112 @@
+"""Fuses element-wise stages into their neighbours: into what reads them, or what they read."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from rlens_tvm.backends.cpu.compute.steps import Step
+from rlens_tvm.backends.cpu.loops.nest import cost
+from rlens_tvm.ir import expressions as ex
+from rlens_tvm.ir.expressions import Expr
+from rlens_tvm.ir.stages import Stage, size
+from rlens_tvm.ir.tensor import Tensor
+
+_WORTH_A_PASS = 16  # instructions for each element, that storing and loading it again would cost
+_MOST_NODES = 1200
+
+
+def producers(steps: Sequence[Step]) -> dict[Tensor, Stage]:
+    return {
+        step.writes[0]: step for step in steps if isinstance(step, Stage) and not step.places[1:]
+    }
+
+
+def at(stage: Stage, e: Expr, load: Expr, facts: ex.Facts | None = None) -> Expr:
+    """One of a stage's expressions, for the element that `load` reads."""
+    return ex.substitute(e, dict(zip(stage.axes, load.args, strict=True)), facts)
+
+
+def inlined(e: Expr, stages: Mapping[Tensor, Stage]) -> Expr:
+    def value(own: Expr, facts: ex.Facts) -> Expr:
+        stage = stages.get(own.data) if own.op == "load" else None
+        return at(stage, stage.values[0], own, facts) if stage and not stage.steps else own
+
+    return ex.rewrite(e, value)
+
+
+def nodes(*roots: Expr) -> int:
+    return sum(1 for _ in ex.walk(*roots))
+
+
+def needed(steps: Sequence[Step], outputs: Collection[Tensor]) -> list[Step]:
+    wanted, kept = {tensor.name for tensor in outputs}, list[Step]()
+    for step in reversed(steps):
+        if any(tensor.name in wanted for tensor in step.writes):
+            wanted.update(tensor.name for tensor in step.reads)
+            kept.insert(0, step)
+    return kept
+
+
+def inline_producers(steps: Sequence[Step], outputs: Collection[Tensor]) -> list[Step]:
+    """A stage that only moves values always goes; any other if little is then computed twice."""
+    steps = list(steps)
+    for number in range(len(steps)):
+        stage = steps[number]
+        if not isinstance(stage, Stage) or stage.steps or (own := stage.writes[0]) in outputs:
+            continue
+        readers = {n: step for n, step in enumerate(steps) if own in step.reads}
+        stages = {n: step for n, step in readers.items() if isinstance(step, Stage)}
+        if stage.places[1:] or len(stages) < len(readers):
+            continue
+        uses = sum(
+            points * sum(load.data == own for load in ex.found("load", *roots))
+            for step in stages.values()
+            for points, roots in (
+                (step.points, step.steps),
+                (size(step.axes), step.values + step.starts),
+            )
+        )
+        (value,) = stage.values
+        loads = len(ex.found("load", value))
+        moves = loads <= 1 and all(
+            e.op in ("select", "cast", "through_half") or not cost(e._replace(args=()))
+            for e in ex.walk(value)
+        )
+        if not moves and (cost(value) + loads) * (uses / own.size - 1) > _WORTH_A_PASS:
+            continue
+        fused = {
+            n: s.changed(lambda e: inlined(e, {own: stage}), places=False)
+            for n, s in stages.items()
+        }
+        if all(nodes(*step.sources) <= _MOST_NODES for step in fused.values()):
+            steps = [fused.get(n, step) for n, step in enumerate(steps)]
+    return needed(steps, outputs)
+
+
+def fuse_epilogues(steps: Sequence[Step], outputs: Collection[Tensor]) -> list[Step]:
+    """An element-wise stage takes over the last reduction that it alone reads, element by element."""
+    steps = list(steps)
+    for number, stage in enumerate(steps):
+        if not isinstance(stage, Stage) or stage.steps:
+            continue
+        loads, axes = (
+            ex.found("load", *stage.values),
+            sorted(a for a in stage.axes if ex.extent(a) > 1),
+        )
+        for source in (s for s in steps[:number][::-1] if isinstance(s, Stage) and s.steps):
+            own = [load for load in loads if load.data in source.writes]
+            others = (step for step in steps if step is not stage)
+            is_private = not set(source.writes) & {
+                *outputs,
+                *(t for step in others for t in step.reads),
+            }
+            if not own or not is_private or len({load.args for load in own}) > 1:
+                continue
+            if sorted(i for i in own[0].args if i != ex.ZERO) != axes or own[0].data.size != size(
+                axes
+            ):
+                continue
+            moved = source.changed(lambda e: at(source, e, own[0]))  # noqa: B023
+            results = dict(zip(moved.places, moved.values, strict=True))
+            values = tuple(ex.replaced(value, results) for value in stage.values)
+            steps[number] = moved._replace(axes=stage.axes, places=stage.places, values=values)
+            break
+    return needed(steps, outputs)

@@ -1,0 +1,219 @@
+"""One way to run a stage: the axis of its vectors, its register tile, and what that should cost."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+from rlens_tvm.backends.blocks import ceil_div, combinations
+from rlens_tvm.backends.template import HotLoop
+from rlens_tvm.ir import expressions as ex
+from rlens_tvm.ir.dtypes import INT64
+from rlens_tvm.ir.expressions import Expr
+from rlens_tvm.ir.stages import Stage, size
+
+IN_REGISTERS = 8  # a tile with more vectors than this is a strip, whose sums lie in memory
+_PANEL_BYTES = 64 << 10  # it is on the stack
+_LATENCY, _ACROSS = 4, 12  # cycles for a step of a sum, and to join a vector's lanes
+_FREE = "const", "axis", "text", "running", "linear", "load", "nonneg", "zero", "and", "not"
+_COSTS = {"divide": 6, "sqrt": 8, "rsqrt": 14, "maximum": 3, "minimum": 3}
+_COSTS |= dict.fromkeys(("exp", "log", "expm1", "sigmoid", "silu", "tanh", "erf", "gelu"), 24)
+_COSTS |= dict.fromkeys(("power", "sin", "cos", "tan", "log1p", "fmod", "atan", "atan2"), 200)
+_SHAPES = {"mr": (1, 2, 3, 4, 5, 6, 8, 12), "nv": (1, 2, 3, 4, 6, 8, 32)}
+
+
+def cost(*roots: Expr) -> int:
+    """In simple instructions. Equal parts are computed once."""
+    return sum(map(_own_cost, set(ex.walk(*roots))))
+
+
+def _own_cost(e: Expr) -> int:
+    return 0 if e.op in _FREE or (e.dtype == INT64 and e.op != "cast") else _COSTS.get(e.op, 1)
+
+
+class _Facts(NamedTuple):
+    """Of the innermost loop's body, which every way to run a stage shares."""
+
+    work: list[tuple[int, set[Expr]]]  # each operator's cost, and the axes that it changes along
+    loads: list[tuple[Expr, dict[Expr, int | None]]]  # with their strides
+
+
+@lru_cache(256)
+def _facts(roots: tuple[Expr, ...], axes: tuple[Expr, ...]) -> _Facts:
+    def moving(e: Expr) -> set[Expr]:
+        return set(axes) if ex.found("running", e) else ex.axes_in(e)
+
+    work = [(_own_cost(e), moving(e)) for e in set(ex.walk(*roots)) if _own_cost(e)]
+    loads = ex.found("load", *roots)
+    return _Facts(work, [(e, {axis: ex.stride(e.args[0], axis) for axis in axes}) for e in loads])
+
+
+@dataclass(frozen=True)
+class Nest:
+    """A tile is `mr` steps of the `row` axis by `nv` vectors along the `vector` axis.
+
+    With `pack`, what the rows have in common is computed once, into a panel.
+    """
+
+    stage: Stage
+    lanes: int
+    vector: Expr
+    row: Expr | None = None
+    mr: int = 1
+    nv: int = 1
+    unroll: int = 1
+    pack: bool = False
+
+    @property
+    def is_along_sum(self) -> bool:
+        return self.vector in self.stage.reduced
+
+    @property
+    def width(self) -> int:
+        """The lanes of a vector. A short axis has narrower ones."""
+        return min(self.lanes, 1 << ex.extent(self.vector).bit_length() - 1)
+
+    @cached_property
+    def packed(self) -> list[Expr]:
+        def shared(e: Expr) -> Iterator[Expr]:
+            axes = ex.axes_in(e)
+            if self.row not in axes and not ex.found("running", e):
+                yield from [e] * (self.vector in axes and not axes.isdisjoint(self.stage.reduced))
+            elif e.op not in ("select", "load"):
+                yield from (part for arg in e.args for part in shared(arg))
+
+        if not self.pack or not self.row or self.is_along_sum or self.nv > IN_REGISTERS:
+            return []
+        found = list(dict.fromkeys(part for step in self.stage.steps for part in shared(step)))
+        each = size(self.stage.reduced) * self.nv * self.width
+        return found if each * sum(e.dtype.nbytes for e in found) <= _PANEL_BYTES else []
+
+    @property
+    def hot_loop(self) -> HotLoop:
+        cells = self.mr * (self.nv if self.nv <= IN_REGISTERS else 1)
+        constants = len([e for e in ex.found("const", *self._body) if e.dtype.is_float])
+        kept = sum(2 for each, _ in self._facts.work if each > 20) * 4 + constants
+        held = min(self.mr, self.nv) * (self.mr > 1) + kept
+        loads = len(self._facts.loads) * max(self.mr, cells // self.mr)
+        spare = int(cost(*self._body) > 1 + self._is_product)
+        sums = cells * len(self.stage.steps)
+        return HotLoop(sums, held, loads, self.unroll, self.unroll, spare)
+
+    @cached_property
+    def cycles(self) -> float:
+        """Modelled, as if nothing spilled."""
+        stage, length = self.stage, ex.extent(self.vector)
+        across = size(axis for axis in stage.axes if axis not in (self.row, self.vector))
+        terms = size(axis for axis in stage.reduced if axis != self.vector)
+        total = 0.0
+        for rows, strips in _parts(ex.extent(self.row) if self.row else 1, self.mr):
+            for vectors, panels in _parts(ceil_div(length, self.width), self.nv):
+                step = self._cycles(self._facts, rows, vectors, self.packed) + 0.6 / self.unroll
+                step = max(step, _LATENCY * bool(stage.steps)) * (
+                    1.2 if vectors > IN_REGISTERS else 1
+                )
+                ends = _facts((*stage.values * bool(stage.steps), *stage.places), self._axes)
+                end = 0 if self.is_along_sum else self._cycles(ends, rows, vectors, [])
+                total += strips * panels * (terms * step + end)
+            total += strips * self.is_along_sum * rows * (_ACROSS + self.nv)
+        packing = 2 * self._cycles(_facts(tuple(self.packed), self._axes), 1, 1, [])
+        return across * (total + packing * terms * length / self.width)
+
+    @property
+    def charged(self) -> float:
+        """A larger tile has to earn its longer code."""
+        return self.cycles * (1 + 0.004 * self.mr * min(self.nv, IN_REGISTERS))
+
+    @property
+    def _axes(self) -> tuple[Expr, ...]:
+        return *self.stage.axes, *self.stage.reduced
+
+    @property
+    def _body(self) -> tuple[Expr, ...]:
+        return self.stage.steps or self.stage.values
+
+    @property
+    def _facts(self) -> _Facts:
+        return _facts(self._body, self._axes)
+
+    @property
+    def _is_product(self) -> bool:
+        return bool((join := self.stage.join) and (join[0], join[1].op) == ("add", "multiply"))
+
+    def _cycles(self, facts: _Facts, rows: int, vectors: int, packed: list[Expr]) -> float:
+        """Of one turn. Loads of one place by several rows, as in a stencil, count once."""
+        work = sum(
+            n * rows ** (self.row in on) * vectors ** (self.vector in on) for n, on in facts.work
+        )
+        memory, inner, seen = 0.0, self.stage.reduced[-1:], set()
+        for load, strides in facts.loads:
+            along, down = strides[self.vector], strides[self.row] if self.row else 0
+            (own, offset), count = ex.terms(load.args[0]), len(seen)
+            shifts = range(rows) if down is None else [r * down for r in range(rows)]
+            seen.update((load.data, own, offset + shift) for shift in shifts)
+            if along == 0 or (packed and down == 0):
+                each = 1.0
+            elif along and abs(along) <= 4:
+                each = abs(along) * (1 if along == 1 or down == 1 else 2)
+                if any(abs(strides[axis] or 0) > 256 for axis in inner if axis != self.vector):
+                    each += 3 / vectors  # each turn starts on another page
+            else:  # lane by lane, and from as many cache lines unless a neighbour fetches them
+                is_near = any(strides[axis] == 1 for axis in inner)
+                each = self.width * (1.5 + (0.3 if is_near else 3 / (rows if down == 1 else 1)))
+            memory += (len(seen) - count) * each * (vectors if along != 0 else 1)
+        return max(work / 2.5, memory / 2) + (work + memory) / 20
+
+
+def _parts(total: int, step: int) -> list[tuple[int, int]]:
+    return [part for part in ((step, total // step), (total % step, 1)) if all(part)]
+
+
+def with_best_row(nest: Nest) -> Nest:
+    rows = [axis for axis in nest.stage.axes[::-1] if axis != nest.vector]
+    if nest.mr == 1 or not rows:
+        return replace(nest, row=None, mr=1)
+    every = (replace(nest, row=row, mr=min(nest.mr, ex.extent(row))) for row in rows[:4])
+    return min(every, key=lambda own: own.cycles)
+
+
+@lru_cache(256)
+def choices(stage: Stage, lanes: int) -> list[list[Nest]]:
+    """For each axis that vectors may run along, the best first, its tiles that are worth ranking."""
+    along_sum = (k for k in stage.reduced[-1:] if stage.join and ex.extent(k) >= lanes)
+    loads = ex.found("load", *stage.places, *stage.sources)
+    dense = (a for a in stage.axes if any(ex.stride(e.args[0], a) in (1, 2) for e in loads))
+    longest = sorted(stage.axes[-3:], key=ex.extent)[-1:]
+    vectors = dict.fromkeys([*stage.axes[-1:], *along_sum, *dense, *longest])
+    shapes = _SHAPES if stage.steps else {"mr": (1, 2, 3, 4, 8), "nv": (1, 2, 4)}
+    found = []
+    for vector in vectors:
+        own: dict[tuple[int, int, bool], Nest] = {}
+        for knobs in combinations(**shapes, pack=(False, bool(stage.steps))):
+            nest = fitted(stage, lanes, vector, **knobs)
+            is_sane = nest.mr * nest.nv <= 2 * lanes + 8 or nest.mr == 1
+            if is_sane and (
+                stage.steps or nest.mr * nest.nv * cost(*stage.values) <= 400 or not own
+            ):
+                own.setdefault((nest.mr, nest.nv, nest.pack), nest)
+        found.append(list(own.values()))
+    return sorted(found, key=lambda nests: min(nest.cycles for nest in nests))
+
+
+@lru_cache(4096)
+def fitted(
+    stage: Stage, lanes: int, vector: Expr, mr: int, nv: int, pack: bool, unroll: int = 1
+) -> Nest:
+    """Any knobs, cut down to what the stage can take."""
+    nest = Nest(stage, lanes, vector, unroll=unroll if stage.steps else 1)
+    most = ceil_div(ex.extent(vector), nest.width)
+    if nest.is_along_sum or not stage.steps:
+        most = min(ex.extent(vector) // nest.width, IN_REGISTERS)
+    nest = with_best_row(replace(nest, mr=mr, nv=min(nv, most), pack=pack))
+    return replace(nest, pack=bool(nest.packed))
+
+
+def default(stage: Stage, lanes: int, registers: int) -> Nest:
+    def rank(nest: Nest) -> tuple[bool, float]:
+        return nest.hot_loop.registers > registers and nest.mr * nest.nv > 1, nest.charged
+
+    return min((nest for own in choices(stage, lanes) for nest in own), key=rank)
