@@ -11,6 +11,7 @@ from collections import Counter
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import tvm
@@ -20,6 +21,7 @@ from tvm import te
 from rlens_tvm.backends import catalog
 from rlens_tvm.backends.base import TargetRequest
 from rlens_tvm.backends.builder import Builder
+from rlens_tvm.backends.cpu.compute import products
 from rlens_tvm.backends.cpu.compute.plan import plan_of
 from rlens_tvm.backends.cpu.compute.prim_func import read_compute
 from rlens_tvm.backends.cpu.compute.steps import Call
@@ -60,6 +62,12 @@ def check_on_device(builder, pool, compute, built, seed):
 
 
 def compare(builder, pool, target, folder, seed):
+    """Programs this small are mostly left to fused loops, so two in three are pressed into families."""
+    with mock.patch.object(products, "_LEAST_REUSE", 1e-3 if seed % 3 else products._LEAST_REUSE):
+        return _compare(builder, pool, target, folder, seed)
+
+
+def _compare(builder, pool, target, folder, seed):
     function, compute, schedule = drawn(builder, seed, target)
     try:
         built = builder.emit(builder.lower(compute, target, schedule))

@@ -82,7 +82,8 @@ class _Calls(relax.PyExprMutator):  # type: ignore[misc]
         is_plain = call.op == tvm.ir.Op.get("relax.call_tir") and len(call.args) == 2
         if not is_plain or not isinstance(self._module[call.args[0]], tirx.PrimFunc):
             return call
-        return self._change(call, call.args[0], list(call.args[1].fields)) or call
+        changed = self._change(call, call.args[0], list(call.args[1].fields))
+        return call if changed is None else changed
 
     def apply(self) -> Any:
         for name, function in self._module.functions_items():
@@ -92,7 +93,7 @@ class _Calls(relax.PyExprMutator):  # type: ignore[misc]
 
 
 def _fixed(arguments: list[Any]) -> tuple[int, ...]:
-    return tuple(n for n, own in enumerate(arguments) if isinstance(own, relax.Constant))
+    return tuple(n for n, own in enumerate(arguments) if isinstance(own, tvm.ir.GenericConst))
 
 
 def _with_kernels(module: Any, options: Options, quiet: bool) -> Any:
@@ -145,7 +146,7 @@ def _with_kernels(module: Any, options: Options, quiet: bool) -> Any:
         )
         arguments = [own for n, own in enumerate(given) if n not in packed]
         if packed:
-            arrays = {n: np.ascontiguousarray(given[n].data.numpy()) for n in packed}
+            arrays = {n: np.ascontiguousarray(given[n].value.numpy()) for n in packed}
             arguments.append(
                 relax.const(kernel.pack({n: own.ctypes.data for n, own in arrays.items()}))
             )

@@ -11,8 +11,8 @@ import threading
 import time
 import weakref
 import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Annotated, Any
@@ -77,42 +77,47 @@ class Instance:
         self._values = function("values", ctypes.POINTER(ctypes.c_long), pointer)(self._self)
         ranks = (len(port.shape) for port in (*manifest.inputs, *manifest.outputs))
         self._spans = list(pairwise(accumulate(ranks, initial=len(manifest.dims))))
+        self._given: object = None  # the last call's sizes
         unread = self._table(*(1 for _ in self._spans))  # as no step runs
         if complaint := self._run(self._self, unread, 0, 0):
             raise InputError(complaint.decode())
 
     def run(self, inputs: Sequence[Any], dims: Sequence[int] = ()) -> list[Any]:
         """The inputs are dense and of their ports' types. Raises ValueError if they do not fit."""
-        with self._prepared(inputs, dims) as (ports, outputs):
+        with self._lock:
+            ports, outputs = self._prepare(inputs, dims)
             _require_no(self._run(self._self, ports, 0, _ALL_STEPS))
-        return list(outputs)
+        return outputs
 
     def time_steps(self, inputs: Sequence[Any]) -> list[tuple[str, float]]:
         steps: list[tuple[str, float]] = []
-        with self._prepared(inputs, ()) as (ports, _):
+        with self._lock:
+            ports, _outputs = self._prepare(inputs, ())
             while name := self._step(self._self, number := len(steps)):
                 start = time.perf_counter()
                 _require_no(self._run(self._self, ports, number, number + 1))
                 steps.append((name.decode(), time.perf_counter() - start))
         return steps
 
-    @contextmanager
-    def _prepared(self, inputs: Sequence[Any], dims: Sequence[int]) -> Iterator[Any]:
-        manifest = self._manifest
-        dims = dims or self._dims(inputs)
-        with self._lock:
-            for number, size in enumerate(dims):
-                if self._values[number] != size:
-                    _require_no(self._set_dim(self._self, number, size))
-            shapes = iter([tuple(self._values[start:end]) for start, end in self._spans])
-            for port, array, shape in zip(manifest.inputs, inputs, shapes, strict=False):
-                if array.shape != shape:
-                    raise ValueError(
-                        f"{quote(port.name)} must have the shape {shape}, not {tuple(array.shape)}"
-                    )
-            outputs = [self.new_output(port, next(shapes)) for port in manifest.outputs]
-            # An empty array has no address of its own, and nothing reads it.
-            yield self._table(*(self.address(x) or 1 for x in (*inputs, *outputs))), outputs
+    def _prepare(self, inputs: Sequence[Any], dims: Sequence[int]) -> tuple[Any, list[Any]]:
+        if (given := (*[array.shape for array in inputs], *dims)) != self._given:
+            self._given = None
+            self._shapes, self._given = self._resize(inputs, dims), given
+        outputs = list(map(self.new_output, self._manifest.outputs, self._shapes))
+        # An empty array has no address of its own, and nothing reads it.
+        return self._table(*[self.address(x) or 1 for x in (*inputs, *outputs)]), outputs
+
+    def _resize(self, inputs: Sequence[Any], dims: Sequence[int]) -> list[tuple[int, ...]]:
+        """Gives the outputs' shapes."""
+        for number, size in enumerate(dims or self._dims(inputs)):
+            _require_no(self._set_dim(self._self, number, size))
+        shapes = [tuple(self._values[start:end]) for start, end in self._spans]
+        for port, array, shape in zip(self._manifest.inputs, inputs, shapes, strict=False):
+            if array.shape != shape:
+                raise ValueError(
+                    f"{quote(port.name)} must have the shape {shape}, not {tuple(array.shape)}"
+                )
+        return shapes[len(self._manifest.inputs) :]
 
     def _dims(self, inputs: Sequence[Any]) -> list[int]:
         ranges, found = self._manifest.dims, dict[str, tuple[int, str]]()

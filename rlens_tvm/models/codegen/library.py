@@ -61,7 +61,7 @@ def build_program(
                 calls += kernels[step.kind].calls(step, constants)
                 continue
             fresh = f"{prefix}_{number}_step{len(bodies)}", step
-            symbol, _ = bodies.setdefault(routines.definition("", step), fresh)
+            symbol, _ = bodies.setdefault(routines.definition("", step, target), fresh)
             places = list(map(constants.place, step.tensors))
             calls.append(Call(symbol, step.name, places, work=step.work, complaint=step.complaint))
         homes = memory.overwritten(program, {k for k, own in kernels.items() if own.adds_in_place})
@@ -162,7 +162,7 @@ class _Kernel(ChosenKernel):
 def _compile_routines(
     named: Mapping[str, Routine], target: Target, builder: Builder, policy: Checkpoint | None
 ) -> Unit:
-    definitions = "".join(routines.definition(*pair) for pair in named.items())
+    definitions = "".join(routines.definition(*pair, target) for pair in named.items())
     module = read_own_c(f'#include "model/operators.h"\n{definitions}', target, _C_SECONDS)
     ir, _ = builder.llc.read(module, target)
     emitted = builder.llc.emit(ir, target)

@@ -6,6 +6,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
+from rlens_tvm.ir.stages import Stage
 from rlens_tvm.models.codegen.views import View
 from rlens_tvm.models.graph.sizes import Dim, Extent, product
 from rlens_tvm.ops.workload import Operator
@@ -50,10 +51,10 @@ class Layer(Generic[Op]):
 
 
 class Routine(NamedTuple):
-    """A step in C, over `t0`, `t1` and so on. It writes the last of them."""
+    """A stage, or a step in C, over `t0`, `t1` and so on. It writes the last of them."""
 
     name: str
-    body: str
+    body: Stage | str
     tensors: Sequence[View]
     work: Extent  # about the elements that it touches
     complaint: str = ""  # why the run has failed, if the step sets `*fault`

@@ -1,11 +1,11 @@
-"""Element-wise results that have not been written anywhere yet, and their text in C."""
+"""Element-wise results that have not been written anywhere yet, and their expressions."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import torch
-
-from rlens_tvm.ir.dtypes import BFLOAT16, BOOL, FLOAT32, DType
+from rlens_tvm.ir import expressions as ex
+from rlens_tvm.ir.dtypes import INT64, DType
+from rlens_tvm.ir.expressions import Expr
 from rlens_tvm.models.codegen.views import View
 from rlens_tvm.models.graph import sizes
 from rlens_tvm.models.graph.sizes import Extent
@@ -59,37 +59,28 @@ def views_in(term: Term) -> Iterator[View]:
             yield from views_in(index)
 
 
-def text(term: Term, places: Iterator[tuple[str, str]]) -> str:
-    """`places` gives the array and the position for each of `views_in`."""
+def expression(term: Term, places: Iterator[Expr]) -> Expr:
+    """`places` gives a load for each of `views_in`."""
     if isinstance(term, Literal):
-        return _literal(term)
+        if isinstance(term.value, sizes.Size):
+            return ex.cast(size_expression(term.value), term.dtype)
+        return ex.const(term.value, term.dtype)
     if isinstance(term, Formula):
         pairs = zip(term.operands, term.takes, strict=True)
-        arguments = ", ".join(_as(text(each, places), each.dtype, want) for each, want in pairs)
-        if not term.op:
-            return arguments
-        kind = "op" if FLOAT32 in term.takes else "int"
-        return f"({term.dtype.c}){kind}_{term.op}({arguments})"
-    array, position = next(places)
+        operands = tuple(ex.cast(expression(each, places), want) for each, want in pairs)
+        return Expr(term.op, term.dtype, operands) if term.op else operands[0]
+    load = next(places)
     for index, stride in term.indices if isinstance(term, Lookup) else ():
-        position += f" + {text(index, places)} * {sizes.text(stride)}"
-    return f"{array}[{position}]"
+        step = ex.make(
+            "multiply", INT64, ex.cast(expression(index, places), INT64), size_expression(stride)
+        )
+        load = ex.load(load.data, ex.make("add", INT64, load.args[0], step))
+    return load
 
 
-def _as(value: str, have: DType, want: DType) -> str:
-    if have == want:
-        return value
-    if want == BOOL:
-        return f"({value} != 0)"
-    if want == BFLOAT16:
-        return f"to_bfloat16({value})"
-    return f"({want.c}){'to_integer' * have.is_float}({value})"
-
-
-def _literal(literal: Literal) -> str:
-    if isinstance(literal.value, sizes.Size):
-        return f"({literal.dtype.c})({sizes.text(literal.value)})"
-    if not literal.dtype.is_float:
-        return f"({literal.dtype.c}){int(literal.value) % 2**64:#x}ul"
-    bits = int(torch.tensor(literal.value, dtype=torch.float32).view(torch.int32)) % 2**32
-    return f"from_bits({bits:#x}u)"
+def size_expression(size: Extent) -> Expr:
+    return (
+        ex.const(size)
+        if isinstance(size, int)
+        else Expr("text", INT64, data=f"({sizes.text(size)})")
+    )

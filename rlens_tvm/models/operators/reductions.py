@@ -1,7 +1,7 @@
 """Operators along axes and rows. No axes means all of them, and each stays with one element."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from rlens_tvm.ir.dtypes import FLOAT32
 from rlens_tvm.models.codegen import routines
-from rlens_tvm.models.codegen.places import Places
+from rlens_tvm.models.codegen.places import Places, best_order
 from rlens_tvm.models.codegen.program import Layer, Routine
 from rlens_tvm.models.codegen.views import View
 from rlens_tvm.models.graph import sizes
@@ -44,35 +44,30 @@ def row_length(node: Node) -> int:
     return largest(node.inputs[0].shape[node.attrs.get("axis", -1)])
 
 
-def _lower_along(places: Places, node: Node, axes: Sequence[int], running: bool) -> Routine:
-    """A `running` one writes every partial result."""
-    (x,), kind, dtype = node.inputs, node.attrs["kind"], node.dtype
+def _lower_reduce(places: Places, node: Node) -> Routine:
+    (x,), kind = node.inputs, node.attrs["kind"]
+    order = best_order([places[x]], x.shape) or list(range(x.rank))
+    join = _KINDS["sum" if kind == "centre" else kind][1]
+    return routines.reduce(
+        places[x], x.shape, order, View.like(node, order), join, kind == "centre"
+    )
+
+
+def _lower_scan(places: Places, node: Node) -> Routine:
+    (x,), axis, kind, dtype = node.inputs, node.attrs["axis"], node.attrs["kind"], node.dtype
     order = places.view(x).order
-    split = next((n for n, a in enumerate(order) if a in axes and x.shape[a] != 1), 0)
-    groups = (  # what lies outside the reduced axes in memory, those, and what lies inside
-        [axis for axis in order[:split] if axis not in axes],
-        [axis for axis in order if axis in axes],
-        [axis for axis in order[split:] if axis not in axes],
-    )
-    order = [axis for group in groups for axis in group]
-    lengths = [product(x.shape[axis] for axis in group) for group in groups]
+    groups = order[: order.index(axis)], [axis], order[order.index(axis) + 1 :]
+    lengths = [product(x.shape[own] for own in group) for group in groups]
     tensors, neutral = [places.dense(x, order), View.like(node, order)], int(kind == "prod")
-    if dtype.is_float and running:
+    if dtype.is_float:
         return routines.call("scan", tensors, *lengths, neutral)
-    if dtype.is_float and kind != "prod":
-        return routines.call("reduce", tensors, *lengths, kind.upper())
     outer, steps, inner = map(sizes.text, lengths)
-    at = f"(o * {steps} + r) * {inner} + i"
-    first = f"t0[o * {steps} * {inner} + i]" if kind in ("max", "min") else neutral
-    held, step = dtype.c, f"total = {routines.function(_KINDS[kind][1], dtype)}(total, t0[{at}]);"
-    if dtype.is_float:  # a product may leave float32's range on its way to a result inside it
-        held, step = "double", f"total *= t0[{at}];"
+    at, join = f"(o * {steps} + r) * {inner} + i", routines.function(_KINDS[kind][1], dtype)
     body = (
-        f"SHARE(o, {outer}) EACH(i, {inner}) {{ {held} total = {steps} ? {first} : "
-        f"{neutral}; EACH(r, {steps}) {{ {step} {f't1[{at}] = total;' * running} }} "
-        f"{f't1[o * {inner} + i] = total;' * (not running)} }}"
+        f"SHARE(o, {outer}) EACH(r, {steps}) EACH(i, {inner}) "
+        f"t1[{at}] = {join}(r ? t1[{at} - {inner}] : {neutral}, t0[{at}]);"
     )
-    return Routine("scan" if running else "reduce", body, tensors, product(lengths))
+    return Routine("scan", body, tensors, product(lengths))
 
 
 def _reduce(x: Tensor, kind: str, axes: tuple[int, ...]) -> Tensor:
@@ -87,7 +82,7 @@ REDUCE = Operator(
     "reduce",
     _reduce,
     lambda x, kind, axes: [1 if n in axes else size for n, size in enumerate(x)],
-    lambda places, node: _lower_along(places, node, node.attrs["axes"], running=False),
+    _lower_reduce,
     as_its_kind,
     terms=terms_of_each,
 )
@@ -95,7 +90,7 @@ SCAN = Operator(
     "scan",
     lambda x, kind, axis: (x.cumprod if kind == "prod" else x.cumsum)(axis, dtype=x.dtype),
     first_shape,
-    lambda places, node: _lower_along(places, node, [node.attrs["axis"]], running=True),
+    _lower_scan,
     as_sum,
     terms=row_length,
 )

@@ -25,9 +25,7 @@
 
 #define LANES 32 /* of partial results, so that a row's reduction is a loop of vectors */
 
-/* CENTRE is a mean to measure a spread from. It is exact where all values are equal, and a NaN
- * where the first is infinite. */
-enum { MAX, MIN, SUM, AVG, CENTRE };
+enum { MAX, MIN, SUM, AVG };
 
 INLINE float combine(float x, float y, int kind) {
   return kind == MAX ? op_maximum(x, y) : kind == MIN ? op_minimum(x, y) : x + y;
@@ -68,6 +66,7 @@ INLINE float fold(const float *row, long length, int kind, int squares, float ce
   return total;
 }
 
+/* It is exact where all values are equal, and a NaN where the first is infinite. */
 INLINE float centre_of(const float *row, long length) {
   float first = length ? *row : 0;
   return first + fold(row, length, SUM, 0, first) / length;
@@ -75,62 +74,38 @@ INLINE float centre_of(const float *row, long length) {
 
 #define STRIP 256 /* columns at a time */
 
-INLINE void reduce_columns(const float *restrict from, float *restrict to, long count, long inner,
-                           long width, int kind) {
-  long run = kind < SUM || count <= 2 * RUN ? count : RUN;
-  float part[STRIP];
-  double totals[STRIP];
-  EACH(i, width) totals[i] = 0, part[i] = neutral(kind);
-  for (long top = 0; top < count; top += run) {
-    const float *rows = from + top * inner;
-    EACH(r, least(run, count - top))
-    EACH(i, width) {
-      float term = rows[r * inner + i] - (kind == CENTRE ? from[i] : 0);
-      part[i] = combine(part[i], term, kind);
-    }
-    if (run < count)
-      EACH(i, width) totals[i] += part[i], part[i] = 0;
+/* Running sums or products. They are kept in doubles, as in torch. */
+#define JOIN(a, b) (multiplies ? (a) * (b) : (a) + (b))
+
+/* Four at a time. */
+INLINE void scan_row(const float *restrict from, float *restrict to, long count, int multiplies) {
+  typedef float floats __attribute__((ext_vector_type(4), aligned(4)));
+  typedef double doubles __attribute__((ext_vector_type(4)));
+  doubles none = (double)multiplies, total = none;
+  for (long left = count / 4; left; left--, from += 4, to += 4) {
+    doubles run = __builtin_convertvector(*(const floats *)from, doubles);
+    run = JOIN(run, __builtin_shufflevector(none, run, 0, 4, 2, 6));
+    run = JOIN(run, __builtin_shufflevector(none, run, 0, 1, 5, 5));
+    *(floats *)to = __builtin_convertvector(JOIN(total, run), floats);
+    total = JOIN(total, run.wwww);
   }
-  EACH(i, width) {
-    float total = run < count ? totals[i] : part[i];
-    to[i] = kind == CENTRE ? (count ? from[i] : 0) + total / count : total;
-  }
+  EACH(r, count % 4) to[r] = total.x = JOIN(total.x, from[r]);
 }
 
-INLINE void reduce(const float *restrict in, float *restrict out, long outer, long count,
-                   long inner, int kind, THREADS) {
-  long strips = (inner + STRIP - 1) / STRIP;
-  SHARE(task, outer * strips) {
-    long o = task / strips, first = task % strips * STRIP;
-    const float *from = in + o * count * inner + first;
-    if (inner > 1)
-      reduce_columns(from, out + o * inner + first, count, inner, least(STRIP, inner - first),
-                     kind);
-    else
-      out[o] = kind == CENTRE ? centre_of(from, count) : fold(from, count, kind, 0, 0);
-  }
-}
-
-/* Running sums or products. They are kept in doubles, as in torch, and made four at a time. */
 INLINE void scan(const float *restrict in, float *restrict out, long outer, long count, long inner,
                  int multiplies, THREADS) {
-  typedef float floats __attribute__((ext_vector_type(4)));
-  typedef double doubles __attribute__((ext_vector_type(4)));
-#define JOIN(a, b) (multiplies ? (a) * (b) : (a) + (b))
-  SHARE(o, outer) EACH(i, inner) {
-    const float *from = in + o * count * inner + i;
-    float *to = out + o * count * inner + i;
-    doubles none = (double)multiplies, total = none;
-    for (long left = count / 4; left; left--, from += 4 * inner, to += 4 * inner) {
-      floats values = {from[0], from[inner], from[2 * inner], from[3 * inner]};
-      doubles run = __builtin_convertvector(values, doubles);
-      run = JOIN(run, __builtin_shufflevector(none, run, 0, 4, 2, 6));
-      run = JOIN(run, __builtin_shufflevector(none, run, 0, 1, 5, 5));
-      values = __builtin_convertvector(JOIN(total, run), floats);
-      EACH(r, 4) to[r * inner] = values[r];
-      total = JOIN(total, run.wwww);
+  long strip = 4 * STRIP, strips = (inner + strip - 1) / strip;
+  SHARE(task, outer * strips) {
+    long first = task % strips * strip, at = task / strips * count * inner + first;
+    if (inner == 1) {
+      scan_row(in + at, out + at, count, multiplies);
+      continue;
     }
-    EACH(r, count % 4) to[r * inner] = total.x = JOIN(total.x, from[r * inner]);
+    long width = least(strip, inner - first);
+    double totals[4 * STRIP];
+    EACH(i, width) totals[i] = multiplies;
+    for (long left = count; left; left--, at += inner)
+      EACH(i, width) out[at + i] = totals[i] = JOIN(totals[i], in[at + i]);
   }
 }
 
@@ -151,7 +126,12 @@ INLINE void layer_norm(const float *restrict in, const float *scale, const float
     const float *row = in + r * length;
     float mean = centre_of(row, length);
     float gain = op_rsqrt(fold(row, length, SUM, 1, mean) / length + epsilon);
-    EACH(i, length) out[r * length + i] = (row[i] - mean) * gain * scale[i] + shift[i];
+#define NORMED(i) out[r * length + i] = (row[i] - mean) * gain * scale[i] + shift[i]
+    EACH(line, length / 16) { /* the next row arrives while this one leaves */
+      __builtin_prefetch(row + length + 16 * line), __builtin_prefetch(out + (r + 1) * length + 16 * line);
+      EACH(j, 16) NORMED(16 * line + j);
+    }
+    EACH(j, length % 16) NORMED(length / 16 * 16 + j);
   }
 }
 
@@ -183,41 +163,54 @@ INLINE void plain_matmul(const float *a, const float *b, float *restrict out, lo
   }
 }
 
-/* The positions of a row's first `count` values in order; a NaN is the largest. They are kept in a
- * heap whose root is the last of them. */
-#define DEFINE_TOP(name, type)                                                                     \
-  INLINE int name##_follows(const type *row, long i, long j, int largest) {                        \
-    type a = row[largest ? j : i], b = row[largest ? i : j];                                       \
-    return a == b || (a != a && b != b) ? i > j : a > b || a != a;                                 \
-  }                                                                                                \
-  static inline void name##_sink(const type *row, long *heap, long size, long at, long item,       \
-                                 int largest) {                                                    \
+/* Keys that order as their values do, with a NaN as the largest float. */
+INLINE int key_of_float(float x) {
+  int bits = to_bits(x + 0);
+  return x != x ? __INT_MAX__ : bits ^ (bits >> 31 & __INT_MAX__);
+}
+
+/* The positions of a row's first `count` values in order. They are kept in a heap whose root is the
+ * last of them, and a value that cannot pass that costs one comparison, in a vector. An item of the
+ * heap ranks as a number, which for floats holds the key as well as the position. */
+#define DEFINE_TOP(name, type, key, item_of, rank_of)                                              \
+  INLINE void name##_sink(const type *row, long *heap, long size, long at, long item, long flip) { \
     for (long child; (child = 2 * at + 1) < size; heap[at] = heap[child], at = child) {            \
-      child += child + 1 < size && name##_follows(row, heap[child + 1], heap[child], largest);     \
-      if (!name##_follows(row, heap[child], item, largest))                                        \
+      child += rank_of(heap[least(child + 1, size - 1)]) < rank_of(heap[child]);                   \
+      if (rank_of(item) < rank_of(heap[child]))                                                    \
         break;                                                                                     \
     }                                                                                              \
     heap[at] = item;                                                                               \
   }                                                                                                \
   INLINE void name(const type *in, long *out, long rows, long length, long count, int largest,     \
                    THREADS) {                                                                      \
+    long flip = largest - 1;                                                                       \
     SHARE(r, count ? rows : 0) {                                                                   \
       const type *row = in + r * length;                                                           \
       long *heap = out + r * count;                                                                \
       for (long i = count - 1; i >= 0; i--)                                                        \
-        name##_sink(row, heap, count, i, i, largest);                                              \
-      for (long i = count; i < length; i++)                                                        \
-        if (name##_follows(row, heap[0], i, largest))                                              \
-          name##_sink(row, heap, count, 0, i, largest);                                            \
-      for (long size = count - 1; size; size--) {                                                  \
-        long last = heap[0];                                                                       \
-        name##_sink(row, heap, size, 0, heap[size], largest);                                      \
+        name##_sink(row, heap, count, i, item_of(i), flip);                                        \
+      for (long first = count; first < length; first += LANES) {                                   \
+        unsigned passing = 0;                                                                      \
+        __auto_type bar = key(row[(unsigned)~*heap]) ^ (int)flip;                                  \
+        EACH(j, least(LANES, length - first))                                                      \
+        passing |= (unsigned)((key(row[first + j]) ^ (int)flip) > bar) << (int)j;                  \
+        for (; passing; passing &= passing - 1) {                                                  \
+          long item = item_of(first + __builtin_ctz(passing));                                     \
+          if (rank_of(item) > rank_of(*heap))                                                      \
+            name##_sink(row, heap, count, 0, item, flip);                                          \
+        }                                                                                          \
+      }                                                                                            \
+      for (long size = count - 1; size >= 0; size--) {                                             \
+        long last = (unsigned)~*heap;                                                              \
+        name##_sink(row, heap, size, 0, heap[size], flip);                                         \
         heap[size] = last;                                                                         \
       }                                                                                            \
     }                                                                                              \
   }
-DEFINE_TOP(top_floats, float)
-DEFINE_TOP(top_integers, long)
+#define KEYED(i) ((key_of_float(row[i]) ^ flip) * (1l << 32) + (unsigned)~(i))
+#define LOOKED_UP(item) ((row[(unsigned)~(item)] ^ flip) * ((__int128)1 << 32) + (unsigned)(item))
+DEFINE_TOP(top_floats, float, key_of_float, KEYED, +)
+DEFINE_TOP(top_integers, long, +, ~, LOOKED_UP)
 
 typedef struct {
   long size, outputs, taps, stride, dilation, before, after;

@@ -1,6 +1,7 @@
 """Fuses element-wise stages into their neighbours: into what reads them, or what they read."""
 
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 
 from rlens_tvm.backends.cpu.compute.steps import Step
 from rlens_tvm.backends.cpu.loops.nest import cost
@@ -11,6 +12,7 @@ from rlens_tvm.ir.tensor import Tensor
 
 _WORTH_A_PASS = 16  # instructions for each element, that storing and loading it again would cost
 _MOST_NODES = 1200
+_MOVES = "select", "cast", "through_half"
 
 
 def producers(steps: Sequence[Step]) -> dict[Tensor, Stage]:
@@ -46,39 +48,38 @@ def needed(steps: Sequence[Step], outputs: Collection[Tensor]) -> list[Step]:
 
 
 def inline_producers(steps: Sequence[Step], outputs: Collection[Tensor]) -> list[Step]:
-    """A stage that only moves values always goes; any other if little is then computed twice."""
     steps = list(steps)
     for number in range(len(steps)):
         stage = steps[number]
-        if not isinstance(stage, Stage) or stage.steps or (own := stage.writes[0]) in outputs:
+        if not isinstance(stage, Stage) or stage.steps or stage.places[1:]:
             continue
-        readers = {n: step for n, step in enumerate(steps) if own in step.reads}
-        stages = {n: step for n, step in readers.items() if isinstance(step, Stage)}
-        if stage.places[1:] or len(stages) < len(readers):
+        readers = [step for step in steps if stage.writes[0] in step.reads]
+        stages = [step for step in readers if isinstance(step, Stage)]
+        if stage.writes[0] in outputs or stages != readers or not _is_cheap(stage, stages):
             continue
-        uses = sum(
-            points * sum(load.data == own for load in ex.found("load", *roots))
-            for step in stages.values()
-            for points, roots in (
-                (step.points, step.steps),
-                (size(step.axes), step.values + step.starts),
-            )
-        )
-        (value,) = stage.values
-        loads = len(ex.found("load", value))
-        moves = loads <= 1 and all(
-            e.op in ("select", "cast", "through_half") or not cost(e._replace(args=()))
-            for e in ex.walk(value)
-        )
-        if not moves and (cost(value) + loads) * (uses / own.size - 1) > _WORTH_A_PASS:
-            continue
-        fused = {
-            n: s.changed(lambda e: inlined(e, {own: stage}), places=False)
-            for n, s in stages.items()
-        }
+        change = partial(inlined, stages={stage.writes[0]: stage})
+        fused: dict[Step, Stage] = {own: own.changed(change, places=False) for own in stages}
         if all(nodes(*step.sources) <= _MOST_NODES for step in fused.values()):
-            steps = [fused.get(n, step) for n, step in enumerate(steps)]
+            steps = [fused.get(step, step) for step in steps]
     return needed(steps, outputs)
+
+
+def _is_cheap(stage: Stage, readers: Sequence[Stage]) -> bool:
+    """It only moves values, or its readers would compute little of it twice."""
+    (tensor,), (value,) = stage.writes, stage.values
+    loads = ex.found("load", value)
+    if not loads[1:] and all(
+        e.op in _MOVES or not cost(e._replace(args=())) for e in ex.walk(value)
+    ):
+        return True
+
+    def count(*roots: Expr) -> int:
+        return sum(load.data == tensor for load in ex.found("load", *roots))
+
+    uses = sum(
+        s.points * count(*s.steps) + size(s.axes) * count(*s.values, *s.starts) for s in readers
+    )
+    return (cost(value) + len(loads)) * (uses / tensor.size - 1) <= _WORTH_A_PASS
 
 
 def fuse_epilogues(steps: Sequence[Step], outputs: Collection[Tensor]) -> list[Step]:
@@ -104,7 +105,7 @@ def fuse_epilogues(steps: Sequence[Step], outputs: Collection[Tensor]) -> list[S
                 axes
             ):
                 continue
-            moved = source.changed(lambda e: at(source, e, own[0]))  # noqa: B023
+            moved = source.changed(partial(at, source, load=own[0]))
             results = dict(zip(moved.places, moved.values, strict=True))
             values = tuple(ex.replaced(value, results) for value in stage.values)
             steps[number] = moved._replace(axes=stage.axes, places=stage.places, values=values)

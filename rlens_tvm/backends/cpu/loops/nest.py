@@ -14,12 +14,13 @@ from rlens_tvm.ir.stages import Stage, size
 
 IN_REGISTERS = 8  # a tile with more vectors than this is a strip, whose sums lie in memory
 _PANEL_BYTES = 64 << 10  # it is on the stack
+_CACHED = 100_000  # elements
 _LATENCY, _ACROSS = 4, 12  # cycles for a step of a sum, and to join a vector's lanes
 _FREE = "const", "axis", "text", "running", "linear", "load", "nonneg", "zero", "and", "not"
 _COSTS = {"divide": 6, "sqrt": 8, "rsqrt": 14, "maximum": 3, "minimum": 3}
 _COSTS |= dict.fromkeys(("exp", "log", "expm1", "sigmoid", "silu", "tanh", "erf", "gelu"), 24)
 _COSTS |= dict.fromkeys(("power", "sin", "cos", "tan", "log1p", "fmod", "atan", "atan2"), 200)
-_SHAPES = {"mr": (1, 2, 3, 4, 5, 6, 8, 12), "nv": (1, 2, 3, 4, 6, 8, 32)}
+_SHAPES = {"mr": (1, 2, 3, 4, 5, 6, 8, 12), "nv": (1, 2, 3, 4, 6, 8, 32, 256)}
 
 
 def cost(*roots: Expr) -> int:
@@ -156,7 +157,9 @@ class Nest:
             elif along and abs(along) <= 4:
                 each = abs(along) * (1 if along == 1 or down == 1 else 2)
                 if any(abs(strides[axis] or 0) > 256 for axis in inner if axis != self.vector):
-                    each += 3 / vectors  # each turn starts on another page
+                    each += (
+                        4 / vectors**0.5 * (size(ex.axes_in(load)) > _CACHED)
+                    )  # each turn starts on another page
             else:  # lane by lane, and from as many cache lines unless a neighbour fetches them
                 is_near = any(strides[axis] == 1 for axis in inner)
                 each = self.width * (1.5 + (0.3 if is_near else 3 / (rows if down == 1 else 1)))

@@ -21,7 +21,7 @@ class Loops(Template[Compute]):
 
     axis: int = knob(0, low=0, high=8)  # of the vectors, among those that suit; the likeliest is 0
     mr: int = knob(1, high=16)
-    nv: int = knob(1, high=32)
+    nv: int = knob(1, high=256)
     unroll: int = knob(1, high=8)
     pack: int = knob(0, low=0, high=1)
 
