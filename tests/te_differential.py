@@ -62,7 +62,7 @@ def check_on_device(builder, pool, compute, built, seed):
 
 
 def compare(builder, pool, target, folder, seed):
-    """Programs this small are mostly left to fused loops, so two in three are pressed into families."""
+    """Programs this small are mostly left to loops, so two in three are pressed into families."""
     with mock.patch.object(products, "_LEAST_REUSE", 1e-3 if seed % 3 else products._LEAST_REUSE):
         return _compare(builder, pool, target, folder, seed)
 

@@ -99,7 +99,7 @@ class Drawer:
                 (n, lambda i, n=n: (n - 1 - i, True)),
                 (-(-n // by), lambda i, by=by: (i * by, True)),
                 (n * by, lambda i, by=by: (i // by, True)),
-                (n * by - 1, lambda i, by=by: (i // by, i % by == 0)),
+                (n * by - 1, lambda i, by=by, b=before: (i // by, i % by == b // 3)),
                 (n + before + 1, lambda i, n=n, b=before: (i - b, tirx.all(i >= b, i < n + b))),
                 (n + 2, lambda i, n=n: (te.min(te.max(i - 1, 0), n - 1), True)),
                 (n + 1, lambda i, n=n, b=before: ((i + b) % n, True)),
@@ -129,6 +129,13 @@ class Drawer:
             return r.choice([topi.argmax, topi.argmin])(x, axes[0], keys["keepdims"])
         if kind < 0.25:
             return topi.prod(compute(x.shape, lambda at: 1 + te.tanh(x(*at)) / 64), **keys)
+        if kind < 0.35:
+            scale = self.input([shape_of(x)[1]] if x.ndim > 2 else [1])
+            return (
+                topi.nn.group_norm(x, scale, scale, 1, 1, list(range(2, x.ndim)))
+                if x.ndim > 2
+                else x * scale
+            )
         if kind < 0.5:
             return x - r.choice([topi.sum, topi.max])(x, axes, True) * 0.01
         return r.choice([topi.sum, topi.sum, topi.max, topi.min])(x, **keys)
@@ -145,7 +152,8 @@ class Drawer:
         shared = [n for n in range(rank) if n in summed or r.random() < 0.2]
         other = self.operand(shared + list(range(rank, len(sizes))), sizes, x.dtype)
         kept = r.sample(own := [n for n in range(len(sizes)) if n not in summed], len(own))
-        inner = {n: te.reduce_axis((0, sizes[n])) for n in summed}
+        shape = r.choice(["whole"] * 4 + ["triangle", "band"]) if kept else "whole"
+        edge, last = r.choice(kept or [0]), summed[-1]
         join, pair = (
             (te.sum, PAIRS[2])
             if r.random() < 0.7
@@ -153,12 +161,16 @@ class Drawer:
         )
 
         def element(at):
-            point = dict(zip(kept, at, strict=True)) | inner
+            point, ranges = dict(zip(kept, at, strict=True)), {n: (0, sizes[n]) for n in summed}
+            if shape == "triangle":
+                ranges[last] = 0, te.min(point[edge] + 1, sizes[last])
+            point |= (inner := {n: te.reduce_axis(own) for n, own in ranges.items()})
             sides = x(*(point[n] for n in range(rank))), other(point)
-            return join(
-                pair(*(side.astype("int32" if is_exact else "float32") for side in sides)),
-                list(inner.values()),
-            )
+            term = pair(*(side.astype("int32" if is_exact else "float32") for side in sides))
+            if shape == "band":
+                is_near = tirx.all(point[last] >= point[edge] - 3, point[last] < point[edge] + 9)
+                term = tirx.if_then_else(is_near, term, tirx.const(0, term.ty.dtype))
+            return join(term, list(inner.values()))
 
         return self.epilogue(compute([sizes[n] for n in kept], element))
 
@@ -190,6 +202,7 @@ class Drawer:
             r.choice([1, 3, 8, 16] if groups < 4 else [1, 1, 2]),
         )
         is_transposed, is_flipped, frames, out = r.random() < 0.3, r.random() < 0.2, {}, list(sizes)
+        is_even = r.random() < 0.5
         for n in spatial:
             taps, stride, gap = (
                 r.choice([1, 2, 3, 3, 3, 4]),
@@ -197,6 +210,7 @@ class Drawer:
                 r.choice([1, 1, 1, 2]),
             )
             before, spread = r.randint(0, 2), stride if is_transposed else 1
+            taps, gap = (stride * r.randint(1, 2), 1) if is_transposed and is_even else (taps, gap)
             stride, length = stride // spread, (sizes[n] - 1) * spread + 1
             out[n] = max(
                 1, (length + before + r.randint(0, 2) - (taps - 1) * gap - 1) // stride + 1

@@ -60,9 +60,8 @@ class Builder(Tools):
                 facts = self.ask(request | {"target": asdict(target)})
             if "stages" in facts:
                 return Compute.from_json(facts)
-            return UserSchedule(
-                **facts | {"tensors": tuple(map(Tensor.from_json, facts["tensors"]))}
-            )
+            facts["tensors"] = tuple(map(Tensor.from_json, facts["tensors"]))
+            return UserSchedule(**facts)
         return workload
 
     def with_domains(self, compute: Compute) -> Compute:

@@ -32,7 +32,7 @@ def _space(workload: Workload, target: Target, threads: int, winograd: bool) -> 
 
 
 class ComputeBuilder:
-    """The schedule is the leading step's. Steps of its kind follow it, and the rest keep their defaults."""
+    """A schedule is the leading step's. Steps like it follow, and the rest keep their defaults."""
 
     def __init__(self, tools: Tools, lower: Lower) -> None:
         self._tools, self._lower = tools, lru_cache(64)(lower)

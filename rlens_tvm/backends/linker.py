@@ -32,7 +32,7 @@ def literal(text: str) -> str:
 
 
 def requirements(target: Target) -> str:
-    """In C: for each feature, its word and bits in native/cpu.h, and what to say if it is absent."""
+    """In C: for each feature, its word and bits in native/cpu.h, and what to say without it."""
     rows = (
         f'{{{word}, {bits}u, "this CPU lacks {name}, which the library was built to use"}}, '
         for name in target.features

@@ -43,15 +43,13 @@ def bench_each(
             if not race:
                 noisy.append(result.workload)
                 continue
-            if result.workload in specs:
-                flops, group = specs[result.workload].flops, group_of(specs[result.workload])
-            else:
-                flops, group = (result.gflops or 0) * (result.seconds or 0) * 1e9, "operators in TE"
+            spec = specs.get(result.workload)
+            flops = spec.flops if spec else (result.gflops or 0) * (result.seconds or 0) * 1e9
             gflops = flops / race["seconds"] / 1e9
             yield {
                 "schema": SCHEMA,
                 "workload": result.workload,
-                "group": group,
+                "group": group_of(spec) if spec else "operators in TE",
                 "threads": result.threads,
                 "schedule": result.schedule,
                 "speedup": result.speedup,

@@ -1,1 +1,1 @@
-"""What TVM's own tools can use of ours: modules, a Relax pipeline, and a runner for MetaSchedule."""
+"""For TVM's own tools: our kernels as modules, a Relax pipeline, and a MetaSchedule runner."""

@@ -54,7 +54,7 @@ class _Runner(PyRunner):  # type: ignore[misc]
             raise InputError("MetaSchedule tunes for one kind of device; give one key")
         with ExitStack() as stack:
             tracker, (key,) = stack.enter_context(open_farm(options))
-            limits = {"longest": options.timeout + 1, "wait": options.wait}
+            limits: Any = {"longest": options.timeout + 1, "wait": options.wait}
             self._pool = stack.enter_context(
                 closing(Pool(tracker, key, **limits, cores=options.threads))
             )

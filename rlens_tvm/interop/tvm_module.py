@@ -88,7 +88,7 @@ def _table(name: str, entry: Entry) -> str:
     packs = bool(layout.packed_bytes) and not entry.packed
     sizes = layout.packed_bytes * packs, layout.scratch_bytes, entry.threads, layout.phases
     complaint = f"expected {len(given)} tensors ({', '.join(t.name for _, t in given)})"
-    return f"""extern __attribute__((visibility("hidden"))) __typeof__(*(rlens_entry)0) {layout.pack}, {layout.run};
+    return f"""KERNEL {layout.pack}, {layout.run};
 static const requirement needs_{name}[] = {requirements(entry.target)};
 static const function table_{name} = {{
   {layout.pack if packs else 0}, {layout.run}, {", ".join(map(str, sizes))}, needs_{name},

@@ -79,7 +79,8 @@ static int launch(const plan *p, void *const *tensors, void *packed, int only_pa
   if (!w)
     return 0;
   rlens_job job = {p->pack,   tensors,          packed ? packed : w->memory + scratch_bytes,
-                   w->memory, p->scratch_bytes, p->threads, p->phases};
+                   w->memory, p->scratch_bytes, p->threads,
+                   p->phases};
   Py_BEGIN_ALLOW_THREADS;
   if (p->packed_bytes && (only_pack || !packed))
     rlens_pool_run(w->pool, &job);
@@ -98,7 +99,8 @@ static PyObject *run(PyObject *module, PyObject *const *args, Py_ssize_t count) 
   void *tensors[MAX_TENSORS] = {0};
   int held = 0, ready = count - 2 == p->tensor_count;
   for (int i = 0; ready && i < p->tensor_count; i++) {
-    if (!(packed && p->tensors[i].is_packed) && (ready = view_tensor(p, i, args[2 + i], &views[held])))
+    if (!(packed && p->tensors[i].is_packed) &&
+        (ready = view_tensor(p, i, args[2 + i], &views[held])))
       tensors[i] = views[held++].buf;
     for (int other = 0; ready && i >= p->inputs && other < held - 1; other++)
       ready = !overlap(&views[other], &views[held - 1]);

@@ -11,7 +11,8 @@
 
 /* A kernel's `pack` or `run`. It is called once for each `thread` in [0, threads), in any order or
  * at the same time. `tensors` holds the inputs and then the outputs; `scratch` is the thread's own.
- * One with phases is then called for [threads, 2 * threads), and so on, and shares thread 0's scratch.
+ * One with phases is then called for [threads, 2 * threads), and so on, and shares thread 0's
+ * scratch.
  */
 typedef void (*rlens_entry)(void *const *tensors, void *packed, void *scratch, int64_t thread,
                             int64_t threads);

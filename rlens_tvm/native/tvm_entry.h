@@ -1,5 +1,6 @@
 /* Calls a kernel as TVM calls its own functions, with TVM's threads and memory.
- * interop/tvm_module.py writes the tables. Like a model's driver, it is built for the plainest CPU. */
+ * interop/tvm_module.py writes the tables. Like a model's driver, it is built for the plainest CPU.
+ */
 #include "cpu.h"
 #include "ffi.h"
 #include "runtime.h"
@@ -9,7 +10,8 @@
 #define MAX_TENSORS 16
 
 typedef struct {
-  int slot, is_output; /* its place among the kernel's tensors; MAX_TENSORS for the packed weights */
+  int slot,
+      is_output; /* its place among the kernel's tensors; MAX_TENSORS for the packed weights */
   uint8_t code, bits;
   int rank;
   int64_t shape[8];
@@ -46,11 +48,13 @@ static char *data_of(const tvm_value *value, const parameter *p, int64_t *bytes)
   if (value->type != TVM_TENSOR && value->type != TVM_TENSOR_POINTER)
     return NULL;
   const tvm_tensor *t = (const void *)(value->text + (value->type == TVM_TENSOR) * TVM_OBJECT_HEAD);
-  if (t->device != TVM_CPU || t->rank != p->rank || t->code != p->code || t->bits != p->bits || t->lanes != 1)
+  if (t->device != TVM_CPU || t->rank != p->rank || t->code != p->code || t->bits != p->bits ||
+      t->lanes != 1)
     return NULL;
   int64_t elements = 1;
   for (int axis = t->rank - 1; axis >= 0; elements *= t->shape[axis--])
-    if (t->shape[axis] != p->shape[axis] || (t->strides && t->shape[axis] > 1 && t->strides[axis] != elements))
+    if (t->shape[axis] != p->shape[axis] ||
+        (t->strides && t->shape[axis] > 1 && t->strides[axis] != elements))
       return NULL;
   char *data = (char *)t->data + t->byte_offset;
   *bytes = elements * p->bits / 8;
@@ -114,9 +118,10 @@ static int call(const function *f, int *is_fit, const tvm_value *args, int32_t c
   return -failed;
 }
 
+#define KERNEL extern __attribute__((visibility("hidden"))) __typeof__(*(rlens_entry)0)
 #define ENTRY(name, table)                                                                         \
-  __attribute__((visibility("default"))) int __tvm_ffi_##name(                                     \
-      void *self, const tvm_value *args, int32_t count, tvm_value *result) {                       \
+  __attribute__((visibility("default"))) int __tvm_ffi_##name(void *self, const tvm_value *args,   \
+                                                              int32_t count, tvm_value *result) {  \
     static int is_fit;                                                                             \
     return call(&table, &is_fit, args, count);                                                     \
   }

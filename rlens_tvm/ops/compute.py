@@ -17,7 +17,7 @@ _HIDE_NANS = {"larger", "smaller", "select", "cast", "power"}
 
 @dataclass(frozen=True)
 class Compute(Workload):
-    """Its tensors are its inputs and then its outputs. Each stage comes after those that it reads."""
+    """Its tensors are its inputs and then its outputs. A stage follows those that it reads."""
 
     kind, language, is_finite = "compute", "stages", False
 
@@ -56,7 +56,7 @@ class Compute(Workload):
         return self.fixed
 
     @cached_property
-    def roles(self) -> tuple[Role, ...]:  # type: ignore[override]
+    def roles(self) -> tuple[Role, ...]:
         written = {tensor for stage in self.stages for tensor in stage.writes}
         return tuple("out" if tensor in written else "in" for tensor in self.tensors)
 
@@ -69,7 +69,7 @@ class Compute(Workload):
         return self.domains or super().bounds
 
     @cached_property
-    def flops(self) -> int:  # type: ignore[override]
+    def flops(self) -> int:
         def count(e: ex.Expr) -> int:
             if e.op == "load" or not ex.found("load", e) + ex.found("running", e):
                 return 0

@@ -28,6 +28,7 @@ RunByTvm = Callable[[Unscheduled, Sequence[Array]], list[Array]]
 
 _SAMPLES, _MOVES, _LOADS, _CHUNK = 2048, 120, 3_000_000, 250_000
 _FEWER = 12  # times less work for stressed inputs, and for each domain that is tried
+_MOST_DOMAINS = 64  # that are tried blindly
 _FUNCTION_ERROR = 5e-6
 _TAILS = "erf", "sigmoid"  # their errors do not shrink with their results
 _EXACT = {"negative", "abs", "larger", "smaller", "floor", "ceil", "trunc", "round", "copysign"}
@@ -85,7 +86,8 @@ def _apply(e: Expr, operands: Sequence[Value]) -> Value:
         )
 
     values, errors = zip(*operands, strict=True)
-    result, error = function(*values), 0.0
+    result = function(*values)
+    error: Any = 0.0
     for n, own in enumerate(errors):
         if not np.any(own):
             continue
@@ -268,7 +270,7 @@ def expect(
             values, errors = evaluation.read(tensor, at)
         errors = np.nan_to_num(errors, nan=np.inf, posinf=np.inf)
         errors *= ACCURACY / PLAIN_ERROR if stress else 2
-        yield Expected(compute, seed, at, np.float64(values), errors, stress, number)
+        yield Expected(compute, seed, at, values.astype(np.float64), errors, stress, number)
 
 
 def with_domains(compute: Compute, by_tvm: RunByTvm) -> Compute:
@@ -292,7 +294,8 @@ def with_domains(compute: Compute, by_tvm: RunByTvm) -> Compute:
     for _, (number, own) in itertools.product(range(2), enumerate(choices)):
         others = ([*best[:number], domain, *best[number + 1 :]] for domain in own)
         best = best if score(best) == 1 else max(best, *others, key=score)
-    if not score(best):
+    mixed = itertools.islice(itertools.product(*choices), _MOST_DOMAINS)
+    if not score(best) and not score(best := list(next(filter(score, mixed), best))):
         raise InputError(
             f"{quote(compute)} leaves an output unwritten, NaN or infinite on every input that we "
             "tried, so no kernel could be checked"

@@ -75,7 +75,7 @@ class Workload(ABC):
 
     @property
     def bounds(self) -> tuple[int, ...]:
-        """What an integer input's generated values stay under, or a float's Domain. 0 allows any."""
+        """What an integer input's generated values stay under, if not 0; or a float's Domain."""
         return (0,) * len(self.tensors)
 
     @property

@@ -70,12 +70,12 @@ class Kernel:
         ):
             return out
         self._count(inputs, self._inputs)
-        return self._convert_and_run(None, inputs, out)
+        return self._convert_and_run(None, inputs, out, inputs)
 
     def bind(self, *fixed: Any) -> Callable[..., Any]:
-        """Takes the fixed inputs, and packs them once. A spec's are all but the data and any residual.
+        """Takes the fixed inputs, and packs them once.
 
-        Later changes to those arrays have no effect.
+        A spec's are all but the data and any residual. Later changes to them have no effect.
         """
         self._require_weights(fixed)
         given = dict(zip(self._bound, map(_contiguous, fixed, self._fixed), strict=True))
@@ -97,7 +97,7 @@ class Kernel:
                 )
             if out is not None and _run(self._plan, packed, *inputs, out):
                 return out
-            return self._convert_and_run(packed, inputs, out)
+            return self._convert_and_run(packed, inputs, out, others)
 
         return layer
 
@@ -123,7 +123,10 @@ class Kernel:
             names = ", ".join(tensor.name for tensor in wanted)
             raise ValueError(f"expected {len(wanted)} arrays ({names}), got {len(given)}")
 
-    def _convert_and_run(self, packed: object, inputs: tuple[Any, ...], out: Any) -> Any:
+    def _convert_and_run(
+        self, packed: object, inputs: tuple[Any, ...], out: Any, free: tuple[Any, ...]
+    ) -> Any:
+        """New results are arrays of the kind of the first `free` input."""
         arrays = [
             None if packed is not None and number in self._packs else _contiguous(value, tensor)
             for number, (value, tensor) in enumerate(zip(inputs, self._inputs, strict=True))
@@ -149,7 +152,6 @@ class Kernel:
             target[...] = result
         if targets:
             return out
-        free = [value for n, value in enumerate(inputs) if packed is None or n not in self._bound]
         made = tuple(map(partial(_like, (*free, None)[0]), results, self._outputs))
         return made if is_several else made[0]
 

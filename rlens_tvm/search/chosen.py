@@ -1,4 +1,4 @@
-"""Kernels for the layers of a model: tuned under one budget, and then built from the store's best."""
+"""Kernels for a model's layers: tuned under one budget, and built from the store's best."""
 
 import ctypes
 import json

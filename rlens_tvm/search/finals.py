@@ -52,7 +52,7 @@ def seconds_needed(call_seconds: float) -> float:
     def cost(effort: Effort) -> float:
         return max(effort.seconds, 4 * effort.rounds * call_seconds) + 2 * call_seconds + 0.02
 
-    return (FINALISTS + 1) * cost(RUN_OFF) + 2 * PROCESSES * cost(RETIMING)
+    return (FINALISTS + 3) * cost(RUN_OFF) + 2 * PROCESSES * cost(RETIMING)
 
 
 def decide(

@@ -39,7 +39,8 @@ class KernelJob(Job):
         unusual: dict[str, Any] = {"schedule": str(fixed)} if fixed else {}
         templates = catalog.templates(task.workload, task.target, options.threads)
         is_plain = task.entry.varying or not options.winograd  # as `best_known` will want it
-        if is_plain and any(catalog.rounds_more(t.name) for t in templates):
+        may_round = any(catalog.rounds_more(t.name) for t in templates)
+        if is_plain and (may_round or isinstance(task.workload, Compute)):
             unusual["winograd"] = False
             context = replace(context, options=options.model_copy(update={"winograd": False}))
             templates = [t for t in templates if not catalog.rounds_more(t.name)]
@@ -51,7 +52,9 @@ class KernelJob(Job):
         seed = options.seed + len(trials)  # a resumed search must not repeat its draws
         ranking.reseed(seed)
         policy = None if policies.name == "stock" else partial(policies.make, seed=seed)
-        nearby = nearby_winners(context.store, self._key, task.workload, options.key)
+        nearby = nearby_winners(
+            context.store, self._key, catalog.searched(task.workload), options.key
+        )
         openers = ([old_best] if old_best else []) + list(ranking.closest(nearby))
         self._search = Search(self._runner, ranking, policy, limits, trials, fixed, openers)
         self._trials = self._search.trials
@@ -178,7 +181,7 @@ class KernelJob(Job):
 
 
 class Kernels(WorkloadKind):
-    """Specs, TVM operators and schedules, and C functions, which backends/builder.py tells apart."""
+    """Specs, TVM's operators and schedules, and C functions. backends/builder.py knows each."""
 
     def require_sense(self, workload: Workload, fixed: Schedule | None, options: Options) -> None:
         if workload.language == "template" and workload.reduction > MAX_REDUCTION:

@@ -116,7 +116,10 @@ class Search:
         hinted = [candidate for candidate in leaders[: finals.FINALISTS] if candidate.hints][:2]
         stock = [candidate for candidate in leaders if not candidate.hints]
         fallback = [self.default] if self.default in stock else []
-        return list(dict.fromkeys(hinted + stock[: finals.FINALISTS - len(hinted)] + fallback))
+        # One timing may be lucky or unlucky, so the refitted model, which pools them, has a say.
+        favoured = map(Candidate, self._ranking.favourites([own.schedule for own in stock]))
+        fastest = hinted + stock[: finals.FINALISTS - len(hinted)]
+        return list(dict.fromkeys([*fastest, *favoured, *fallback]))
 
     def _clock(self) -> float:
         """It stands still while there is no device, so an outage does not use up the budget."""

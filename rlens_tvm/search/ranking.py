@@ -20,7 +20,7 @@ from rlens_tvm.ir.timing import Trial
 
 OPENING_TRIALS = 10  # spent on different register tiles, before there is anything to refit on
 REFIT_EVERY = 3
-BORROWED = 3
+BORROWED = FAVOURITES = 3
 _REFIT = {"eta": 0.15, "lambda": 2.0, "min_child_weight": 0}
 
 
@@ -86,6 +86,14 @@ class Ranking:
         scores[list(tried)] = -np.inf
         best = int(np.argmax(scores))
         return self.schedules[best] if scores[best] > -np.inf else None
+
+    def favourites(self, timed: Sequence[Schedule]) -> list[Schedule]:
+        """The fastest of each of the best few tiles, by the run's own trees if it has any."""
+        rows = [self._index[own] for own in timed if own in self._index and self._fitted_on]
+        best: dict[int, Schedule] = {}
+        for row in sorted(rows, key=lambda row: -self._speed[row]):
+            best.setdefault(self._tile[row], self.schedules[row])
+        return list(best.values())[:FAVOURITES]
 
     def _refit(self, trials: dict[int, Trial]) -> None:
         rows, prior = list(trials), self._prior

@@ -1,7 +1,7 @@
 """One candidate's way: build it, check its output on the device, time it against a baseline."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
@@ -124,8 +124,8 @@ class Runner(CandidateBuilder):
         return measure
 
     @cached_property
-    def _expected(self) -> list[Expected]:
-        return self.tools.expect(self.workload, self._seed)
+    def _expected(self) -> Sequence[Expected | None]:
+        return self.tools.expect(self.workload, self._seed) or (None,)
 
     def _prepare_check(self, candidate: Candidate) -> Callable[[], Built | Failure]:
         own, stock = self.build(candidate), self.build(candidate.stock)
@@ -136,9 +136,7 @@ class Runner(CandidateBuilder):
         def check() -> Built | Failure:
             for code, binary in binaries.items():
                 if code not in self._digests:
-                    found = [
-                        self.harness.check(binary, e, own.lowered.slack) for e in expected or [None]
-                    ]
+                    found = [self.harness.check(binary, e, own.lowered.slack) for e in expected]
                     self._digests[code] = max(found, key=lambda each: isinstance(each, Failure))
                 if isinstance(digest := self._digests[code], Failure):
                     return digest

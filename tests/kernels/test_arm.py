@@ -3,13 +3,16 @@
 import json
 import os
 import re
+import shlex
 import subprocess
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
-from farms import DEVICES, Farm, kernel
+import te_differential
+from farms import DEVICES, HOST, Farm, kernel
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from strategies import FAMILY_CASES, word_cases
@@ -37,6 +40,7 @@ from rlens_tvm.ops.operators import parse_workload
 from rlens_tvm.ops.reference import expect
 from rlens_tvm.policy.policies import Policies
 from rlens_tvm.search.runner import Candidate
+from rlens_tvm.support import toolchain
 
 
 @pytest.fixture(scope="module")
@@ -197,3 +201,60 @@ def test_a_program_is_cross_compiled_counted_and_checked(farm, bundle, tmp_path)
     assert (result.status, result.measured, result.speedup["hints"]) == ("ok", False, None)
     assert read_hints(result.hints_file).function[0].counts.startswith("5000 ")
     assert any("--target=aarch64-linux-gnu" in note for note in result.notes)
+
+
+@pytest.mark.parametrize("seed", range(0, 60, 11))
+def test_a_drawn_te_program_is_right(arm, seed):
+    _, compute, schedule = te_differential.drawn(arm.builder, seed, arm.target)
+    built = arm.builder.emit(arm.builder.lower(compute, arm.target, schedule))
+    te_differential.check_on_device(arm.builder, arm.pool, compute, built, seed)
+
+
+def test_tvms_client_runs_a_module_and_a_relax_library_on_a_board(open_farm, bundle, tmp_path):
+    import tvm.rpc
+    from tvm import relax, te, topi
+
+    emulate(open_farm, "board", bundle, "--no-secret")
+    x, w = (np.random.default_rng(0).standard_normal(s, np.float32) for s in ((24, 40), (40, 32)))
+    a, b = (te.placeholder(array.shape, name=name) for array, name in ((x, "x"), (w, "w")))
+    keys = {"tracker": str(open_farm.address), "key": "board", "out": tmp_path, "quiet": True}
+    result = rlens_tvm.autotune([a, b, topi.tanh(topi.matmul(a, b))], **keys)
+    with pytest.raises(InputError, match=r"is for aarch64.*here=False"):
+        rlens_tvm.load(result.artifact)
+    rlens_tvm.load(result.artifact, threads=2, here=False).tvm_module().export_library(
+        tmp_path / "op.so"
+    )
+
+    blocks, given = relax.BlockBuilder(), relax.Var("x", relax.TensorType(x.shape, "float32"))
+    with blocks.function("main", [given]):
+        with blocks.dataflow():
+            y = blocks.emit_output(relax.op.tanh(relax.op.matmul(given, relax.const(w))))
+        blocks.emit_func_output(y)
+    pipeline = rlens_tvm.relax_pipeline(budget=0, out=tmp_path)
+    built = tvm.compile(blocks.get(), result.target, relax_pipeline=pipeline)
+    built.export_library(
+        tmp_path / "net.so", fcompile=tvm.support.cc.cross_compiler(str(zig_cc(tmp_path)))
+    )
+
+    remote = tvm.rpc.connect_tracker(HOST, open_farm.address.port).request(
+        "board", session_timeout=60
+    )
+    for name in ("op.so", "net.so"):
+        remote.upload(str(tmp_path / name))
+    there = [tvm.runtime.tensor(array, remote.cpu()) for array in (x, w, x @ w)]
+    remote.load_module("op.so")["main"](*there)
+    np.testing.assert_allclose(there[2].numpy(), np.tanh(x @ w), atol=1e-5)
+    machine = relax.VirtualMachine(remote.load_module("net.so"), remote.cpu())
+    machine.set_input("main", there[0])
+    machine.invoke_stateful("main")
+    np.testing.assert_allclose(machine.get_outputs("main").numpy(), np.tanh(x @ w), atol=1e-5)
+
+
+def zig_cc(folder):
+    """A cross compiler for TVM to link with."""
+    words = shlex.join(map(str, toolchain.zig_cc("aarch64")))
+    (path := folder / "cc").write_text(
+        f'#!/bin/sh\nZIG_GLOBAL_CACHE_DIR="{folder}" exec {words} "$@"\n'
+    )
+    path.chmod(0o755)
+    return path

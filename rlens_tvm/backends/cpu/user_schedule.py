@@ -132,6 +132,8 @@ def write_run(code: Code, arguments: Arguments, function: Any) -> None:
         )
 
     for buffer, pointer in zip(lowered.params, arguments.tensors, strict=True):
+        if isinstance(offset := buffer.ty.elem_offset, tirx.Var):
+            code.add(tirx.Bind(offset, tirx.const(0, str(offset.ty))))
         code.add(code.view(buffer, pointer))
     *before, last = tirx.stmt_list(lowered.body)
     # The contract has no barrier, so threads can share only a body that is one parallel loop.

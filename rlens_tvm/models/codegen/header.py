@@ -7,11 +7,12 @@ from typing import Any
 import jinja2
 
 from rlens_tvm.backends.arena import ALIGNMENT
+from rlens_tvm.backends.linker import literal
 from rlens_tvm.ir.binary import Layout
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ir.tensor import Tensor
 from rlens_tvm.models.codegen.class_name import ClassName
-from rlens_tvm.models.codegen.driver import Library, Port, literal
+from rlens_tvm.models.codegen.driver import Library, Port
 from rlens_tvm.models.graph import sizes
 
 _TEMPLATES = jinja2.Environment(

@@ -105,7 +105,8 @@ void rlens_check(const request *r, kernel k, FILE *reply) {
   fprintf(reply,
           "{\"guards_intact\": %d, \"inputs_intact\": %d, \"not_finite\": %llu, "
           "\"unwritten\": %llu, \"digest\": \"%016llx\", \"sample_bits\": [",
-          found.guards_intact, found.inputs_intact, found.not_finite, found.unwritten, found.digest);
+          found.guards_intact, found.inputs_intact, found.not_finite, found.unwritten,
+          found.digest);
   for (int64_t i = 0; i < r->sample_count; i++)
     fprintf(reply, "%s%llu", i ? "," : "", (unsigned long long)samples[i]);
   fprintf(reply, "]}");

@@ -54,10 +54,10 @@ typedef struct {
   int64_t min_rounds, budget_us; /* TIME */
   int64_t sample_count;          /* CHECK; for a PROGRAM, its counters */
   int64_t tensor_count, alignment, on_gpu, cold_weights;
-  int64_t sampled;                  /* the tensor that samples come from */
+  int64_t sampled; /* the tensor that samples come from */
   tensor_spec tensors[MAX_TENSORS];
-  kernel_spec kernels[2];           /* candidate and baseline; CHECK uses the first */
-  int64_t samples[];                /* the output elements to send back, or a PROGRAM's commands */
+  kernel_spec kernels[2]; /* candidate and baseline; CHECK uses the first */
+  int64_t samples[];      /* the output elements to send back, or a PROGRAM's commands */
 } request;
 
 typedef struct {

@@ -198,7 +198,8 @@ void rlens_time(const request *r, const kernel k[2], FILE *reply) {
     if (!packed || !shared)
       packed =
           r->on_gpu ? rlens_gpu_temporary(packed_bytes) : rlens_need(rlens_alloc(packed_bytes));
-    rlens_job job = {k[i].pack, tensors, packed, scratch, spec->scratch_bytes, r->threads, spec->phases};
+    rlens_job job = {k[i].pack,           tensors,    packed,      scratch,
+                     spec->scratch_bytes, r->threads, spec->phases};
     int packs = spec->packed_bytes > 0, fixed = r->fixed_weights;
     s[i] = (subject){pool, job, job, r, spec->packed_bytes, in_place ? originals : NULL};
     s[i].pack_each_call = packs && !fixed;

@@ -53,7 +53,6 @@ UNARY(trunc, __builtin_truncf(x))
 UNARY(round, __builtin_rintf(x))
 UNARY(sign, (x > 0) - (x < 0))
 #define FROM_LIBC(name) UNARY(name, __builtin_##name##f(x))
-FROM_LIBC(log1p)
 FROM_LIBC(sin)
 FROM_LIBC(cos)
 FROM_LIBC(tan)
@@ -76,14 +75,14 @@ INLINE float op_clip(float x, float low, float high) {
 /* The C library's exp, and what is built on it, would keep a loop from being vectorised. */
 INLINE float op_exp(float x) {
   const float rounder = 0x1.8p23f; /* adding it leaves the nearest integer in the low bits */
-  x = op_clip(x, -104, 89);
+  x = op_smaller(89, op_larger(-104, x));
   float shifted = x * 1.44269504f + rounder, whole = shifted - rounder;
-  float r = x - whole * 0x1.63p-1f + whole * 2.12194440e-4f, series = 1.f / 5040;
-  static const float terms[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1, 1};
-  EACH(i, 7) series = series * r + terms[i];
+  float r = x - whole * 0x1.63p-1f + whole * 2.12194440e-4f, z = r * r; /* then a minimax fit */
+  float high = 0.0416683898f + r * 0.00836873527f + z * 0.00138145606f;
+  float series = 1 + (r + z * (0.499999934f + r * 0.166665205f + z * high));
   /* In two halves, so that neither factor leaves the range of normal numbers. */
-  int power = to_bits(shifted) - to_bits(rounder), half = power / 2;
-  return series * from_bits(half + 127u << 23) * from_bits(power - half + 127u << 23);
+  unsigned both = to_bits(shifted) - to_bits(rounder) + 254u, half = both >> 1;
+  return series * from_bits(half << 23) * from_bits(both - half << 23);
 }
 
 /* For x = m 2^n with m near 1, log m = 2 atanh((m - 1) / (m + 1)). */
@@ -92,9 +91,16 @@ INLINE float op_log(float x) {
   int power = (int)(bits - 0x3F3504F3u) >> 23;
   float f = from_bits(bits - power * 0x800000u) - 1, s = f / (2 + f), z = s * s;
   float tail = z * (2.f / 3 + z * (2.f / 5 + z * (2.f / 7 + z * (2.f / 9))));
-  float n = power - 24 * is_tiny, value = n * 0x1.63p-1f + (f - s * (f - tail) - n * 2.12194440e-4f);
+  float n = power - 24 * is_tiny,
+        value = n * 0x1.63p-1f + (f - s * (f - tail) - n * 2.12194440e-4f);
   value = x < __builtin_inff() ? value : x;
   return x == 0 ? -__builtin_inff() : x < 0 ? __builtin_nanf("") : value;
+}
+
+/* The quotient makes up for the rounding of 1 + x. */
+INLINE float op_log1p(float x) {
+  float sum = 1 + x, mended = op_log(sum) * (x / (sum - 1));
+  return (sum == 1) | (x == __builtin_inff()) ? x : mended;
 }
 
 INLINE float op_expm1(float x) {
@@ -107,14 +113,16 @@ INLINE float op_tanh(float x) {
   return op_abs(x) < 0.05f ? x * (1 - x * x / 3) : __builtin_copysignf((1 - e) / (1 + e), x);
 }
 
-/* Abramowitz and Stegun's 7.1.26, and the start of its series near 0. */
+/* A minimax fit. Beyond its range the result is exactly 1, so that GELU's tail is 0. */
 INLINE float op_erf(float x) {
-  static const float terms[] = {1.061405429f, -1.453152027f, 1.421413741f, -0.284496736f,
-                                0.254829592f};
-  float t = 1 / (1 + 0.3275911f * op_abs(x)), sum = 0;
-  EACH(i, 5) sum = (sum + terms[i]) * t;
-  float large = __builtin_copysignf(1 - sum * op_exp(-x * x), x);
-  return op_abs(x) < 0.05f ? 1.12837917f * x * (1 - x * x / 3) : large;
+  static const float above[] = {2.05008173e-06f, 0.000284883847f, 0.00376566017f,
+                                0.0527488576f, 0.190407453f, 1.12837915f};
+  static const float below[] = {3.80917161e-05f, 0.00116254626f, 0.0149693032f,
+                                0.114109523f, 0.502076952f, 1};
+  float z = x * x, p = *above, q = *below;
+  EACH(i, 5) p = p * z + above[i + 1], q = q * z + below[i + 1];
+  float size = op_abs(x) > 3.9f ? 1 : op_smaller(1, op_abs(x) * p / q);
+  return __builtin_copysignf(size, x);
 }
 
 UNARY(sigmoid, 1 / (1 + op_exp(-x)))

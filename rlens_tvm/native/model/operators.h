@@ -9,7 +9,8 @@
 #define SHARE(i, count)                                                                            \
   for (long i = (count) * thread / threads, i##_end = (count) * (thread + 1) / threads;            \
        i < i##_end; i++)
-/* This thread's part of an axis, as `from` and `to`. The last whole grain takes what is left over. */
+/* This thread's part of an axis, as `from` and `to`. The last whole grain takes what is left over.
+ */
 #define SHARE_RANGE(length, grain)                                                                 \
   long grains = most(1, (length) / (grain)), end = grains * (thread + 1) / threads;                \
   long from = grains * thread / threads * (grain), to = end < grains ? end * (grain) : (length)
@@ -17,7 +18,8 @@
 #define UNROLL(count) PRAGMA(clang loop unroll_count(count) vectorize(disable))
 #define INDEPENDENT(i, count) PRAGMA(clang loop vectorize(assume_safety)) EACH(i, count)
 #define VECTOR(i, lanes)                                                                           \
-  PRAGMA(clang loop vectorize(assume_safety) vectorize_width(lanes) interleave_count(1) unroll(disable)) \
+  PRAGMA(clang loop vectorize(assume_safety) vectorize_width(lanes) interleave_count(1)            \
+             unroll(disable))                                                                      \
   EACH(i, lanes)
 #define THREADS long thread, long threads
 #define STEP_PARAMETERS const long *restrict d, int *fault, THREADS
@@ -128,7 +130,8 @@ INLINE void layer_norm(const float *restrict in, const float *scale, const float
     float gain = op_rsqrt(fold(row, length, SUM, 1, mean) / length + epsilon);
 #define NORMED(i) out[r * length + i] = (row[i] - mean) * gain * scale[i] + shift[i]
     EACH(line, length / 16) { /* the next row arrives while this one leaves */
-      __builtin_prefetch(row + length + 16 * line), __builtin_prefetch(out + (r + 1) * length + 16 * line);
+      __builtin_prefetch(row + length + 16 * line),
+          __builtin_prefetch(out + (r + 1) * length + 16 * line);
       EACH(j, 16) NORMED(16 * line + j);
     }
     EACH(j, length % 16) NORMED(length / 16 * 16 + j);

@@ -98,7 +98,8 @@ static bool link_archive(char *path) {
   bool linked = succeeds((char *[]){"tar", "-xf", archive, "-C", folder, NULL}) && !chdir(folder) &&
                 !glob("./*.o", GLOB_DOOFFS, NULL, &words);
   if (linked)
-    linked = succeeds(memcpy(words.gl_pathv, (char *[]){"cc", "-shared", "-o", path}, sizeof(char *[4])));
+    linked = succeeds(
+        memcpy(words.gl_pathv, (char *[]){"cc", "-shared", "-o", path}, sizeof(char *[4])));
   return !chdir(session_folder) && linked;
 }
 
@@ -107,24 +108,31 @@ static int load_module(void *self, const tvm_value *args, int32_t count, tvm_val
   if (count != 1 || !path_of(args, path))
     return refuse("expected one file name");
   if (!strcmp(strrchr(path, '.') ?: "", ".tar") && !link_archive(path))
-    return refuse("cannot link the .tar; that needs tar and cc on the device, or else upload a .so");
+    return refuse(
+        "cannot link the .tar; that needs tar and cc on the device, or else upload a .so");
   return tvm.call(tvm.load_file, &(tvm_value){TVM_C_STRING, .text = path}, 1, result);
 }
 
 /* For MetaSchedule's own runner: floats from 1 to 2, and integers that suit any index. */
 static int fill_for_measure(void *self, const tvm_value *args, int32_t count, tvm_value *result) {
   bool is_object = count == 1 && args->type == TVM_TENSOR;
-  const tvm_tensor *t = count == 1 ? (const void *)(args->text + is_object * TVM_OBJECT_HEAD) : NULL;
+  const tvm_tensor *t =
+      count == 1 ? (const void *)(args->text + is_object * TVM_OBJECT_HEAD) : NULL;
   if (!t || !(is_object || args->type == TVM_TENSOR_POINTER) || t->device != TVM_CPU)
     return refuse("expected one tensor on the CPU");
   enum { FLOAT = 2, BFLOAT = 4 };
-  int mantissa = t->code == BFLOAT ? 7 : t->code != FLOAT ? 0 : t->bits == 16 ? 10 : t->bits == 32 ? 23 : 52;
+  int mantissa = t->code == BFLOAT  ? 7
+                 : t->code != FLOAT ? 0
+                 : t->bits == 16    ? 10
+                 : t->bits == 32    ? 23
+                                    : 52;
   int64_t elements = t->lanes;
   for (int axis = 0; axis < t->rank; axis++)
     elements *= t->shape[axis];
   char *data = memset((char *)t->data + t->byte_offset, 0, (elements * t->bits + 7) / 8);
   for (int64_t n = 0; mantissa && n < elements; n++) {
-    uint64_t two = 1ull << (t->bits - 2), bits = two - 1 - (n * 0x9e3779b97f4a7c15ull >> (64 - mantissa));
+    uint64_t two = 1ull << (t->bits - 2),
+             bits = two - 1 - (n * 0x9e3779b97f4a7c15ull >> (64 - mantissa));
     memcpy(data + n * t->bits / 8, &bits, t->bits / 8);
   }
   return 0;

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from rlens_tvm.backends.cpu.compute.steps import number
 from rlens_tvm.ir import expressions as ex
-from rlens_tvm.ir.dtypes import FLOAT32
+from rlens_tvm.ir.dtypes import FLOAT16, FLOAT32
 from rlens_tvm.ir.expressions import Expr
 from rlens_tvm.ir.stages import Stage, running
 
@@ -22,6 +22,8 @@ class Epilogue(NamedTuple):
     @classmethod
     def none(cls, stage: Stage) -> "Epilogue":
         (start,), (value,) = stage.starts, stage.values
+        if value.op == "through_half" and stage.places[0].data.dtype == FLOAT16:
+            (value,) = value.args  # the store rounds it
         own = running(0, start.dtype)
         whole = own if ex.is_zero(start) else Expr("add", own.dtype, (own, start))
         return cls(ex.replaced(value, {own: whole}))

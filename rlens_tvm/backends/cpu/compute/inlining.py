@@ -83,7 +83,7 @@ def _is_cheap(stage: Stage, readers: Sequence[Stage]) -> bool:
 
 
 def fuse_epilogues(steps: Sequence[Step], outputs: Collection[Tensor]) -> list[Step]:
-    """An element-wise stage takes over the last reduction that it alone reads, element by element."""
+    """An element-wise stage takes over the last reduction that it alone reads, one to one."""
     steps = list(steps)
     for number, stage in enumerate(steps):
         if not isinstance(stage, Stage) or stage.steps:

@@ -1,7 +1,7 @@
 """Writes a planned operator in C: its fused loops, and the two entries that call its steps."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from rlens_tvm.backends import arena
@@ -18,7 +18,7 @@ from rlens_tvm.ir.tensor import Tensor
 from rlens_tvm.ops.compute import Compute
 
 _BLOCK_BYTES = 64 << 10  # of the rows that go through all of a phase's stages together
-_ENTRY = "(void *const *t, char *packed, char *scratch, long index, long threads)"
+_PARAMETERS = "(void *const *t, char *packed, char *scratch, long index, long threads)"
 
 
 class _Memory(NamedTuple):
@@ -26,8 +26,23 @@ class _Memory(NamedTuple):
     nbytes: int
 
 
+class _Invocation(NamedTuple):
+    symbol: str
+    tensors: Sequence[_Memory | None]
+    packed: _Memory | None = None
+
+    @property
+    def memories(self) -> list[_Memory]:
+        return list(filter(None, (*self.tensors, self.packed)))
+
+
+class _Phase(NamedTuple):
+    invocations: list[_Invocation]
+    blocks: int = 0  # of rows, that each go through all the invocations in turn
+
+
 class KernelText:
-    """Temporaries lie at the start of thread 0's scratch, and what is fixed lies in `packed`."""
+    """What is fixed lies in `packed`, and other temporaries in thread 0's scratch."""
 
     def __init__(
         self,
@@ -39,17 +54,13 @@ class KernelText:
         self._compute, self._plan, self._layouts, self._nest_of = compute, plan, layouts, nest_of
         self.functions: dict[Stage, str] = {}
         self._definitions: dict[str, str] = {}
-        self._addresses = {tensor.name: f"t[{n}]" for n, tensor in enumerate(compute.tensors)}
-        self._uses: list[list[_Memory]] = []
-        self._kept: dict[_Memory, int] = {}
-        fixed = [compute.tensors[n] for n in compute.fixed]
-        self._fixed = {
-            plan.home(t) for t in (*fixed, *(t for step in plan.once for t in step.writes))
-        }
-        self._is_packing = False
-        self._runs = [text for phase in plan.phases for text in self._phase(phase)]
-        self._is_packing = True
-        self._pack = self._packing(fixed)
+        inputs = [compute.tensors[number] for number in compute.fixed]
+        made = (tensor for step in plan.once for tensor in step.writes)
+        self._fixed = set(map(self._memory, (*inputs, *made)))
+        self._packing = list[_Phase]()
+        for phase in (phase for step in plan.once for phase in self._phases([step])):
+            self._packing.append(phase)  # one by one, since a call may add its own before it
+        self._running = [phase for steps in plan.phases for phase in self._phases(steps)]
 
     @property
     def loops(self) -> str:
@@ -57,130 +68,98 @@ class KernelText:
         return text and f'#include "model/operators.h"\n{text}'
 
     def entries(self) -> tuple[str, Layout]:
-        offsets, shared = arena.place(self._uses)
-        own = arena.aligned(
-            max((layout.scratch_bytes for layout in self._layouts.values()), default=0)
+        phases = [*self._packing, *self._running]
+        uses = [[m for own in phase.invocations for m in own.memories] for phase in phases]
+        given = {self._memory(tensor): f"t[{n}]" for n, tensor in enumerate(self._compute.tensors)}
+        kept = [m for used in uses[len(self._packing) :] for m in used if m in self._fixed]
+        in_packed, packed_bytes = arena.place([kept])
+        passing = [[m for m in used if m not in given and m not in in_packed] for used in uses]
+        in_scratch, shared_bytes = arena.place(passing)
+        addresses = {memory: f"shared + {at}l" for memory, at in in_scratch.items()}
+        addresses |= {memory: f"packed + {at}l" for memory, at in in_packed.items()}
+        copies = (
+            f"__builtin_memcpy({addresses[m]}, {given[m]}, {m.nbytes}l);"
+            for m in given
+            if m in kept
         )
-        layout = Layout(PACK, RUN, self._packed_bytes, shared + own, len(self._runs))
-        symbols = (symbol for each in self._layouts.values() for symbol in (each.pack, each.run))
-        numbers = {
-            memory: n
-            for n, memory in enumerate(dict.fromkeys(m for used in self._uses for m in used))
-        }
-        cases = "".join(f"  case {n}: {text} break;\n" for n, text in enumerate(self._runs))
+        pack = " ".join([*(_text(phase, addresses | given) for phase in self._packing), *copies])
+        cases = "".join(
+            f"  case {n}: {_text(phase, given | addresses)} break;\n"
+            for n, phase in enumerate(self._running)
+        )
+        own = max((layout.scratch_bytes for layout in self._layouts.values()), default=0)
+        layout = Layout(
+            PACK, RUN, packed_bytes, shared_bytes + arena.aligned(own), len(self._running)
+        )
+        symbols = dict.fromkeys(own.symbol for phase in phases for own in phase.invocations)
         start = f"""long thread = index % threads;
-  char *own = scratch + {shared}l, *shared = scratch - thread * {layout.scratch_bytes}l;
-  {" ".join(f"char *m{n} = shared + {offsets[memory]}l;" for memory, n in numbers.items())}"""
-        return (
-            f"""typedef void step(void *const *, void *, void *, long, long);
-step {", ".join(dict.fromkeys([*symbols, *self._definitions]))};
-void {PACK}{_ENTRY} {{
+  char *own = scratch + {shared_bytes}l, *shared = scratch - thread * {layout.scratch_bytes}l;"""
+        text = f"""typedef void step(void *const *, void *, void *, long, long);
+step {", ".join(symbols)};
+void {PACK}{_PARAMETERS} {{
   if (index) return;
   threads = 1;
   {start}
-  {self._pack}
+  {pack}
 }}
-void {RUN}{_ENTRY} {{
+void {RUN}{_PARAMETERS} {{
   {start}
   switch (index / threads) {{
 {cases}  }}
 }}
-""",
-            layout,
-        )
+"""
+        return text, layout
 
-    @property
-    def _packed_bytes(self) -> int:
-        return sum(arena.aligned(memory.nbytes) for memory in self._kept)
+    def _memory(self, tensor: Tensor) -> _Memory:
+        return _Memory(self._plan.home(tensor), tensor.nbytes)
 
-    def _keep(self, memory: _Memory) -> str:
-        return f"packed + {self._kept.setdefault(memory, self._packed_bytes)}l"
-
-    def _temporary(self, memory: _Memory) -> str:
-        self._uses[-1].append(memory)
-        return f"m{list(dict.fromkeys(m for used in self._uses for m in used)).index(memory)}"
-
-    def _address(self, tensor: Tensor) -> str:
-        memory = _Memory(self._plan.home(tensor), tensor.nbytes)
-        if memory.name in self._fixed and not self._is_packing:
-            return self._keep(memory)
-        return self._addresses.get(memory.name) or (
-            self._keep if memory in self._kept else self._temporary
-        )(memory)
-
-    def _invoke(
-        self,
-        symbol: str,
-        addresses: Sequence[str],
-        packed: str = "0",
-        share: str = "thread, threads",
-    ) -> str:
-        return f"{symbol}((void *[]){{{', '.join(addresses)}}}, {packed}, own, {share});"
-
-    def _phase(self, steps: Sequence[Step]) -> list[str]:
-        """Two, if a kernel has to pack its weights first."""
-        self._uses.append([])
-        if isinstance(call := steps[0], Call):
-            return self._call(call)
+    def _phases(self, steps: Sequence[Step]) -> Iterator[_Phase]:
         stages = [step for step in steps if isinstance(step, Stage)]
-        if not is_by_rows(steps, self._plan):
-            return [" ".join(self._loops(stage, None) for stage in stages)]
-        grain = math.lcm(*(step_of(self._nest_of(stage), stage.axes[0]) for stage in stages))
-        nbytes = sum(
-            {t.name: t.nbytes for stage in stages for t in (*stage.reads, *stage.writes)}.values()
-        )
-        blocks = min(nbytes // _BLOCK_BYTES, ex.extent(stages[0].axes[0]) // grain)
-        calls = " ".join(self._loops(stage, Share(stage.axes[0], grain)) for stage in stages)
-        head = f"long each = {blocks} / threads + 1, parts = each * threads;"
-        return [
-            f"{{ {head} for (long part = thread * each; part < (thread + 1) * each; part++) {{ {calls} }} }}"
-        ]
+        if isinstance(call := steps[0], Call):
+            yield from self._call(call)
+        elif not is_by_rows(steps, self._plan.homes):
+            yield _Phase([self._loops(stage, None) for stage in stages])
+        else:
+            grain = math.lcm(*(step_of(self._nest_of(stage), stage.axes[0]) for stage in stages))
+            invocations = [self._loops(stage, Share(stage.axes[0], grain)) for stage in stages]
+            nbytes = sum(m.nbytes for m in {m for own in invocations for m in own.memories})
+            blocks = min(nbytes // _BLOCK_BYTES, ex.extent(stages[0].axes[0]) // grain)
+            yield _Phase(invocations, blocks)
 
-    def _call(self, call: Call) -> list[str]:
-        layout, tensors = self._layouts[call], (*call.reads, *call.writes)
-        memory = _Memory(f"\0{layout.pack}{tensors[1:2]}", layout.packed_bytes)
-        if memory.nbytes and self._packs_once(call) and not self._is_packing:
-            addresses = [
-                "0" if n == 1 else self._address(tensor) for n, tensor in enumerate(tensors)
-            ]
-            return [self._invoke(layout.run, addresses, self._keep(memory))]
-        addresses, packed = list(map(self._address, tensors)), self._temporary(memory)
-        return [
-            self._invoke(s, addresses, packed)
-            for s in [layout.pack] * bool(memory.nbytes) + [layout.run]
-        ]
+    def _call(self, call: Call) -> Iterator[_Phase]:
+        """A family's kernel may pack its second input first: once, if that is fixed."""
+        layout, packed = self._layouts[call], None
+        tensors: list[_Memory | None] = [*map(self._memory, (*call.reads, *call.writes))]
+        if layout.packed_bytes:
+            packed = _Memory(f"\0{layout.pack}{tensors[1]}", layout.packed_bytes)
+            packing = _Phase([_Invocation(layout.pack, [None, tensors[1]], packed)])
+            if tensors[1] in self._fixed:
+                self._fixed.add(packed)
+                self._packing.append(packing)
+            else:
+                yield packing
+            tensors[1] = None
+        yield _Phase([_Invocation(layout.run, tensors, packed)])
 
-    def _packs_once(self, call: Call) -> bool:
-        return (
-            bool(self._layouts[call].packed_bytes) and self._plan.home(call.reads[1]) in self._fixed
-        )
-
-    def _packing(self, fixed: Sequence[Tensor]) -> str:
-        texts = [text for step in self._plan.once for text in self._phase([step])]
-        self._uses.append([])
-        for call in (
-            step for phase in self._plan.phases for step in phase if isinstance(step, Call)
-        ):
-            if self._packs_once(call):
-                layout = self._layouts[call]
-                packed = self._keep(
-                    _Memory(f"\0{layout.pack}{call.reads[1:2]}", layout.packed_bytes)
-                )
-                texts.append(self._invoke(layout.pack, ["0", self._address(call.reads[1])], packed))
-        for tensor in fixed:
-            if (memory := _Memory(tensor.name, tensor.nbytes)) in self._kept:
-                source = self._addresses[tensor.name]
-                texts.append(f"__builtin_memcpy({self._keep(memory)}, {source}, {memory.nbytes}l);")
-        return " ".join(texts)
-
-    def _loops(self, stage: Stage, share: Share | None) -> str:
-        tensors = list({self._plan.home(t): t for t in (*stage.reads, *stage.writes)}.values())
-        homes = [self._plan.home(tensor) for tensor in tensors]
-        arrays = {
-            t.name: f"t{homes.index(self._plan.home(t))}" for t in (*stage.reads, *stage.writes)
-        }
+    def _loops(self, stage: Stage, share: Share | None) -> _Invocation:
+        tensors = *stage.reads, *stage.writes
+        types = {self._memory(tensor): tensor.dtype for tensor in tensors}
+        arrays = {tensor.name: f"t{list(types).index(self._memory(tensor))}" for tensor in tensors}
         body = nest_text(self._nest_of(stage), Printer(arrays, contracts=True), share)
         name = self.functions.setdefault(stage, f"loops{len(self.functions)}")
-        self._definitions[name] = definition(name, [tensor.dtype for tensor in tensors], body)
-        how = "part, parts" if share else "thread, threads"
-        return self._invoke(name, list(map(self._address, tensors)), share=how)
+        self._definitions[name] = definition(name, list(types.values()), body)
+        return _Invocation(name, list(types))
+
+
+def _text(phase: _Phase, addresses: Mapping[_Memory, str]) -> str:
+    def at(memory: _Memory | None) -> str:
+        return addresses[memory] if memory else "0"
+
+    calls = " ".join(
+        f"{symbol}((void *[]){{{', '.join(map(at, tensors))}}}, {at(packed)}, own, part, parts);"
+        for symbol, tensors, packed in phase.invocations
+    )
+    return (
+        f"for (long each = {phase.blocks} / threads + 1, parts = each * threads, "
+        f"part = thread * each; part < (thread + 1) * each; part++) {{ {calls} }}"
+    )

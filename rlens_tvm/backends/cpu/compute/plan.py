@@ -1,6 +1,6 @@
 """Turns an operator's stages into the phases of one kernel."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
@@ -12,13 +12,14 @@ from rlens_tvm.ir import expressions as ex
 from rlens_tvm.ir.stages import Stage, Unscheduled
 from rlens_tvm.ir.tensor import Tensor
 from rlens_tvm.ops.compute import Compute
+from rlens_tvm.ops.softmax import Softmax
 from rlens_tvm.ops.user_schedule import UserSchedule
 from rlens_tvm.ops.weighted_sum import WeightedSum
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Threads wait for each other between phases. A phase is one call, or stages for fused loops."""
+    """Threads wait for each other between phases. Each is one call, or stages for fused loops."""
 
     once: list[Step]  # they need only the fixed inputs, so they run when those are packed
     phases: list[list[Step]]
@@ -31,15 +32,19 @@ class Plan:
         def work(step: Step) -> float:
             if isinstance(step, Stage):
                 return step.points * (2 + cost(*step.steps or step.values))
-            return 0 if isinstance(step.workload, UserSchedule) else step.workload.flops * 2
+            return step.workload.flops * (5 if isinstance(step.workload, Softmax) else 0.5)
 
         return max((step for phase in self.phases for step in phase), key=work)
 
     def home(self, tensor: Tensor) -> str:
-        name = tensor.name
-        while name in self.homes:
-            name = self.homes[name]
-        return name
+        return _home(tensor, self.homes)
+
+
+def _home(tensor: Tensor, homes: Mapping[str, str]) -> str:
+    name = tensor.name
+    while name in homes:
+        name = homes[name]
+    return name
 
 
 @lru_cache(256)
@@ -78,7 +83,7 @@ def _first_step(stage: Stage | Unscheduled) -> Step:
 
 
 def _with_families(step: Step, fixed: set[Tensor], cold: bool) -> Iterator[Step]:
-    for phase in windows.phases(step) if isinstance(step, Stage) else [step]:
+    for phase in windows.without_inserted_zeros(step) if isinstance(step, Stage) else [step]:
         for own in (isinstance(phase, Stage) and products.as_family(phase, fixed)) or [phase]:
             if (
                 isinstance(own, Call)
@@ -95,7 +100,7 @@ def _shares_memory(
     """Whether a copy can be left out. An output takes the place of the memory that it copies."""
     if not (source := same_memory(stage)):
         return False
-    to, origin = stage.writes[0], Plan([], [], homes).home(source)
+    to, origin = stage.writes[0], _home(source, homes)
     if to not in compute.tensors:
         homes[to.name] = origin
     elif source not in fixed and all(origin != tensor.name for tensor in compute.tensors):
@@ -111,7 +116,7 @@ def _phases(steps: Sequence[Step], homes: dict[str, str]) -> list[list[Step]]:
     for step in steps:
         pieces: list[Step] = [*forms.simplest(step)] if isinstance(step, Stage) else [step]
         is_whole = isinstance(step, Stage) and not pieces[1:]
-        if is_open and is_whole and is_by_rows([*phases[-1], *pieces], Plan([], [], homes)):
+        if is_open and is_whole and is_by_rows([*phases[-1], *pieces], homes):
             phases[-1] += pieces
         else:
             phases.append(pieces)
@@ -119,20 +124,20 @@ def _phases(steps: Sequence[Step], homes: dict[str, str]) -> list[list[Step]]:
     return phases
 
 
-def is_by_rows(steps: Sequence[Step], plan: Plan) -> bool:
+def is_by_rows(steps: Sequence[Step], homes: Mapping[str, str]) -> bool:
     """Whether they have one first axis, along which none reads what another writes elsewhere."""
     stages = [step for step in steps if isinstance(step, Stage)]
     counts = {ex.extent(stage.axes[0]) for stage in stages}
     if len(stages) < max(2, len(steps)) or len(counts) > 1:
         return False
     written, count = (
-        {plan.home(tensor) for stage in stages for tensor in stage.writes},
+        {_home(tensor, homes) for stage in stages for tensor in stage.writes},
         counts.pop(),
     )
     for stage in stages:
         for load in ex.found("load", *stage.places, *stage.sources):
             length, rest = divmod(load.data.size, count)
             low, high = ex.bounds(ex.linear([(load.args[0], 1), (stage.axes[0], -length)]))
-            if plan.home(load.data) in written and (rest or low < 0 or high >= length):
+            if _home(load.data, homes) in written and (rest or low < 0 or high >= length):
                 return False
     return True

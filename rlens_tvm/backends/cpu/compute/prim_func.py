@@ -1,7 +1,7 @@
 """Reads an unscheduled PrimFunc as stages. Only index expressions count, and no name does."""
 
-import hashlib
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,6 +11,7 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, te, tirx
 
+from rlens_tvm.backends.built import short_hash
 from rlens_tvm.ir import expressions as ex
 from rlens_tvm.ir.dtypes import BOOL, FLOAT16, FLOAT32, INT64, DType
 from rlens_tvm.ir.expressions import Expr
@@ -73,6 +74,15 @@ def as_function(given: Any) -> Any:
     is_list = isinstance(given, Sequence | tvm_ffi.Array)
     if not is_list or not all(isinstance(each, te.Tensor) for each in given):
         raise InputError("give a PrimFunc, or a list of TE tensors: the inputs, then the outputs")
+    pending, seen = [tensor.op for tensor in given], set()
+    while pending:
+        seen.add(op := pending.pop())
+        pending += {tensor.op for tensor in op.input_tensors} - seen
+        for body in op.body if isinstance(op, te.ComputeOp) else ():
+            if isinstance(body, tirx.Reduce) and not _is(body.condition, 1):
+                raise InputError(
+                    f"TVM drops the `where` of {quote(op.name)}; use if_then_else in its term"
+                )
     try:
         return te.create_prim_func(list(given))
     except (RuntimeError, TypeError, ValueError) as error:
@@ -95,40 +105,35 @@ def read_compute(function: Any, name: str = "") -> Compute:
         for tensor in (tensor for tensor in stage.reads if tensor not in made):
             raise InputError(f"{quote(tensor.name)} is read before it is written")
         made.update(stage.writes)
-    # TVM's own hash leaves out names, so that equal layers of a model are one workload.
-    digest = tvm_ffi.structural_hash(tirx.PrimFunc(function.params, _unnamed(function.body)))
-    fingerprint = hashlib.sha256(str(digest).encode()).hexdigest()[:16]
+    # It leaves out names, so that equal layers of a model are one workload.
+    numbers = dict[str, int]()
+    content = re.sub(
+        r"Tensor\(name=('(\\.|[^'])*'|\"(\\.|[^\"])*\")",
+        lambda found: str(numbers.setdefault(found[1], len(numbers))),
+        repr((tensors, stages)),
+    )
+    fingerprint = short_hash(content)
     shapes = ("x".join(map(str, tensor.shape)) or "1" for tensor in tensors)
     return Compute(
         name or f"compute:{','.join(shapes):.80}#{fingerprint}", fingerprint, tensors, stages
     )
 
 
-def _unnamed(body: Any) -> Any:
-    def unnamed(block: Any) -> Any:
-        rest = block.body, block.init, block.alloc_buffers, block.match_buffers
-        return s_tir.SBlock(block.iter_vars, [], [], "", *rest)
-
-    return tvm_ffi.structural_map(body, [(s_tir.SBlock, unnamed)])
-
-
 def _touched(statement: Any) -> tuple[list[Any], set[Any]]:
     """The buffers that it mentions, and those that it may write."""
     seen: dict[Any, None] = {}
-    stored, loaded, loose = set(), set(), set()
+    written = set()
 
     def note(node: Any) -> None:
         if isinstance(node, tirx.BufferStore):
-            stored.add(node.buffer)
-        elif isinstance(node, tvm.ir.TensorLoad):
-            loaded.add(node.source)
+            written.add(node.buffer)
         elif isinstance(node, s_tir.SBlock):
-            loose.update(region.source for region in node.writes)
+            written.update(region.source for region in node.writes)
         elif isinstance(node, tvm.ir.Var) and tirx.is_buffer_var(node):
             seen[node] = None
 
     tvm_ffi.structural_walk(statement, [(tvm_ffi.Object, note)])
-    return list(seen), stored | loose
+    return list(seen), written
 
 
 class _Reader:
@@ -173,7 +178,7 @@ class _Reader:
         stages = list[Stage | Unscheduled]()
         for statement in self._statements:
             try:
-                stages.append(_Block(self._tensors).read(statement))
+                stages += _apart(_Block(self._tensors).read(statement))
             except _Opaque as reason:
                 root = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", statement))
                 stages.append(self._unscheduled(root, str(reason)))
@@ -186,11 +191,38 @@ class _Reader:
         )
         if len(buffers) > MAX_TENSORS:
             raise InputError(f"a stage is left to TVM and has over {MAX_TENSORS} buffers: {reason}")
+        if re.search(r"call_c?packed", body.script()):
+            raise InputError("a stage calls into TVM's runtime, which a kernel does without")
         function = tirx.PrimFunc(buffers, body, attrs=self._function.attrs)
         reads = tuple(self._tensors[buffer] for buffer in buffers if buffer not in written)
         writes = tuple(self._tensors[buffer] for buffer in buffers if buffer in written)
         name = ", ".join(tensor.name for tensor in writes)
         return Unscheduled(name, reason, tvm.ir.save_json(function), reads, writes)
+
+
+def _masked(step: Expr, own: Expr, inside: Expr, start: Expr) -> Expr:
+    """A step that does nothing outside its loop's range."""
+    if not (join := Stage((), (), (), steps=(step,)).join) or join[0] == "multiply":
+        return ex.make("select", step.dtype, inside, step, own)
+    neutral = ex.const(0, step.dtype) if join[0] == "add" else start
+    return step._replace(args=(own, ex.make("select", step.dtype, inside, join[1], neutral)))
+
+
+def _apart(stage: Stage) -> list[Stage]:
+    """Partial results that have nothing to do with each other, as a sum and a sum of squares."""
+    each = [
+        stage._replace(
+            places=(place,),
+            values=(first := running(0, own.dtype),),
+            starts=(start,),
+            steps=(ex.replaced(step, {own: first}),),
+        )
+        for place, own, start, step in zip(
+            stage.places, stage.values, stage.starts, stage.steps, strict=False
+        )
+        if ex.found("running", step) == [own]
+    ]
+    return each if len(each) == len(stage.places) else [stage]
 
 
 class _Block:
@@ -199,12 +231,19 @@ class _Block:
     def __init__(self, tensors: dict[Any, Tensor]) -> None:
         self._tensors, self._bound = tensors, dict[Any, Expr]()
         self._held: dict[Expr, Expr] = {}  # for a place that is reduced into, its partial result
+        self._inside: list[Expr] = []  # whether a point is within the loops' ranges
 
     def read(self, statement: Any) -> Stage:
         block, axes, reduced = self._axes(statement)
         starts = self._stores(block.init) if block.init else {}
         self._held = {place: running(n, place.dtype) for n, place in enumerate(starts)}
         results = self._stores(block.body)
+        if (inside := ex.make("and", BOOL, *self._inside)) != ex.TRUE:
+            results = {
+                place: _masked(step, self._held[place], inside, starts[place])
+                for place, step in results.items()
+                if place in starts
+            }
         tensors = [place.data for place in results]
         order = [axis for place in list(results)[:1] for axis in place.args]
         whole = (own if own.op == "axis" else ex.axis(f"u{n}", 1) for n, own in enumerate(order))
@@ -234,31 +273,40 @@ class _Block:
         return stage
 
     def _axes(self, statement: Any) -> tuple[Any, list[Expr], tuple[Expr, ...]]:
-        loops = {}
-        while isinstance(statement, tirx.For):
-            if not _is(statement.min, 0) or not (statement.step is None or _is(statement.step, 1)):
-                raise _Opaque("a loop does not count up from 0")
-            loops[statement.loop_var], statement = statement.extent, statement.body
-        if not isinstance(statement, s_tir.SBlockRealize) or not statement.block.iter_vars:
+        """A reduction whose range follows an outer axis is a block inside a block."""
+        loops, block, axes, reduced = {}, None, list[Expr](), list[Expr]()
+        while isinstance(statement, tirx.For | s_tir.SBlockRealize) and not (block and block.init):
+            if isinstance(statement, tirx.For):
+                loops[statement.loop_var], statement, block = statement, statement.body, None
+                continue
+            block = statement.block
+            if not _is(statement.predicate, 1) or block.alloc_buffers or block.match_buffers:
+                raise _Opaque("its block has a predicate or buffers of its own")
+            for own, value in zip(block.iter_vars, statement.iter_values, strict=True):
+                if own.iter_type not in (tirx.IterVar.DataPar, tirx.IterVar.CommReduce):
+                    raise _Opaque("its steps depend on each other")
+                if value in loops:
+                    kind = axes if own.iter_type == tirx.IterVar.DataPar else reduced
+                    self._bound[value] = self._axis(loops.pop(value), kind, kind is reduced)
+                elif not (_is(value, 0) or value in self._bound):
+                    raise _Opaque("its loops are scheduled already")
+                self._bound[own.var] = self._value(value)
+            statement = block.body
+        if not block or not all(_is(loop.extent, 1) for loop in loops.values()):
             raise _Opaque("it is not one block in a nest of loops")
-        block, axes, reduced = statement.block, list[Expr](), list[Expr]()
-        if not _is(statement.predicate, 1) or block.alloc_buffers or block.match_buffers:
-            raise _Opaque("its block has a predicate or buffers of its own")
-        for number, (own, value) in enumerate(
-            zip(block.iter_vars, statement.iter_values, strict=True)
-        ):
-            count = loops.pop(value, None) if isinstance(value, tvm.ir.Var) else tirx.const(1)
-            is_plain = isinstance(value, tvm.ir.Var) or _is(value, 0)
-            if not (is_plain and isinstance(count, tirx.IntImm) and int(count) > 0):
-                raise _Opaque("its loops are scheduled already, or their lengths vary")
-            if own.iter_type not in (tirx.IterVar.DataPar, tirx.IterVar.CommReduce):
-                raise _Opaque("its steps depend on each other")
-            kind, name = (axes, "i") if own.iter_type == tirx.IterVar.DataPar else (reduced, "k")
-            self._bound[own.var] = axis = ex.linear([(ex.axis(f"{name}{number}", int(count)), 1)])
-            kind += [axis] * (axis != ex.ZERO)
-        if not all(_is(count, 1) for count in loops.values()):
-            raise _Opaque("a loop repeats its block")
         return block, axes, tuple(reduced)
+
+    def _axis(self, loop: Any, kind: list[Expr], is_reduced: bool) -> Expr:
+        """Adds an axis over all that the loop may reach, and gives the loop's value."""
+        first, count = self._value(loop.min), self._value(loop.extent)
+        if not (_is_index(first) and _is_index(count) and (loop.step is None or _is(loop.step, 1))):
+            raise _Opaque("the range of a loop depends on values")
+        if (most := ex.bounds(count)[1]) < 1 or (count.op != "const" and not is_reduced):
+            raise _Opaque("the range of a loop is empty or not fixed")
+        axis = ex.axis(f"{'ik'[is_reduced]}{len(kind)}", most)
+        kind += [axis] * (most > 1)
+        self._inside.append(ex.make("nonneg", BOOL, ex.linear([(count, 1), (axis, -1)], -1)))
+        return ex.linear([(axis, 1), (first, 1)])
 
     def _stores(self, body: Any) -> dict[Expr, Expr]:
         stores: dict[Expr, Expr] = {}

@@ -25,7 +25,7 @@ from rlens_tvm.ops.reference import MAX_REDUCTION
 from rlens_tvm.ops.weighted_sum import WeightedSum
 from rlens_tvm.support.errors import InputError
 
-_MOST_FACTORS = 4
+_MOST_FACTORS, _NARROW = 4, 8
 _LEAST_REUSE = 6  # products for each element that is moved; with fewer, fused loops are quicker
 _MOST_GROWTH = 16 << 20  # elements of a copy that is also far larger than what it is made from
 
@@ -57,7 +57,7 @@ def as_family(stage: Stage, fixed: Collection[Tensor]) -> list[Step] | None:
     stage = stage._replace(axes=forms.by_stride(stage.axes, stage.places[0]))
     stage = stage.substituted({axis: ex.ZERO for axis in stage.axes if ex.extent(axis) == 1})
     best: list[Step] | None = None
-    least = stage.points / _LEAST_REUSE * 1.01
+    least = stage.points / _LEAST_REUSE + 1
     for sides in _factorings(stage) if size(stage.reduced) <= MAX_REDUCTION else ():
         if not (types := _types(sides, stage)) or not sides.rows + sides.columns + sides.both:
             continue
@@ -66,11 +66,18 @@ def as_family(stage: Stage, fixed: Collection[Tensor]) -> list[Step] | None:
             with suppress(InputError):
                 steps = _steps(stage, sides, form, is_fixed)
                 moving = [s for s in steps if isinstance(s, Stage) and not _is_fixed(s, fixed)]
-                # A kernel packs its weights too, unless they are fixed.
-                moved = sum(map(traffic, moving)) + size(form.weights) * (not is_fixed) / 100
+                moved = sum(map(traffic, moving)) + _awkwardness(form.workload)
+                moved += (
+                    size(form.data.axes) * _is_fixed(form.data, fixed) / 2
+                )  # packed in each call
                 if moved < least and not any(map(_is_too_large, moving)):
                     best, least = steps, moved
     return best
+
+
+def _awkwardness(w: WeightedSum) -> float:
+    """It only breaks ties."""
+    return (2 * (w.N < _NARROW <= w.M) + w.ta + w.tb / 2) / 100 if isinstance(w, Matmul) else 0.1
 
 
 def _is_fixed(stage: Stage, fixed: Collection[Tensor]) -> bool:
@@ -148,6 +155,11 @@ def _convolutions(sides: _Sides, stage: Stage, types: dict[str, Any]) -> Iterato
             continue
         items = tuple(axis for axis in sides.rows if all(axis != w.output for w in chosen))
         down, across = (ONE_ROW, *frames)[-2:]
+        is_depthwise = (
+            size(filters + stage.reduced) == size(taps) and across.taps * across.gap <= 32
+        )
+        if size(filters) < _NARROW // 2 and not is_depthwise:  # its vectors would be nearly empty
+            continue
         for inner in _orders(
             tuple(k for k in stage.reduced if k not in taps), image, sides.weights
         ):

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from rlens_tvm.backends.blocks import ceil_div
+from rlens_tvm.backends.cpu.compute.steps import temporary
 from rlens_tvm.backends.cpu.loops.forms import renamed
 from rlens_tvm.ir import expressions as ex
-from rlens_tvm.ir.dtypes import BOOL
+from rlens_tvm.ir.dtypes import BOOL, INT64
 from rlens_tvm.ir.expressions import Expr
 from rlens_tvm.ir.stages import Stage, running
 
@@ -55,7 +56,7 @@ def taps_forwards(stage: Stage) -> Stage:
 
 def windows_of(data: Expr, outputs: Sequence[Expr], reduced: Sequence[Expr]) -> list[Window]:
     """An axis that the data follows alone is a window of one tap."""
-    every, found = _factors(data), []
+    every, found = _factors(data), list[Window]()
     for output in outputs:
         taps = [k for k in reduced if any(output in own and k in own for own in every)]
         tap = min(taps, key=ex.extent, default=None)
@@ -119,15 +120,10 @@ def _without_zeros(data: Expr, pixel: Expr) -> tuple[range, Expr]:
     )
 
 
-def phases(stage: Stage) -> list[Stage]:
-    """Where the data has zeros between its values, a stage for each phase of the outputs.
-
-    Each takes only the taps that meet a value, as in a transposed convolution.
-    """
-    if not stage.join or stage.join[0] != "add":
-        return [stage]
+def _phases(stage: Stage) -> list[Stage]:
+    """A stage for each phase of the outputs."""
     periods: dict[Expr, int] = {}
-    tests = ex.found("zero", stage.join[1])
+    tests = ex.found("zero", *stage.steps)
     for quotient in filter(by := ex.divisor, ex.found("floor_divide", *tests)):
         own = {atom: n for atom, n in ex.terms(quotient.args[0])[0] if atom.op == "axis"}
         for axis in own if own.keys() & set(stage.reduced) else ():
@@ -152,6 +148,61 @@ def phases(stage: Stage) -> list[Stage]:
             Stage(phase.axes, phase.places, tuple(ex.replaced(v, start) for v in phase.values))
         ]
     return found
+
+
+def without_inserted_zeros(stage: Stage) -> list[Stage]:
+    """Stages that do the same, and take only the taps that meet a value.
+
+    That is for data with zeros between its values, as in a transposed convolution.
+    """
+    if not stage.join or stage.join[0] != "add" or stage.places[1:]:
+        return [stage]
+    return _as_more_filters(stage) or _phases(stage)
+
+
+def _as_more_filters(stage: Stage) -> list[Stage] | None:
+    """Where the phases have equally many taps, one sum gives them all, and a copy interleaves them."""
+    values, phases, plane = (dict[Expr, Expr]() for _ in range(3))
+    tests = ex.found("zero", *stage.steps)
+    for quotient in filter(ex.divisor, ex.found("floor_divide", *tests)):
+        (own, offset), period = ex.terms(quotient.args[0]), ex.divisor(quotient)
+        outputs, taps = (
+            [pair for pair in own if pair[0] in axes] for axes in (stage.axes, stage.reduced)
+        )
+        if len(own) != 2 or not (outputs and taps) or values.keys() & dict(own).keys():
+            return None
+        ((output, step),), ((tap, gap),) = outputs, taps
+        if (step, abs(gap)) != (1, 1) or ex.extent(tap) % period:
+            return None
+        early = (offset + (period - 1) * (gap > 0)) % period  # outputs before the first
+        whole = renamed(output, "o", ceil_div(ex.extent(output) + early, period))
+        phase, fewer = renamed(output, "p", period), renamed(tap, "o", ex.extent(tap) // period)
+        values[output] = ex.linear([(whole, period), (phase, 1)], -early)
+        values[tap] = ex.linear([(fewer, period), (phase, -gap)], (period - 1) * (gap > 0))
+        later = ex.linear([(output, 1)], early)
+        plane[whole] = ex.make("floor_divide", INT64, later, ex.const(period))
+        phases[phase] = ex.make("remainder", INT64, later, ex.const(period))
+    if not values or ex.axes_in(*stage.starts):
+        return None
+    for test in tests:  # the taps that are left out must be the very ones that add nothing
+        failing = stage._replace(
+            steps=(ex.replaced(stage.steps[0], {test: ex.FALSE}),)
+        ).substituted({})
+        if ex.substitute(test, values) != ex.TRUE or not _adds_nothing(failing):
+            return None
+    own_sums = running(0, stage.starts[0].dtype)
+    sums = stage.substituted(values).changed(ex.clamped)
+    sources = {axis: axis for axis in stage.axes if axis not in values} | phases | plane
+    axes = tuple(sources)
+    held = temporary((axes, sums.starts, sums.steps), tuple(map(ex.extent, axes)), own_sums.dtype)
+    sums = sums._replace(
+        axes=axes,
+        reduced=tuple(k for k in sums.reduced if k not in phases),
+        places=(ex.load(held, *axes),),
+        values=(own_sums,),
+    )
+    result = {own_sums: ex.load(held, *sources.values())}
+    return [sums, Stage(stage.axes, stage.places, (ex.replaced(stage.values[0], result),))]
 
 
 def _residues(stage: Stage, periods: dict[Expr, int]) -> Iterator[Stage]:

@@ -23,6 +23,12 @@ def literal(value: float, dtype: DType) -> str:
         return f"from_bits({int(np.array(value, np.float32).view(np.uint32)):#x}u)"
 
 
+def is_in_range(e: Expr) -> bool:
+    """Whether each load stays inside its tensor, even in a branch that is not taken."""
+    ranges = ((*ex.bounds(load.args[0]), load.data.size) for load in ex.found("load", e))
+    return all(low >= 0 and high < size for low, high, size in ranges)
+
+
 class Printer(NamedTuple):
     """Loads have one index, into flat memory. A user's own names never reach the text."""
 
@@ -42,7 +48,7 @@ class Printer(NamedTuple):
             for product, other in (e.args[::-1], e.args):
                 if product.op == "multiply":
                     return self(Expr("multiply_add", e.dtype, (*product.args, other)))
-        words = list(map(self, e.args))
+        words = [self(arg) for arg in e.args]
         if e.op == "linear":
             multiples = (f"{word} * {n}l" for word, n in zip(words, e.data, strict=False))
             return f"({' + '.join(multiples)} + {e.data[-1]}l)"
@@ -50,8 +56,8 @@ class Printer(NamedTuple):
             return _TESTS[e.op].format(*words) if e.op in _TESTS else f"({' & '.join(words)})"
         if e.op == "cast":
             return _converted(words[0], e.args[0].dtype, e.dtype)
-        if e.op == "select" and any(own.op in ("nonneg", "zero") for own in ex.walk(e.args[0])):
-            return "({} ? {} : {})".format(*words)  # the other branch may be out of range
+        if e.op == "select" and not is_in_range(e):
+            return "({} ? {} : {})".format(*words)
         kind = "op" if any(arg.dtype.is_float for arg in e.args) else "int"
         name = "where" if e.op == "select" else e.op
         return f"({c_type(e.dtype)}){kind}_{name}({', '.join(words)})"

@@ -6,9 +6,10 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from rlens_tvm.backends.blocks import ceil_div, combinations
+from rlens_tvm.backends.cpu.loops.c_text import is_in_range
 from rlens_tvm.backends.template import HotLoop
 from rlens_tvm.ir import expressions as ex
-from rlens_tvm.ir.dtypes import INT64
+from rlens_tvm.ir.dtypes import BOOL, INT64
 from rlens_tvm.ir.expressions import Expr
 from rlens_tvm.ir.stages import Stage, size
 
@@ -18,8 +19,10 @@ _CACHED = 100_000  # elements
 _LATENCY, _ACROSS = 4, 12  # cycles for a step of a sum, and to join a vector's lanes
 _FREE = "const", "axis", "text", "running", "linear", "load", "nonneg", "zero", "and", "not"
 _COSTS = {"divide": 6, "sqrt": 8, "rsqrt": 14, "maximum": 3, "minimum": 3}
-_COSTS |= dict.fromkeys(("exp", "log", "expm1", "sigmoid", "silu", "tanh", "erf", "gelu"), 24)
-_COSTS |= dict.fromkeys(("power", "sin", "cos", "tan", "log1p", "fmod", "atan", "atan2"), 200)
+_COSTS |= dict.fromkeys(
+    ("exp", "log", "log1p", "expm1", "sigmoid", "silu", "tanh", "erf", "gelu"), 24
+)
+_COSTS |= dict.fromkeys(("power", "sin", "cos", "tan", "fmod", "atan", "atan2"), 200)
 _SHAPES = {"mr": (1, 2, 3, 4, 5, 6, 8, 12), "nv": (1, 2, 3, 4, 6, 8, 32, 256)}
 
 
@@ -80,7 +83,7 @@ class Nest:
             axes = ex.axes_in(e)
             if self.row not in axes and not ex.found("running", e):
                 yield from [e] * (self.vector in axes and not axes.isdisjoint(self.stage.reduced))
-            elif e.op not in ("select", "load"):
+            elif e.op != "load" and (e.op != "select" or is_in_range(e)):
                 yield from (part for arg in e.args for part in shared(arg))
 
         if not self.pack or not self.row or self.is_along_sum or self.nv > IN_REGISTERS:
@@ -88,6 +91,25 @@ class Nest:
         found = list(dict.fromkeys(part for step in self.stage.steps for part in shared(step)))
         each = size(self.stage.reduced) * self.nv * self.width
         return found if each * sum(e.dtype.nbytes for e in found) <= _PANEL_BYTES else []
+
+    @cached_property
+    def masking(self) -> tuple[list[Expr], tuple[Expr, ...]]:
+        """Indices that keep a term out while they are negative, as in a triangle, and the steps
+        for where none does. A tile skips the terms that all of its cells leave out.
+        """
+        stage, (op, term) = self.stage, self.stage.join or ("", ex.ZERO)
+        if self.is_along_sum or term.op != "select" or op == "multiply":
+            return [], stage.steps
+        if not (ex.is_zero(term.args[2]) if op == "add" else term.args[2] == stage.starts[0]):
+            return [], stage.steps
+        limits, others = list[Expr](), list[Expr]()
+        for test in ex.parts("and", term.args[0]):
+            own = dict(ex.terms(test.args[0])[0]) if test.op == "nonneg" else {}
+            is_limit = own.get(stage.reduced[-1]) in (1, -1) and all(a.op == "axis" for a in own)
+            limits += test.args[:is_limit]
+            others += [test] * (not is_limit)
+        rest = ex.make("select", term.dtype, ex.make("and", BOOL, *others), *term.args[1:])
+        return limits, (ex.replaced(stage.steps[0], {term: rest}),)
 
     @property
     def hot_loop(self) -> HotLoop:
@@ -131,7 +153,7 @@ class Nest:
 
     @property
     def _body(self) -> tuple[Expr, ...]:
-        return self.stage.steps or self.stage.values
+        return self.masking[1] or self.stage.values
 
     @property
     def _facts(self) -> _Facts:
@@ -139,14 +161,14 @@ class Nest:
 
     @property
     def _is_product(self) -> bool:
-        return bool((join := self.stage.join) and (join[0], join[1].op) == ("add", "multiply"))
+        return any(arg.op == "multiply" for e in self._body if e.op == "add" for arg in e.args)
 
     def _cycles(self, facts: _Facts, rows: int, vectors: int, packed: list[Expr]) -> float:
         """Of one turn. Loads of one place by several rows, as in a stencil, count once."""
         work = sum(
             n * rows ** (self.row in on) * vectors ** (self.vector in on) for n, on in facts.work
         )
-        memory, inner, seen = 0.0, self.stage.reduced[-1:], set()
+        memory, inner, seen = 0.0, self.stage.reduced[-1:], set[object]()
         for load, strides in facts.loads:
             along, down = strides[self.vector], strides[self.row] if self.row else 0
             (own, offset), count = ex.terms(load.args[0]), len(seen)
@@ -181,7 +203,7 @@ def with_best_row(nest: Nest) -> Nest:
 
 @lru_cache(256)
 def choices(stage: Stage, lanes: int) -> list[list[Nest]]:
-    """For each axis that vectors may run along, the best first, its tiles that are worth ranking."""
+    """For each axis that vectors may run along, the best first, the tiles worth ranking."""
     along_sum = (k for k in stage.reduced[-1:] if stage.join and ex.extent(k) >= lanes)
     loads = ex.found("load", *stage.places, *stage.sources)
     dense = (a for a in stage.axes if any(ex.stride(e.args[0], a) in (1, 2) for e in loads))

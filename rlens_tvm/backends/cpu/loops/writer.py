@@ -13,7 +13,7 @@ from rlens_tvm.backends.blocks import ceil_div
 from rlens_tvm.backends.cpu.loops.c_text import Printer, c_type, literal
 from rlens_tvm.backends.cpu.loops.nest import IN_REGISTERS, Nest
 from rlens_tvm.ir import expressions as ex
-from rlens_tvm.ir.dtypes import FLOAT32
+from rlens_tvm.ir.dtypes import FLOAT32, INT64
 from rlens_tvm.ir.expressions import Expr
 from rlens_tvm.ir.stages import size
 
@@ -30,10 +30,10 @@ class Share(NamedTuple):
 
 
 class _Span(NamedTuple):
-    """A tile's cells along the vector axis: one at each offset, of `count` lanes."""
+    """A tile's cells along the vector axis: one at each offset, of so many lanes."""
 
     offsets: Sequence[int]
-    count: int | str
+    lanes: int | str
     is_one_vector: bool
     skip: int = 0  # the first lanes, which another vector has summed already
 
@@ -95,7 +95,8 @@ class _Writer:
         """Whole steps, and then the edge if the range has it."""
         name, step, whole = _name(axis), step_of(self._nest, axis), _length(axis)
         if axis not in (self._row, self._vector):
-            return f"UNROLL({unroll}) for (long {name} = {first}; {name} < {end}; {name}++) {{ {body()} }}"
+            head = f"for (long {name} = {first}; {name} < {end}; {name}++)"
+            return f"UNROLL({unroll}) {head} {{ {body()} }}"
         if axis == self._vector and self._is_left_to_clang:
             self._span = _Span([0], f"{end} - {first}", False)
             return f"{{ long {name}_ = {first}; {body()} }}"
@@ -160,7 +161,7 @@ class _Writer:
                 where = f"long {vector} = {vector}_ + {offset} + l, cell = {c}{row};"
                 cells.append(f"{{ {where} {statement(f'[{r}][{c}][l]')} }}")
         head = "VECTOR" if span.is_one_vector else "INDEPENDENT"
-        return f"{head}(l, {span.count}) {{ {' '.join(cells)} }}"
+        return f"{head}(l, {span.lanes}) {{ {' '.join(cells)} }}"
 
     def _array(self, kind: str, name: str, rows: int | None = None) -> str:
         nest, is_whole = self._nest, self._span.is_one_vector or self._nest.is_along_sum
@@ -185,24 +186,60 @@ class _Writer:
         parts = enumerate(self._nest.packed)
         return {e: Expr("text", e.dtype, data=f"p{n}[{at}][cell][l]") for n, e in parts}
 
-    def _nested(self, axes: Sequence[Expr], body: Callable[[], str], unroll: int = 1) -> str:
+    def _nested(self, axes: Sequence[Expr], body: Callable[[], str]) -> str:
         if not axes:
             return body()
-        inner = partial(self._nested, axes[1:], body, unroll)
-        return self._over(axes[0], "0", _length(axes[0]), inner, 1 if axes[1:] else unroll)
+        return self._over(axes[0], "0", _length(axes[0]), partial(self._nested, axes[1:], body))
 
     def _held(self, at: str) -> str:
         starts = enumerate(self._stage.starts)
         return " ".join(f"{c_type(e.dtype)} r{n} = a{n}{at};" for n, e in starts)
 
-    def _step(self) -> str:
-        steps, skip = (
-            [ex.replaced(step, self._panels) for step in self._stage.steps],
-            self._span.skip,
-        )
+    def _terms(self, axes: Sequence[Expr], first: str = "0", end: str = "") -> str:
+        """The loops over reduced axes. The first runs between those ends."""
+        (axis, *inner), nest, end = axes, self._nest, end or _length(axes[0])
+        if inner:
+            return self._over(axis, first, end, partial(self._terms, inner))
+        limits, plain = nest.masking
+        masked, unmasked = (partial(self._step, own) for own in (self._stage.steps, plain))
+        if not limits:
+            return self._over(axis, first, end, masked, nest.unroll)
+        text = f"long some = {first}, all = some, all_end = {end}, some_end = all_end;"
+        for limit in limits:
+            factor = ex.stride(limit, axis) or 0
+            low, high = self._over_tile(ex.linear([(limit, 1), (axis, -factor)]))
+            if factor > 0:
+                text += f"some = most(some, -{high}), all = most(all, -{low});"
+            else:
+                text += (
+                    f"some_end = least(some_end, {high} + 1), all_end = least(all_end, {low} + 1);"
+                )
+        text += "all = least(all, some_end), all_end = most(all, all_end);"
+        text += self._over(axis, "some", "all", masked)
+        text += self._over(axis, "all", "all_end", unmasked, nest.unroll)
+        return f"{{ {text} {self._over(axis, 'all_end', 'some_end', masked)} }}"
+
+    def _over_tile(self, index: Expr) -> Iterator[str]:
+        """Its least and its greatest among the tile's cells."""
+        span = self._span
+        ends = {self._vector: (min(span.offsets), f"{span.offsets[-1]} + {span.lanes} - 1")}
+        ends |= {self._row: (0, str(self._rows - 1))} if self._row else {}
+        for is_least in (True, False):
+            corner = {
+                axis: Expr(
+                    "text",
+                    INT64,
+                    data=f"({_name(axis)}_ + {own[((ex.stride(index, axis) or 0) < 0) == is_least]})",
+                )
+                for axis, own in ends.items()
+            }
+            yield f"({self._print(ex.replaced(index, corner))})"
+
+    def _step(self, given: Sequence[Expr]) -> str:
+        steps, skip = [ex.replaced(step, self._panels) for step in given], self._span.skip
 
         def update(at: str) -> str:
-            texts = enumerate(map(self._print, steps))
+            texts = ((n, self._print(step)) for n, step in enumerate(steps))
             own = (f"a{n}{at} = {f'l < {skip} ? r{n} : ' * bool(skip)}{text};" for n, text in texts)
             return f"{self._held(at)} {' '.join(own)}"
 
@@ -225,16 +262,11 @@ class _Writer:
         return cut, most // math.prod(steps[cut + 1 :]) * step_of(nest, stage.reduced[cut])
 
     def _sum(self, flush: str) -> str:
-        reduced, unroll = self._stage.reduced, self._nest.unroll
         if not self._run:
-            return self._nested(reduced, self._step, unroll)
-        cut, run = self._run
-        whole, inner = (
-            _length(reduced[cut]),
-            partial(self._nested, reduced[cut + 1 :], self._step, unroll),
-        )
-        ends = "top", f"least(top + {run}, {whole})"
-        runs = self._over(reduced[cut], *ends, inner, 1 if reduced[cut + 1 :] else unroll)
+            return self._terms(self._stage.reduced)
+        reduced, (cut, run) = self._stage.reduced, self._run
+        whole = _length(reduced[cut])
+        runs = self._terms(reduced[cut:], "top", f"least(top + {run}, {whole})")
         text = f"UNROLL(1) for (long top = 0; top < {whole}; top += {run}) {{ {runs} {flush} }}"
         return self._nested(reduced[:cut], lambda: text)
 
