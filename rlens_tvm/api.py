@@ -1,7 +1,6 @@
 """`autotune`. It takes specs, files and models alike, and so stands above them all."""
 
 import os
-import sys
 from collections.abc import Sequence
 from importlib import resources
 from typing import Any
@@ -18,7 +17,7 @@ from rlens_tvm.config.suites import (
 )
 from rlens_tvm.ops.workload import Workload
 from rlens_tvm.search.tuner import tune_each
-from rlens_tvm.support.errors import FarmError, InputError, as_bad_input
+from rlens_tvm.support.errors import FarmError, InputError
 from rlens_tvm.support.interrupts import interruptible
 from rlens_tvm.views.notebook import Results
 
@@ -34,12 +33,13 @@ def autotune(workload: Any = None, *, quiet: bool = False, options: Options) -> 
 
     Raises `InputError` for bad input, and `FarmError` when a key is left with no device.
     """
-    own, results = _from_tvm(workload), Results()
-    sources = [] if own else as_sources(workload)
-    single = own or (isinstance(workload, str | os.PathLike) and names_one(sources[0]))
+    sources, results = as_sources(workload), Results()
+    single = isinstance(workload, str | os.PathLike) or [
+        isinstance(s, Workload) for s in sources
+    ] == [True]
     try:
         with interruptible():
-            entries = [Entry(own)] if own else read_workloads(sources, options)
+            entries = read_workloads(sources, options)
             results.extend(tune_each(entries, options, quiet=quiet, keep_trials=True))
     except KeyboardInterrupt:  # between workloads, or before the first
         if not results:
@@ -47,19 +47,7 @@ def autotune(workload: Any = None, *, quiet: bool = False, options: Options) -> 
     for result in results:
         if result.status == "device_lost":
             raise FarmError(result.error)
-    return results[0] if single and len(options.key) < 2 else results
-
-
-def _from_tvm(given: object) -> Workload | None:
-    if "tvm" not in sys.modules:
-        return None
-    from rlens_tvm.backends.cpu.compute.prim_func import as_function, is_operator, read_compute
-    from rlens_tvm.backends.cpu.user_schedule import read_schedule
-
-    if isinstance(given, sys.modules["tvm"].s_tir.Schedule):
-        with as_bad_input("cannot use the schedule", ValueError):
-            return read_schedule(given)
-    return read_compute(as_function(given)) if is_operator(given) else None
+    return results[0] if single and names_one(sources[0]) and len(options.key) < 2 else results
 
 
 def read_workloads(

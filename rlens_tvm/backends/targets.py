@@ -45,7 +45,8 @@ def parse_target(text: str) -> TargetRequest:
     if "host" in known and isinstance(host := options.pop("host", {}), dict):
         options.setdefault("mtriple", host.get("mtriple", ""))
     for name in options.keys() - {*known, *_IGNORED}:
-        raise InputError(f"unknown target option {quote(name)}{suggest(name, known)}")
+        if not name.startswith("feature."):  # TVM derives these from mcpu and mattr
+            raise InputError(f"unknown target option {quote(name)}{suggest(name, known)}")
     arch = str(options.get("mtriple", "")).partition("-")[0].replace("arm64", "aarch64")
     if arch and arch not in ARCHITECTURES:
         raise InputError(f"cannot build for {quote(arch)}{suggest(arch, ARCHITECTURES)}")

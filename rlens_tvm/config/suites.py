@@ -1,6 +1,7 @@
 """Workloads as users give them: specs, and the files that list or define them."""
 
 import os
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -8,12 +9,13 @@ from rlens_tvm.config.entries import Entry, parse_config
 from rlens_tvm.ops.operators import OPERATORS, parse_workload
 from rlens_tvm.ops.user_schedule import UserSchedule
 from rlens_tvm.ops.work_folder import best_records
+from rlens_tvm.ops.workload import Workload
 from rlens_tvm.support.errors import InputError, as_bad_input, quote
 from rlens_tvm.support.files import as_path
 
 MAX_SUITE_BYTES = 1 << 20
 MAX_MODEL_BYTES = 2 << 30
-Source = str | os.PathLike[str]
+Source = str | os.PathLike[str] | Workload  # which is read already from an object of TVM's
 
 
 def _is_spec(source: Source) -> bool:
@@ -23,17 +25,19 @@ def _is_spec(source: Source) -> bool:
     return ":" in source or "=" in source or source.strip().lower() in OPERATORS
 
 
-def _is_schedule(source: Source) -> bool:
-    return Path(source).suffix.lower() == ".py"
+def _suffix(source: Source) -> str:
+    return "" if isinstance(source, Workload) else Path(source).suffix.lower()
 
 
 def is_model(source: Source) -> bool:
-    return Path(source).suffix.lower() in (".onnx", ".pt2")
+    return _suffix(source) in (".onnx", ".pt2")
 
 
 def models_among(sources: Iterable[Source]) -> list[Path]:
     """The model files, each once. Asked before torch and TVM load, it refuses a bad one at once."""
-    paths = list(dict.fromkeys(map(Path, filter(is_model, sources))))
+    paths = list(
+        dict.fromkeys(Path(s) for s in sources if not isinstance(s, Workload) and is_model(s))
+    )
     for path in paths:
         if not path.is_file():
             raise InputError(f"there is no model file {quote(path)}")
@@ -44,13 +48,19 @@ def models_among(sources: Iterable[Source]) -> list[Path]:
 
 
 def names_one(source: Source) -> bool:
-    return not is_model(source) and (_is_spec(source) or _is_schedule(source))
+    return (
+        isinstance(source, Workload)
+        or _suffix(source) == ".py"
+        or (_is_spec(source) and not is_model(source))
+    )
 
 
 def as_sources(given: object) -> list[Source]:
     """A public function's workload or workloads, whatever it was given."""
     if given is None:
         return []
+    if own := _from_tvm(given):
+        return [own]
     try:
         sources = [given] if isinstance(given, str | bytes) else list(given)  # type: ignore[call-overload]
     except TypeError:
@@ -58,7 +68,21 @@ def as_sources(given: object) -> list[Source]:
     return list(map(as_source, sources))
 
 
+def _from_tvm(given: object) -> Workload | None:
+    if "tvm" not in sys.modules:
+        return None
+    from rlens_tvm.backends.cpu.compute.prim_func import as_function, is_operator, read_compute
+    from rlens_tvm.backends.cpu.user_schedule import read_schedule
+
+    if isinstance(given, sys.modules["tvm"].s_tir.Schedule):
+        with as_bad_input("cannot use the schedule", ValueError):
+            return read_schedule(given)
+    return read_compute(as_function(given)) if is_operator(given) else None
+
+
 def as_source(given: object) -> Source:
+    if own := _from_tvm(given):
+        return own
     path = as_path(given, "a workload that is not a spec")
     return given if isinstance(given, str) else path
 
@@ -67,12 +91,14 @@ def read_entries(sources: Iterable[Source]) -> list[Entry]:
     """Every workload that `sources` name, each once, in order."""
     entries: list[Entry] = []
     for source in sources:
-        if _is_spec(source):
+        if isinstance(source, Workload):
+            entries.append(Entry(source))
+        elif _is_spec(source):
             entries.append(Entry(parse_workload(str(source))))
         elif os.path.isdir(source):
             folder = Path(source)
             entries += (Entry(UserSchedule(str(folder), task=n)) for n in best_records(folder))
-        elif not _is_schedule(source):
+        elif _suffix(source) != ".py":
             entries += _read_list(Path(source))
         elif os.path.isfile(source):
             entries.append(Entry(UserSchedule(os.fspath(source))))

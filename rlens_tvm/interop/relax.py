@@ -25,6 +25,7 @@ from rlens_tvm.search.chosen import COLD_BYTES, ChosenKernel, tune_layers
 from rlens_tvm.search.records import best_known
 from rlens_tvm.support.errors import InputError, WorkerError
 
+_Use = tuple[Any, tuple[int, ...]]  # a function, and which of its arguments are constants
 _FOR_CPUS = "relax_pipeline builds for CPUs"
 _NHWC = {
     f"relax.nn.{name}": ["NHWC", weights]
@@ -97,85 +98,79 @@ def _fixed(arguments: list[Any]) -> tuple[int, ...]:
 
 
 def _with_kernels(module: Any, options: Options, quiet: bool) -> Any:
-    calls = Counter[tuple[Any, tuple[int, ...]]]()
+    calls = Counter[_Use]()
     _Calls(module, lambda _, name, given: calls.update([(name, _fixed(given))])).apply()
-    computes, left = _read(module, list(calls), options)
-    if not computes:
-        return module
-    repeats = Counter[Compute]()
-    for key, compute in computes.items():
-        repeats[compute] += calls[key]
-    request = parse_cpu_target(options.target, _FOR_CPUS)
-    with closing(Builder(options.timeout)) as builder:
-        builder.start()
-        if options.budget != 0:
-            request = tune_layers(
-                [Entry(own, model="the module", repeats=n) for own, n in repeats.items()],
-                options,
-                quiet,
-            )
-        target, policy = offline_target(request, builder.llc), Policies(options.policy).checkpoint
-        kernels = {}
-        for compute in repeats:
-            try:
-                kernels[compute] = ChosenKernel(
-                    compute, best_known(builder, compute, target, options), builder, "relax", policy
-                )
-            except WorkerError as error:
-                left |= {
-                    key[0].name_hint: str(error) for key in computes if computes[key] == compute
-                }
-    for name, reason in left.items():
-        logging.getLogger(__name__).warning("%s keeps TVM's lowering: %s", name, reason)
+    computes, repeats = _read(module, calls, options), Counter[Compute]()
+    for use, compute in computes.items():
+        repeats[compute] += calls[use]
+    kernels = _build(repeats, options, quiet) if computes else {}
     entries: dict[str, tvm_module.Entry] = {}
 
     def as_ours(call: Any, name: Any, given: list[Any]) -> Any:
-        compute = computes.get((name, _fixed(given)))
-        if compute is None or not (kernel := kernels.get(compute)):
+        if (compute := computes.get((name, _fixed(given)))) is None or compute not in kernels:
             return None
+        kernel, ports = kernels[compute], (compute.tensors, compute.outputs)
         packed = compute.fixed if kernel.layout.packed_bytes else ()
         symbol = f"rlens_{list(kernels).index(compute)}_{kernel.layout.run}"
         entries[symbol] = tvm_module.Entry(
-            kernel.code,
-            kernel.layout,
-            target,
-            options.threads,
-            compute.tensors,
-            compute.outputs,
-            packed,
+            kernel.code, kernel.layout, kernel.target, options.threads, *ports, packed
         )
         arguments = [own for n, own in enumerate(given) if n not in packed]
         if packed:
             arrays = {n: np.ascontiguousarray(given[n].value.numpy()) for n in packed}
             arguments.append(
-                relax.const(kernel.pack({n: own.ctypes.data for n, own in arrays.items()}))
+                relax.const(kernel.pack({n: x.ctypes.data for n, x in arrays.items()}))
             )
         (result,) = call.ty_args
         types = list(result.fields) if isinstance(result, tvm.ir.TupleType) else result
         return relax.call_dps_packed(symbol, relax.Tuple(arguments), types)
 
     module = transform.DeadCodeElimination()(_Calls(module, as_ours).apply())
+    # With no function of its own left, TVM would export its part for this machine, not the target.
+    module["rlens_keep"] = tirx.PrimFunc([], tirx.Evaluate(0)).with_attr(
+        "global_symbol", "rlens_keep"
+    )
     others = list(module.attrs.get("external_mods", [])) if module.attrs else []
     ours = [tvm_module.static_library(entries)] if entries else []
     return module.with_attr("external_mods", others + ours)
 
 
-def _read(
-    module: Any, calls: list[tuple[Any, tuple[int, ...]]], options: Options
-) -> tuple[dict[tuple[Any, tuple[int, ...]], Compute], dict[str, str]]:
-    """What each call computes, and for each function that we cannot take, why."""
-    found, left, alike = {}, {}, dict[str, Compute]()
+def _leave(name: object, reason: Exception) -> None:
+    logging.getLogger(__name__).warning("%s keeps TVM's lowering: %s", name, reason)
+
+
+def _build(repeats: Counter[Compute], options: Options, quiet: bool) -> dict[Compute, ChosenKernel]:
+    request, policy = (
+        parse_cpu_target(options.target, _FOR_CPUS),
+        Policies(options.policy).checkpoint,
+    )
+    if options.budget != 0:
+        layers = [Entry(own, model="the module", repeats=count) for own, count in repeats.items()]
+        request = tune_layers(layers, options, quiet)
+    kernels = {}
+    with closing(Builder(options.timeout)) as builder:
+        target = offline_target(request, builder.llc)
+        for compute in repeats:
+            try:
+                choice = best_known(builder, compute, target, options)
+                kernels[compute] = ChosenKernel(compute, choice, builder, "relax", policy)
+            except WorkerError as error:
+                _leave(compute, error)
+    return kernels
+
+
+def _read(module: Any, calls: Counter[_Use], options: Options) -> dict[_Use, Compute]:
+    """What each call computes, if we can take it."""
+    found, alike = {}, dict[str, Compute]()
     for name, fixed in calls:
         try:
             compute = read_compute(module[name])
             if len(compute.unscheduled) == len(compute.stages):
                 raise InputError(compute.unscheduled[0].reason)
         except InputError as error:
-            left[name.name_hint] = str(error)
+            _leave(name.name_hint, error)
             continue
         own = replace(compute, fixed=fixed, threads=options.threads, winograd=options.winograd)
         found[name, fixed] = alike.setdefault(str(own), own)
-    weights = sum(c.tensors[n].nbytes for c in found.values() for n in c.fixed)
-    return {
-        key: replace(c, cold=c.const and weights > COLD_BYTES) for key, c in found.items()
-    }, left
+    weights = sum(calls[key] * c.tensors[n].nbytes for key, c in found.items() for n in c.fixed)
+    return {key: replace(c, cold=c.const and weights > COLD_BYTES) for key, c in found.items()}

@@ -93,7 +93,7 @@ class ChosenKernel:
         if (varying or not choice.tuned) and built.registers.hot_spills:
             hints = advice(lowered.ir, target, builder, policy, only=[lowered.hot_function])
             built = builder.emit(lowered, hints)
-        self.unit = Unit(lowered.ir, hints, built.code)
+        self.unit, self.target = Unit(lowered.ir, hints, built.code), target
         self.code, self.layout = renamed(built.code, lowered.layout, owner)
         if workload.const and self.layout.packed_bytes:
             # This machine may not run the target's code, but it can lay weights out the same way.

@@ -6,7 +6,7 @@ from typing import Any
 from rlens_tvm.backends.catalog import backend_of
 from rlens_tvm.config.entries import split_programs
 from rlens_tvm.config.options import DEVICE, Options, takes
-from rlens_tvm.config.suites import Source, as_source, read_entries
+from rlens_tvm.config.suites import as_source, read_entries
 from rlens_tvm.ir.decisions import Hints
 from rlens_tvm.ir.timing import Failure, Timing
 from rlens_tvm.search import finals
@@ -17,10 +17,8 @@ from rlens_tvm.support.interrupts import interruptible
 from rlens_tvm.views.notebook import Replay
 
 
-@takes(Options, f"{DEVICE} schedule")
-def measure(
-    workload: Source, *, hints: Mapping[str, Any] | None = None, options: Options
-) -> Replay:
+@takes(Options, f"{DEVICE} schedule const")
+def measure(workload: Any, *, hints: Mapping[str, Any] | None = None, options: Options) -> Replay:
     """Builds and checks one kernel, and times it against stock allocation of the same schedule.
 
     `schedule` and `hints` are as a `Result` gives them; left out, they are the default and none.

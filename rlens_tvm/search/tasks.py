@@ -124,8 +124,8 @@ def prepare(
         try:
             workload = kind_of(entry.workload).inspect(entry.workload, target, options, builder)
         except InputError as error:
-            # A model's work directory has tasks of every kind, and the user chose none of them.
-            if getattr(entry.workload, "task", None) is None:
+            # A model's work directory or functions are of every kind, and the user chose none.
+            if getattr(entry.workload, "task", None) is None and not entry.model:
                 raise
             unusable.append(error)
         else:

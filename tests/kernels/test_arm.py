@@ -231,7 +231,7 @@ def test_tvms_client_runs_a_module_and_a_relax_library_on_a_board(open_farm, bun
             y = blocks.emit_output(relax.op.tanh(relax.op.matmul(given, relax.const(w))))
         blocks.emit_func_output(y)
     pipeline = rlens_tvm.relax_pipeline(budget=0, out=tmp_path)
-    built = tvm.compile(blocks.get(), result.target, relax_pipeline=pipeline)
+    built = tvm.compile(blocks.get(), tvm.target.Target(result.target), relax_pipeline=pipeline)
     built.export_library(
         tmp_path / "net.so", fcompile=tvm.support.cc.cross_compiler(str(zig_cc(tmp_path)))
     )
@@ -254,7 +254,7 @@ def zig_cc(folder):
     """A cross compiler for TVM to link with."""
     words = shlex.join(map(str, toolchain.zig_cc("aarch64")))
     (path := folder / "cc").write_text(
-        f'#!/bin/sh\nZIG_GLOBAL_CACHE_DIR="{folder}" exec {words} "$@"\n'
+        f'#!/bin/sh\nZIG_GLOBAL_CACHE_DIR="{folder}" exec {words} -nostdlib "$@"\n'
     )
     path.chmod(0o755)
     return path

@@ -117,7 +117,7 @@ def test_an_artifact_in_format_1_runs(artifact):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"format": 2}, "format 2.*upgrade"),
+        ({"format": 3}, "format 3.*upgrade"),
         ({"name": "../../lib"}, "damaged: name"),
         ({"name": "kernel-" + "0" * 24}, "No such file"),
         ({"target": {"arch": "aarch64", "mcpu": "generic"}}, "is for aarch64"),

@@ -252,6 +252,14 @@ def test_a_schedule_stays_as_it_is(tmp_path):
     assert rlens_tvm.load(result.artifact)(np.ones((64, 32), np.float32)).tolist() == [32] * 64
 
 
+def test_an_operator_is_measured_like_any_workload():
+    x = tensor(40, 64)
+    replay = rlens_tvm.measure([x, topi.max(topi.exp(x), 0)], schedule="loops:mr=1,nv=8")
+    assert replay.status == "tie"
+    assert replay.registers["hot_spills"] > 0 or replay.registers["hot_pressure"] > 8
+
+
+@pytest.mark.long
 def test_a_file_is_raced_against_its_own_torch(tmp_path):
     (row,) = json_lines(
         run_command("bench", tmp_path, OPERATORS / "transposed_conv.py", "--trials", 1, "--json")

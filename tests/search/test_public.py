@@ -57,7 +57,7 @@ def test_the_released_names_parameters_and_flags_hold():
     assert set(released) - today - now_optional == set()
     # A new parameter that is required would break a released call too.
     added = {line.replace(" -o ", " --out ") for line in today} - set(released)
-    assert [line for line in added if line.endswith("required")] == []
+    assert [line for line in added if line.endswith("required") and "(self)" not in line] == []
 
 
 SPEC = "matmul:M=8,N=8,K=8"

@@ -161,7 +161,7 @@ def without_inserted_zeros(stage: Stage) -> list[Stage]:
 
 
 def _as_more_filters(stage: Stage) -> list[Stage] | None:
-    """Where the phases have equally many taps, one sum gives them all, and a copy interleaves them."""
+    """Where the phases have equally many taps, one sum gives them all, and a copy sorts them."""
     values, phases, plane = (dict[Expr, Expr]() for _ in range(3))
     tests = ex.found("zero", *stage.steps)
     for quotient in filter(ex.divisor, ex.found("floor_divide", *tests)):

@@ -1,5 +1,7 @@
 """One way to run a stage: the axis of its vectors, its register tile, and what that should cost."""
 
+import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -15,7 +17,7 @@ from rlens_tvm.ir.stages import Stage, size
 
 IN_REGISTERS = 8  # a tile with more vectors than this is a strip, whose sums lie in memory
 _PANEL_BYTES = 64 << 10  # it is on the stack
-_CACHED = 100_000  # elements
+_CACHED = 50_000  # elements
 _LATENCY, _ACROSS = 4, 12  # cycles for a step of a sum, and to join a vector's lanes
 _FREE = "const", "axis", "text", "running", "linear", "load", "nonneg", "zero", "and", "not"
 _COSTS = {"divide": 6, "sqrt": 8, "rsqrt": 14, "maximum": 3, "minimum": 3}
@@ -24,6 +26,7 @@ _COSTS |= dict.fromkeys(
 )
 _COSTS |= dict.fromkeys(("power", "sin", "cos", "tan", "fmod", "atan", "atan2"), 200)
 _SHAPES = {"mr": (1, 2, 3, 4, 5, 6, 8, 12), "nv": (1, 2, 3, 4, 6, 8, 32, 256)}
+_TWO_AXES = {"mr": (3, 4, 5, 6), "mc": (2, 3, 4), "nv": (1,)}
 
 
 def cost(*roots: Expr) -> int:
@@ -54,7 +57,8 @@ def _facts(roots: tuple[Expr, ...], axes: tuple[Expr, ...]) -> _Facts:
 
 @dataclass(frozen=True)
 class Nest:
-    """A tile is `mr` steps of the `row` axis by `nv` vectors along the `vector` axis.
+    """A tile is `mr` steps of the `row` axis by `nv` vectors along the `vector` axis, and by `mc`
+    steps of the `column` axis, where rows alone would share too few loads.
 
     With `pack`, what the rows have in common is computed once, into a panel.
     """
@@ -67,6 +71,17 @@ class Nest:
     nv: int = 1
     unroll: int = 1
     pack: bool = False
+    column: Expr | None = None
+    mc: int = 1
+
+    @property
+    def jammed(self) -> dict[Expr, int]:
+        """The tile's steps along its axes other than the vectors'."""
+        return {axis: n for axis, n in ((self.row, self.mr), (self.column, self.mc)) if axis}
+
+    @property
+    def cells(self) -> int:
+        return self.mr * self.mc * min(self.nv, IN_REGISTERS)
 
     @property
     def is_along_sum(self) -> bool:
@@ -86,7 +101,7 @@ class Nest:
             elif e.op != "load" and (e.op != "select" or is_in_range(e)):
                 yield from (part for arg in e.args for part in shared(arg))
 
-        if not self.pack or not self.row or self.is_along_sum or self.nv > IN_REGISTERS:
+        if not self.pack or len(self.jammed) != 1 or self.is_along_sum or self.nv > IN_REGISTERS:
             return []
         found = list(dict.fromkeys(part for step in self.stage.steps for part in shared(step)))
         each = size(self.stage.reduced) * self.nv * self.width
@@ -113,12 +128,12 @@ class Nest:
 
     @property
     def hot_loop(self) -> HotLoop:
-        cells = self.mr * (self.nv if self.nv <= IN_REGISTERS else 1)
+        cells = self.cells if self.nv <= IN_REGISTERS else self.mr
         constants = len([e for e in ex.found("const", *self._body) if e.dtype.is_float])
         kept = sum(2 for each, _ in self._facts.work if each > 20) * 4 + constants
-        held = min(self.mr, self.nv) * (self.mr > 1) + kept
+        held = (self.mc if self.column else min(self.mr, self.nv) * (self.mr > 1)) + kept
         loads = len(self._facts.loads) * max(self.mr, cells // self.mr)
-        spare = int(cost(*self._body) > 1 + self._is_product)
+        spare = int(cost(*self._body) > 1 + self._is_product) + bool(self.masking[0])
         sums = cells * len(self.stage.steps)
         return HotLoop(sums, held, loads, self.unroll, self.unroll, spare)
 
@@ -126,10 +141,12 @@ class Nest:
     def cycles(self) -> float:
         """Modelled, as if nothing spilled."""
         stage, length = self.stage, ex.extent(self.vector)
-        across = size(axis for axis in stage.axes if axis not in (self.row, self.vector))
+        across = size(axis for axis in stage.axes if axis not in (*self.jammed, self.vector))
         terms = size(axis for axis in stage.reduced if axis != self.vector)
         total = 0.0
-        for rows, strips in _parts(ex.extent(self.row) if self.row else 1, self.mr):
+        for parts in itertools.product(*(_parts(ex.extent(a), n) for a, n in self.jammed.items())):
+            rows = {axis: n for axis, (n, _) in zip(self.jammed, parts, strict=True)}
+            strips = math.prod(count for _, count in parts)
             for vectors, panels in _parts(ceil_div(length, self.width), self.nv):
                 step = self._cycles(self._facts, rows, vectors, self.packed) + 0.6 / self.unroll
                 step = max(step, _LATENCY * bool(stage.steps)) * (
@@ -138,14 +155,14 @@ class Nest:
                 ends = _facts((*stage.values * bool(stage.steps), *stage.places), self._axes)
                 end = 0 if self.is_along_sum else self._cycles(ends, rows, vectors, [])
                 total += strips * panels * (terms * step + end)
-            total += strips * self.is_along_sum * rows * (_ACROSS + self.nv)
-        packing = 2 * self._cycles(_facts(tuple(self.packed), self._axes), 1, 1, [])
+            total += strips * self.is_along_sum * math.prod(rows.values()) * (_ACROSS + self.nv)
+        packing = 2 * self._cycles(_facts(tuple(self.packed), self._axes), {}, 1, [])
         return across * (total + packing * terms * length / self.width)
 
     @property
     def charged(self) -> float:
         """A larger tile has to earn its longer code."""
-        return self.cycles * (1 + 0.004 * self.mr * min(self.nv, IN_REGISTERS))
+        return self.cycles * (1 + 0.004 * self.cells)
 
     @property
     def _axes(self) -> tuple[Expr, ...]:
@@ -163,17 +180,21 @@ class Nest:
     def _is_product(self) -> bool:
         return any(arg.op == "multiply" for e in self._body if e.op == "add" for arg in e.args)
 
-    def _cycles(self, facts: _Facts, rows: int, vectors: int, packed: list[Expr]) -> float:
+    def _cycles(
+        self, facts: _Facts, rows: dict[Expr, int], vectors: int, packed: list[Expr]
+    ) -> float:
         """Of one turn. Loads of one place by several rows, as in a stencil, count once."""
-        work = sum(
-            n * rows ** (self.row in on) * vectors ** (self.vector in on) for n, on in facts.work
-        )
+        sizes = rows | {self.vector: vectors}
+        work = sum(n * math.prod(sizes.get(axis, 1) for axis in on) for n, on in facts.work)
         memory, inner, seen = 0.0, self.stage.reduced[-1:], set[object]()
         for load, strides in facts.loads:
             along, down = strides[self.vector], strides[self.row] if self.row else 0
             (own, offset), count = ex.terms(load.args[0]), len(seen)
-            shifts = range(rows) if down is None else [r * down for r in range(rows)]
-            seen.update((load.data, own, offset + shift) for shift in shifts)
+            shifts = {offset}
+            for axis, n in rows.items():
+                apart = 1 << 40 if (known := strides[axis]) is None else known
+                shifts = {shift + r * apart for shift in shifts for r in range(n)}
+            seen.update((load.data, own, shift) for shift in shifts)
             if along == 0 or (packed and down == 0):
                 each = 1.0
             elif along and abs(along) <= 4:
@@ -184,7 +205,7 @@ class Nest:
                     )  # each turn starts on another page
             else:  # lane by lane, and from as many cache lines unless a neighbour fetches them
                 is_near = any(strides[axis] == 1 for axis in inner)
-                each = self.width * (1.5 + (0.3 if is_near else 3 / (rows if down == 1 else 1)))
+                each = self.width * (1.5 + (0.3 if is_near else 3 / (self.mr if down == 1 else 1)))
             memory += (len(seen) - count) * each * (vectors if along != 0 else 1)
         return max(work / 2.5, memory / 2) + (work + memory) / 20
 
@@ -193,11 +214,16 @@ def _parts(total: int, step: int) -> list[tuple[int, int]]:
     return [part for part in ((step, total // step), (total % step, 1)) if all(part)]
 
 
-def with_best_row(nest: Nest) -> Nest:
-    rows = [axis for axis in nest.stage.axes[::-1] if axis != nest.vector]
+def _with_best_axes(nest: Nest) -> Nest:
+    def along(row: Expr, column: Expr | None = None) -> Nest:
+        mc = min(nest.mc, ex.extent(column)) if column else 1
+        return replace(nest, row=row, mr=min(nest.mr, ex.extent(row)), column=column, mc=mc)
+
+    rows = [axis for axis in nest.stage.axes[::-1] if axis != nest.vector][:4]
     if nest.mr == 1 or not rows:
-        return replace(nest, row=None, mr=1)
-    every = (replace(nest, row=row, mr=min(nest.mr, ex.extent(row))) for row in rows[:4])
+        return replace(nest, mr=1, mc=1)
+    count = 1 + (nest.mc > 1 and nest.nv == 1 and len(rows) > 1)
+    every = itertools.starmap(along, itertools.permutations(rows, count))
     return min(every, key=lambda own: own.cycles)
 
 
@@ -209,36 +235,42 @@ def choices(stage: Stage, lanes: int) -> list[list[Nest]]:
     dense = (a for a in stage.axes if any(ex.stride(e.args[0], a) in (1, 2) for e in loads))
     longest = sorted(stage.axes[-3:], key=ex.extent)[-1:]
     vectors = dict.fromkeys([*stage.axes[-1:], *along_sum, *dense, *longest])
-    shapes = _SHAPES if stage.steps else {"mr": (1, 2, 3, 4, 8), "nv": (1, 2, 4)}
+    shapes = [*combinations(mr=(1, 2, 3, 4, 8), nv=(1, 2, 4))]
+    if stage.steps:
+        shapes = [*combinations(**_SHAPES, pack=(0, 1)), *combinations(**_TWO_AXES)]
     found = []
     for vector in vectors:
-        own: dict[tuple[int, int, bool], Nest] = {}
-        for knobs in combinations(**shapes, pack=(False, bool(stage.steps))):
-            nest = fitted(stage, lanes, vector, **knobs)
-            is_sane = nest.mr * nest.nv <= 2 * lanes + 8 or nest.mr == 1
-            if is_sane and (
-                stage.steps or nest.mr * nest.nv * cost(*stage.values) <= 400 or not own
-            ):
-                own.setdefault((nest.mr, nest.nv, nest.pack), nest)
+        own: dict[tuple[int, ...], Nest] = {}
+        for nest in (fitted(stage, lanes, vector, **knobs) for knobs in shapes):
+            is_sane = nest.mr * nest.mc * nest.nv <= 2 * lanes + 8 or nest.mr == 1
+            if is_sane and (stage.steps or nest.cells * cost(*stage.values) <= 400 or not own):
+                own.setdefault((nest.mr, nest.mc, nest.nv, nest.pack), nest)
         found.append(list(own.values()))
     return sorted(found, key=lambda nests: min(nest.cycles for nest in nests))
 
 
 @lru_cache(4096)
 def fitted(
-    stage: Stage, lanes: int, vector: Expr, mr: int, nv: int, pack: bool, unroll: int = 1
+    stage: Stage,
+    lanes: int,
+    vector: Expr,
+    mr: int,
+    nv: int,
+    mc: int = 1,
+    pack: int = 0,
+    unroll: int = 1,
 ) -> Nest:
     """Any knobs, cut down to what the stage can take."""
     nest = Nest(stage, lanes, vector, unroll=unroll if stage.steps else 1)
     most = ceil_div(ex.extent(vector), nest.width)
     if nest.is_along_sum or not stage.steps:
         most = min(ex.extent(vector) // nest.width, IN_REGISTERS)
-    nest = with_best_row(replace(nest, mr=mr, nv=min(nv, most), pack=pack))
+    nest = _with_best_axes(replace(nest, mr=mr, mc=mc, nv=min(nv, most), pack=bool(pack)))
     return replace(nest, pack=bool(nest.packed))
 
 
 def default(stage: Stage, lanes: int, registers: int) -> Nest:
     def rank(nest: Nest) -> tuple[bool, float]:
-        return nest.hot_loop.registers > registers and nest.mr * nest.nv > 1, nest.charged
+        return nest.hot_loop.registers > registers and nest.cells > 1, nest.charged
 
     return min((nest for own in choices(stage, lanes) for nest in own), key=rank)

@@ -4,6 +4,7 @@ Every statement is scalar. A tile's cells sit together in one loop over the lane
 which clang turns into a single turn of vector instructions, with the cells in registers.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -39,7 +40,7 @@ class _Span(NamedTuple):
 
 
 def step_of(nest: Nest, axis: Expr) -> int:
-    return nest.nv * nest.width if axis == nest.vector else nest.mr if axis == nest.row else 1
+    return nest.nv * nest.width if axis == nest.vector else nest.jammed.get(axis, 1)
 
 
 def nest_text(nest: Nest, printer: Printer, share: Share | None = None) -> str:
@@ -58,11 +59,10 @@ def _length(axis: Expr) -> str:
 class _Writer:
     def __init__(self, nest: Nest, printer: Printer, share: Share | None) -> None:
         self._nest, self._stage, self._print = nest, nest.stage, printer
-        self._vector, self._row, self._rows = nest.vector, nest.row, 1
+        self._vector, self._jammed = nest.vector, nest.jammed  # less at an edge
         self._span = _Span([0], 1, False)
-        tiled = [
-            axis for axis in (nest.row, nest.vector) if axis and axis not in self._stage.reduced
-        ]
+        inner = (nest.vector, nest.row, nest.column) if nest.column else (nest.row, nest.vector)
+        tiled = [axis for axis in inner if axis and axis in self._stage.axes]
         plain = [axis for axis in self._stage.axes if axis not in tiled]
         self._order, self._packs_at = plain + tiled, -1
         if nest.packed:
@@ -94,7 +94,7 @@ class _Writer:
     ) -> str:
         """Whole steps, and then the edge if the range has it."""
         name, step, whole = _name(axis), step_of(self._nest, axis), _length(axis)
-        if axis not in (self._row, self._vector):
+        if axis not in (*self._jammed, self._vector):
             head = f"for (long {name} = {first}; {name} < {end}; {name}++)"
             return f"UNROLL({unroll}) {head} {{ {body()} }}"
         if axis == self._vector and self._is_left_to_clang:
@@ -102,7 +102,7 @@ class _Writer:
             return f"{{ long {name}_ = {first}; {body()} }}"
         text, at = "", f"{name}_"
         if ex.extent(axis) >= step:
-            self._rows = step if axis == self._row else self._rows
+            self._jammed |= {axis: step} if axis in self._jammed else {}
             self._span = self._cells(step) if axis == self._vector else self._span
             text = f"UNROLL({unroll}) for (; {at} + {step} <= {end}; {at} += {step}) {{ {body()} }}"
         for head in self._edges(axis, end, whole, step):
@@ -115,8 +115,8 @@ class _Writer:
         left, guard = ex.extent(axis) % step, f"if ({at} < {end})"
         if step == 1 or not (left or varies):
             return
-        if axis == self._row:
-            self._rows = 1 if varies else left
+        if axis in self._jammed:
+            self._jammed[axis] = 1 if varies else left
             yield f"UNROLL(1) for (; {at} < {end}; {at}++)" if varies else guard
         elif not self._nest.is_along_sum:
             self._span = _Span([0], f"{whole} - {at}", False) if varies else self._cells(left)
@@ -148,17 +148,21 @@ class _Writer:
 
     # Tiles
 
-    def _in_cells(self, statement: Callable[[str], str], rows: int | None = None) -> str:
+    @property
+    def _rows(self) -> list[str]:
+        """For each row of the tile, the declaration of its indices."""
+        own = [
+            [f"long {_name(axis)} = {_name(axis)}_ + {r};" for r in range(n)]
+            for axis, n in self._jammed.items()
+        ]
+        return ["".join(parts) for parts in itertools.product(*own)]
+
+    def _in_cells(self, statement: Callable[[str], str], rows: Sequence[str] = ()) -> str:
         """`statement` is told the subscripts of a cell's partial results."""
         span, vector, cells = self._span, _name(self._vector), []
-        for r in range(self._rows if rows is None else rows):
-            row = (
-                f", {_name(self._row)} = {_name(self._row)}_ + {r}"
-                if self._row and not rows
-                else ""
-            )
+        for r, row in enumerate(rows or self._rows):
             for c, offset in enumerate(span.offsets):
-                where = f"long {vector} = {vector}_ + {offset} + l, cell = {c}{row};"
+                where = f"long {vector} = {vector}_ + {offset} + l, cell = {c}; {row}"
                 cells.append(f"{{ {where} {statement(f'[{r}][{c}][l]')} }}")
         head = "VECTOR" if span.is_one_vector else "INDEPENDENT"
         return f"{head}(l, {span.lanes}) {{ {' '.join(cells)} }}"
@@ -166,7 +170,7 @@ class _Writer:
     def _array(self, kind: str, name: str, rows: int | None = None) -> str:
         nest, is_whole = self._nest, self._span.is_one_vector or self._nest.is_along_sum
         shape = (nest.nv, nest.width) if is_whole else (1, nest.nv * nest.width)
-        return f"{kind} {name}[{rows or self._rows}][{shape[0]}][{shape[1]}];"
+        return f"{kind} {name}[{rows or len(self._rows)}][{shape[0]}][{shape[1]}];"
 
     def _pack(self) -> str:
         nest, text = self._nest, ""
@@ -178,7 +182,7 @@ class _Writer:
                 f"{self._print(to)} = {self._print(e)};" for e, to in self._panels.items()
             )
 
-        return text + self._nested(self._stage.reduced, lambda: self._in_cells(copy, rows=1))
+        return text + self._nested(self._stage.reduced, lambda: self._in_cells(copy, [""]))
 
     @property
     def _panels(self) -> dict[Expr, Expr]:
@@ -211,9 +215,8 @@ class _Writer:
             if factor > 0:
                 text += f"some = most(some, -{high}), all = most(all, -{low});"
             else:
-                text += (
-                    f"some_end = least(some_end, {high} + 1), all_end = least(all_end, {low} + 1);"
-                )
+                text += f"some_end = least(some_end, {high} + 1);"
+                text += f"all_end = least(all_end, {low} + 1);"
         text += "all = least(all, some_end), all_end = most(all, all_end);"
         text += self._over(axis, "some", "all", masked)
         text += self._over(axis, "all", "all_end", unmasked, nest.unroll)
@@ -221,18 +224,14 @@ class _Writer:
 
     def _over_tile(self, index: Expr) -> Iterator[str]:
         """Its least and its greatest among the tile's cells."""
-        span = self._span
-        ends = {self._vector: (min(span.offsets), f"{span.offsets[-1]} + {span.lanes} - 1")}
-        ends |= {self._row: (0, str(self._rows - 1))} if self._row else {}
+        offsets, lanes = self._span.offsets, self._span.lanes
+        ends = {self._vector: (min(offsets), f"{max(offsets)} + {lanes} - 1")}
+        ends |= {axis: (0, str(n - 1)) for axis, n in self._jammed.items()}
         for is_least in (True, False):
-            corner = {
-                axis: Expr(
-                    "text",
-                    INT64,
-                    data=f"({_name(axis)}_ + {own[((ex.stride(index, axis) or 0) < 0) == is_least]})",
-                )
-                for axis, own in ends.items()
-            }
+            corner = {}
+            for axis, (first, last) in ends.items():
+                own = first if ((ex.stride(index, axis) or 0) > 0) == is_least else last
+                corner[axis] = Expr("text", INT64, data=f"({_name(axis)}_ + {own})")
             yield f"({self._print(ex.replaced(index, corner))})"
 
     def _step(self, given: Sequence[Expr]) -> str:
@@ -255,7 +254,7 @@ class _Writer:
         if not stage.join or (stage.join[0], stage.starts[0].dtype) != ("add", FLOAT32):
             return None
         steps = [ceil_div(ex.extent(axis), step_of(nest, axis)) for axis in stage.reduced]
-        most = _RUN_OF_PRODUCTS if nest.mr * nest.nv > 1 and len(stage.reads) > 1 else _RUN
+        most = _RUN_OF_PRODUCTS if nest.cells > 1 and len(stage.reads) > 1 else _RUN
         if math.prod(steps) <= (4 if nest.is_along_sum else 2) * most:
             return None
         cut = next(n for n in range(len(steps)) if math.prod(steps[n + 1 :]) <= most)
@@ -292,7 +291,7 @@ class _Writer:
             self._stage.starts,
             (self._nest.nv, self._nest.width),
         )
-        kind, rows = c_type(start.dtype), range(self._rows)
+        kind, rows = c_type(start.dtype), range(len(self._rows))
 
         def join(a: str, b: str) -> str:
             return self._print(
@@ -300,10 +299,7 @@ class _Writer:
             )
 
         def in_rows(statement: Callable[[int], str]) -> str:
-            own = (
-                self._row and f"long {_name(self._row)} = {_name(self._row)}_ + {r};" for r in rows
-            )
-            return " ".join(f"{{ {head or ''} {statement(r)} }}" for r, head in enumerate(own))
+            return " ".join(f"{{ {row} {statement(r)} }}" for r, row in enumerate(self._rows))
 
         def in_lanes(statement: Callable[[int], str]) -> str:
             return f"VECTOR(l, {width}) {{ {in_rows(statement)} }}"
@@ -323,12 +319,10 @@ class _Writer:
         text = self._array(kind, "a0") + in_lanes(cleared)
         last = f"{kind} r0 = {join(self._print(start), 'last[{r}][0]')};"
         if self._run:
-            text += f"double last[{self._rows}][{width}];" + in_lanes(
-                lambda r: f"last[{r}][l] = 0;"
-            )
+            text += f"double last[{len(rows)}][{width}];" + in_lanes(lambda r: f"last[{r}][l] = 0;")
             text += self._sum(in_lanes(lambda r: f"last[{r}][l] += {gathered(r)}; {cleared(r)}"))
         else:
-            text += self._sum("") + f"{kind} last[{self._rows}][{width}];"
+            text += self._sum("") + f"{kind} last[{len(rows)}][{width}];"
             text += in_lanes(lambda r: f"last[{r}][l] = {gathered(r)};")
         for half in (width >> n for n in range(1, width.bit_length())):
             for r in rows:

@@ -21,6 +21,7 @@ class Loops(Template[Compute]):
 
     axis: int = knob(0, low=0, high=8)  # of the vectors, among those that suit; the likeliest is 0
     mr: int = knob(1, high=16)
+    mc: int = knob(1, high=8)
     nv: int = knob(1, high=256)
     unroll: int = knob(1, high=8)
     pack: int = knob(0, low=0, high=1)
@@ -36,7 +37,9 @@ class Loops(Template[Compute]):
             for own in nests:
                 if own.hot_loop.accumulators <= target.registers:
                     for unroll in (1, 2, 4) if lead.steps else (1,):
-                        yield cls(workload, target, axis, own.mr, own.nv, unroll, int(own.pack))
+                        yield cls(
+                            workload, target, axis, own.mr, own.mc, own.nv, unroll, int(own.pack)
+                        )
 
     @property
     def lead(self) -> Stage:
@@ -47,7 +50,7 @@ class Loops(Template[Compute]):
     def nest_for(self, stage: Stage) -> Nest:
         axes = nest.choices(stage, lanes := self.target.lanes)
         vector = axes[min(self.axis, len(axes) - 1)][0].vector
-        return nest.fitted(stage, lanes, vector, self.mr, self.nv, bool(self.pack), self.unroll)
+        return nest.fitted(stage, lanes, vector, self.mr, self.nv, self.mc, self.pack, self.unroll)
 
     @cached_property
     def _nest(self) -> Nest:
