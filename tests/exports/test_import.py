@@ -166,6 +166,15 @@ def test_extreme_values_go_through_the_functions(shop):
     torch.testing.assert_close(got, list(model(x)), rtol=1e-5, atol=1e-37, equal_nan=True)
 
 
+def test_angles_of_any_size_are_reduced_exactly(shop):
+    bits = torch.randint(-(2**31), 2**31, (4000,), generator=torch.Generator().manual_seed(0))
+    special = [0, -0.0, math.inf, math.pi, math.pi / 2, float.fromhex("0x1.f37c8ap95")]
+    x = torch.cat([bits.int().view(torch.float32), torch.tensor(special), torch.arange(999.0)])
+    model = Lambda(lambda x: (x.sin(), x.cos(), x.tan()))
+    got, want = loaded(shop, read(model, x))([x]), [y.float() for y in model(x.double())]
+    torch.testing.assert_close(got, want, rtol=5e-7, atol=1e-44, equal_nan=True)
+
+
 FILTERS = {"w": weights(4, 6, 3, 3), "b": weights(4)}
 ONNX = {
     "dilated same": [node("Conv", "x,w,b", "y", dilations=[2, 2], pads=[2, 2, 2, 2])],

@@ -53,9 +53,6 @@ UNARY(trunc, __builtin_truncf(x))
 UNARY(round, __builtin_rintf(x))
 UNARY(sign, (x > 0) - (x < 0))
 #define FROM_LIBC(name) UNARY(name, __builtin_##name##f(x))
-FROM_LIBC(sin)
-FROM_LIBC(cos)
-FROM_LIBC(tan)
 FROM_LIBC(asin)
 FROM_LIBC(acos)
 FROM_LIBC(atan)
@@ -116,14 +113,41 @@ INLINE float op_tanh(float x) {
 /* A minimax fit. Beyond its range the result is exactly 1, so that GELU's tail is 0. */
 INLINE float op_erf(float x) {
   static const float above[] = {2.05008173e-06f, 0.000284883847f, 0.00376566017f,
-                                0.0527488576f, 0.190407453f, 1.12837915f};
+                                0.0527488576f,   0.190407453f,    1.12837915f};
   static const float below[] = {3.80917161e-05f, 0.00116254626f, 0.0149693032f,
-                                0.114109523f, 0.502076952f, 1};
+                                0.114109523f,    0.502076952f,   1};
   float z = x * x, p = *above, q = *below;
   EACH(i, 5) p = p * z + above[i + 1], q = q * z + below[i + 1];
   float size = op_abs(x) > 3.9f ? 1 : op_smaller(1, op_abs(x) * p / q);
   return __builtin_copysignf(size, x);
 }
+
+#if defined(__SSE4_1__) || defined(__aarch64__)
+/* An angle in turns, from -1/2 to 1/2. 1 / 2 pi is cut into parts whose products with a float are
+ * exact, so whole turns drop out however large it is. */
+INLINE double turns(double x) {
+#define PART(c) (x * c - __builtin_rint(x * c))
+  double sum = PART(0x1.45f306dp-3) + PART(0x1.9391054p-32) + PART(0x1.4fe13abp-61) +
+               PART(0x1.d1f534dp-90) + PART(0x1.b81b6c5p-119) + x * 0x1.5993c439041fep-150;
+  return sum - __builtin_rint(sum);
+}
+
+/* A minimax fit, for up to a quarter of a turn. */
+INLINE double sine(double t) {
+  double z = t * t, high = 81.60223151 + z * (-76.574997614 + z * 39.710955272);
+  return t * (6.2831852738 + z * (-41.341677483 + z * high));
+}
+
+INLINE float op_sin(float x) {
+  double t = turns(x), size = __builtin_fabs(t);
+  return x == 0 ? x : sine(size > 0.25 ? __builtin_copysign(0.5, t) - t : t);
+}
+UNARY(cos, sine(0.25 - __builtin_fabs(turns(x))))
+#else /* where rounding to a whole number is itself a call */
+FROM_LIBC(sin)
+FROM_LIBC(cos)
+#endif
+UNARY(tan, op_sin(x) / op_cos(x))
 
 UNARY(sigmoid, 1 / (1 + op_exp(-x)))
 UNARY(gelu, 0.5f * x * (1 + op_erf(0.70710678f * x)))

@@ -24,7 +24,8 @@ _COSTS = {"divide": 6, "sqrt": 8, "rsqrt": 14, "maximum": 3, "minimum": 3}
 _COSTS |= dict.fromkeys(
     ("exp", "log", "log1p", "expm1", "sigmoid", "silu", "tanh", "erf", "gelu"), 24
 )
-_COSTS |= dict.fromkeys(("power", "sin", "cos", "tan", "fmod", "atan", "atan2"), 200)
+_COSTS |= {"sin": 70, "cos": 70, "tan": 100}
+_COSTS |= dict.fromkeys(("power", "fmod", "atan", "atan2"), 200)
 _SHAPES = {"mr": (1, 2, 3, 4, 5, 6, 8, 12), "nv": (1, 2, 3, 4, 6, 8, 32, 256)}
 _TWO_AXES = {"mr": (3, 4, 5, 6), "mc": (2, 3, 4), "nv": (1,)}
 

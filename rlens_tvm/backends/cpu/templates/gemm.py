@@ -200,7 +200,8 @@ class Gemm(Tiled[WeightedSum]):
             cycles += b_bytes * (0.15 if self.prefetch else 0.2)
         cycles += step * steps * 0.005 * self.prefetch
         if self.mode == PackB.NEVER and not p.b_fixed:
-            cycles += b_vectors * strips * (0.6 if far and kc > _STREAMS else 0.15)
+            wait = 3 if p.b.dtype.size(p.b.row) % 2048 == 0 else 0.6  # such rows share cache sets
+            cycles += b_vectors * strips * (wait if far and kc > _STREAMS else 0.15)
         elif not p.b_fixed:
             cycles += b_vectors * row_blocks * (0.7 if self.mode == PackB.FUSED else 1.5)
             cycles += b_vectors * row_blocks * b_packing
