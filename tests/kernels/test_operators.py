@@ -106,7 +106,32 @@ def test_only_taps_that_meet_inserted_zeros_are_left_out(shop, place, fill):
 
 def test_the_stages_of_a_layer_norm_share_one_pass_over_the_rows():
     (phase,) = plan_of(read(runpy.run_path(OPERATORS / "layer_norm.py")["compute"]())).phases
-    assert [bool(stage.steps) for stage in phase] == [True, True, False]
+    assert [bool(stage.steps) for stage in phase] == [True, True, False, False]
+
+
+def test_a_rotary_angle_is_computed_once_for_all_heads(shop):
+    x, rates = tensor(20, 8, 16), tensor(8, name="rates")
+
+    def turned(t, h, d):
+        angle = t.astype("float32") * te.exp(rates[d % 8])
+        other = tirx.if_then_else(d < 8, -x[t, h, d + 8], x[t, h, d - 8])
+        return x[t, h, d] * te.cos(angle) + other * te.sin(angle)
+
+    tensors = [x, rates, te.compute(x.shape, turned)]
+    stages = [stage for phase in plan_of(read(tensors)).phases for stage in phase]
+    assert [stage.points for stage in stages if ex.found("cos", *stage.values)] == [20 * 16]
+    data, logs = torch.randn(20, 8, 16), -torch.rand(8)
+    angles = (torch.arange(20.0)[:, None, None] * logs.exp()).repeat(1, 1, 2)
+    want = data * angles.cos() + torch.cat([-data[..., 8:], data[..., :8]], 2) * angles.sin()
+    torch.testing.assert_close(loaded(shop, tensors)(data, logs), want, atol=1e-4, rtol=1e-4)
+
+
+def test_an_adaptive_pool_sums_no_more_than_its_largest_window(shop):
+    tensors = [x := tensor(1, 4, 30, 17), topi.nn.adaptive_pool(x, (7, 5), "avg")]
+    assert list(map(ex.extent, read(tensors).stages[0].reduced)) == [6, 5]
+    data = torch.randn(1, 4, 30, 17)
+    want = torch.nn.functional.adaptive_avg_pool2d(data, (7, 5))
+    torch.testing.assert_close(loaded(shop, tensors)(data), want)
 
 
 @pytest.mark.parametrize("seed", range(0, 1000, 53))

@@ -1,17 +1,19 @@
-"""Fuses element-wise stages into their neighbours: into what reads them, or what they read."""
+"""Where element-wise work runs: in what reads it, in what it reads, or in a stage of its own."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 
-from rlens_tvm.backends.cpu.compute.steps import Step
+from rlens_tvm.backends.cpu.compute.steps import Step, staged
 from rlens_tvm.backends.cpu.loops.nest import cost
 from rlens_tvm.ir import expressions as ex
+from rlens_tvm.ir.dtypes import FLOAT32
 from rlens_tvm.ir.expressions import Expr
 from rlens_tvm.ir.stages import Stage, size
 from rlens_tvm.ir.tensor import Tensor
 
 _WORTH_A_PASS = 16  # instructions for each element, that storing and loading it again would cost
 _MOST_NODES = 1200
+_TABLE_COST, _TABLE_USES, _LARGEST_TABLE = 8, 4, 1 << 20
 _MOVES = "select", "cast", "through_half"
 
 
@@ -80,6 +82,27 @@ def _is_cheap(stage: Stage, readers: Sequence[Stage]) -> bool:
         s.points * count(*s.steps) + size(s.axes) * count(*s.values, *s.starts) for s in readers
     )
     return (cost(value) + len(loads)) * (uses / tensor.size - 1) <= _WORTH_A_PASS
+
+
+def with_tables(stage: Stage) -> list[Stage]:
+    """A costly part that follows few of the axes, as a rotary angle does, is computed first."""
+
+    def repeated(e: Expr, uses: int) -> Iterator[Expr]:
+        if e.op == "load" or cost(e) < _TABLE_COST:
+            return
+        is_small = 1 < size(ex.axes_in(e)) <= min(uses // _TABLE_USES, _LARGEST_TABLE)
+        if is_small and e.dtype == FLOAT32 and not ex.found("running", e):
+            yield e
+        else:
+            yield from (part for arg in e.args for part in repeated(arg, uses))
+
+    tables, loads = list[Stage](), {}
+    for roots, uses in ((stage.steps, stage.points), (stage.values, size(stage.axes))):
+        for e in (part for root in roots for part in repeated(root, uses)):
+            axes = [axis for axis in (*stage.reduced, *stage.axes) if axis in ex.axes_in(e)]
+            tables += with_tables(staged(e, axes))
+            loads[e] = ex.load(tables[-1].writes[0], *axes)
+    return [*tables, stage.changed(lambda e: ex.replaced(e, loads), places=False)]
 
 
 def fuse_epilogues(steps: Sequence[Step], outputs: Collection[Tensor]) -> list[Step]:

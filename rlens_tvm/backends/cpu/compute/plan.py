@@ -85,13 +85,12 @@ def _first_step(stage: Stage | Unscheduled) -> Step:
 def _with_families(step: Step, fixed: set[Tensor], cold: bool) -> Iterator[Step]:
     for phase in windows.without_inserted_zeros(step) if isinstance(step, Stage) else [step]:
         for own in (isinstance(phase, Stage) and products.as_family(phase, fixed)) or [phase]:
-            if (
-                isinstance(own, Call)
-                and isinstance(own.workload, WeightedSum)
-                and own.workload.const
-            ):
-                own = own._replace(workload=replace(own.workload, cold=cold))
-            yield own
+            if isinstance(own, Stage):
+                yield from inlining.with_tables(own)
+            elif isinstance(own.workload, WeightedSum) and own.workload.const:
+                yield own._replace(workload=replace(own.workload, cold=cold))
+            else:
+                yield own
 
 
 def _shares_memory(

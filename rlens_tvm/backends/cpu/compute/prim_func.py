@@ -200,6 +200,15 @@ class _Reader:
         return Unscheduled(name, reason, tvm.ir.save_json(function), reads, writes)
 
 
+def _greatest(count: Expr) -> int:
+    """Point by point along one short axis, since an adaptive pool's two ends move together."""
+    axis, *others = ex.axes_in(count) or [None]
+    if not axis or others or ex.extent(axis) > 256:
+        return ex.bounds(count)[1]
+    each = (ex.substitute(count, {axis: ex.const(n)}) for n in range(ex.extent(axis)))
+    return max(ex.bounds(own)[1] for own in each)
+
+
 def _masked(step: Expr, own: Expr, inside: Expr, start: Expr) -> Expr:
     """A step that does nothing outside its loop's range."""
     if not (join := Stage((), (), (), steps=(step,)).join) or join[0] == "multiply":
@@ -301,7 +310,7 @@ class _Block:
         first, count = self._value(loop.min), self._value(loop.extent)
         if not (_is_index(first) and _is_index(count) and (loop.step is None or _is(loop.step, 1))):
             raise _Opaque("the range of a loop depends on values")
-        if (most := ex.bounds(count)[1]) < 1 or (count.op != "const" and not is_reduced):
+        if (most := _greatest(count)) < 1 or (count.op != "const" and not is_reduced):
             raise _Opaque("the range of a loop is empty or not fixed")
         axis = ex.axis(f"{'ik'[is_reduced]}{len(kind)}", most)
         kind += [axis] * (most > 1)
