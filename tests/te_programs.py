@@ -83,8 +83,9 @@ class Drawer:
         if alone or r.random() < 0.4:
             return compute(x.shape, lambda at: function(x(*at)))
         other = self.operand([n for n in range(x.ndim) if r.random() < 0.6], shape_of(x))
-        last = function if r.random() < 0.5 else lambda value: value
-        return compute(x.shape, lambda at: last(pair(x(*at), other(at))))
+        if r.random() < 0.5:
+            return compute(x.shape, lambda at: function(pair(x(*at), other(at))))
+        return compute(x.shape, lambda at: pair(x(*at), function(other(at))))
 
     def moved(self, x):
         """Each axis gets an index map of its own, and then the axes change places."""
@@ -166,6 +167,8 @@ class Drawer:
                 ranges[last] = 0, te.min(point[edge] + 1, sizes[last])
             point |= (inner := {n: te.reduce_axis(own) for n, own in ranges.items()})
             sides = x(*(point[n] for n in range(rank))), other(point)
+            if not is_exact and len(kept) % 3 == 0:
+                sides = sides[0], te.tanh(wide(sides[1]))
             term = pair(*(side.astype("int32" if is_exact else "float32") for side in sides))
             if shape == "band":
                 is_near = tirx.all(point[last] >= point[edge] - 3, point[last] < point[edge] + 9)
