@@ -92,17 +92,17 @@ def _apply(e: Expr, operands: Sequence[Value]) -> Value:
         if not np.any(own):
             continue
         if e.op in ("add", "subtract", "multiply") and e.dtype.is_float:
-            error += own * (_magnitude(values[1 - n]) + errors[1 - n] if e.op == "multiply" else 1)
-        elif not e.args[n].dtype.is_float:  # it came from a comparison or a rounding that was close
-            error += np.where(own > 0, np.inf, 0)
+            moved = own * (_magnitude(values[1 - n]) + errors[1 - n] if e.op == "multiply" else 1)
+        elif not (e.args[n].dtype.is_float or (e.op == "cast" and e.dtype.is_float)):
+            moved = np.where(own > 0, np.inf, 0)  # a comparison or a rounding before it was close
         else:
             ends = (function(*values[:n], values[n] + by, *values[n + 1 :]) for by in (own, -own))
-            error += np.where(own < np.inf, np.maximum(*(_apart(x, result) for x in ends)), np.inf)
+            moved = np.where(own < np.inf, np.maximum(*(_apart(x, result) for x in ends)), np.inf)
             if e.op in ("divide", "equal", "not_equal"):  # the ends say nothing of what is between
                 gap = values[n] * n if e.op == "divide" else values[0] - values[1]
-                error += np.where(
-                    (np.abs(gap) <= own) & (own > 0) & (n or e.op != "divide"), np.inf, 0
-                )
+                is_near = (np.abs(gap) <= own) & (own > 0) & (n or e.op != "divide")
+                moved = np.where(is_near, np.inf, moved)
+        error = error + moved
     if not e.dtype.is_float or e.op in _EXACT:
         return Value(result, error)
     if e.op == "through_half":

@@ -134,7 +134,15 @@ def test_an_adaptive_pool_sums_no_more_than_its_largest_window(shop):
     torch.testing.assert_close(loaded(shop, tensors)(data), want)
 
 
-@pytest.mark.parametrize("seed", range(0, 1000, 53))
+def test_every_phase_of_a_transposed_convolution_reaches_a_softmax(shop):
+    x, w = tensor(1, 6, 20), tensor(6, 4, 3, name="w")
+    tensors = [x, w, topi.nn.softmax(topi.nn.conv1d_transpose_ncw(x, w, 2, 0, "float32", 0) * 0.5)]
+    data, weights = torch.randn(1, 6, 20), torch.randn(6, 4, 3)
+    want = (torch.conv_transpose1d(data, weights, None, 2) * 0.5).softmax(-1)
+    torch.testing.assert_close(loaded(shop, tensors)(data, weights), want)
+
+
+@pytest.mark.parametrize("seed", [*range(0, 1000, 53), 35, 547, 559, 630])
 def test_a_drawn_program_agrees_with_tvm_and_with_float64(shop, seed):
     target = shop.runnable[seed % len(shop.runnable)]
     te_differential.compare(shop.builder, shop.pool, target, shop.folder, seed)

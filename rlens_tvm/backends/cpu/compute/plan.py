@@ -54,11 +54,11 @@ def plan_of(compute: Compute) -> Plan:
     steps = inlining.needed(softmaxes.find_softmaxes(steps), outputs)
     steps = inlining.fuse_epilogues(inlining.inline_producers(steps, outputs), outputs)
     fixed = {compute.tensors[number] for number in compute.fixed}
-    once, each_call, homes, made = list[Step](), list[Step](), dict[str, str](), set[Tensor]()
+    once, each_call, homes, made = list[Step](), list[Step](), dict[str, str](), set[Step]()
     for step in (part for own in steps for part in _with_families(own, fixed, compute.cold)):
-        if step.writes[0] in made and step.writes[0].name.startswith("\0"):
+        if step in made:  # two stages need the same temporary
             continue
-        made.update(step.writes)
+        made.add(step)
         is_fixed = fixed and fixed.issuperset(step.reads) and set(outputs).isdisjoint(step.writes)
         fixed.update(step.writes if is_fixed else ())
         if not (isinstance(step, Stage) and _shares_memory(step, compute, homes, fixed)):
