@@ -106,7 +106,7 @@ def test_only_taps_that_meet_inserted_zeros_are_left_out(shop, place, fill):
 
 def test_the_stages_of_a_layer_norm_share_one_pass_over_the_rows():
     (phase,) = plan_of(read(runpy.run_path(OPERATORS / "layer_norm.py")["compute"]())).phases
-    assert [bool(stage.steps) for stage in phase] == [True, True, False, False]
+    assert [bool(stage.steps) for stage in phase] == [True, True, False]
 
 
 def test_a_rotary_angle_is_computed_once_for_all_heads(shop):

@@ -18,6 +18,7 @@ SMALL = {
     "4-float16": "BUDGET, ROUNDS = 1, 2",
     "5-a-real-program": f"""BUDGET = 2
 PROGRAM = dict(name="demo", dir="{ROOT}/tests/demo", build="make", run="./bench sample.txt")""",
+    "6-a-tvm-operator": "BUDGET = 1",
 }
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 

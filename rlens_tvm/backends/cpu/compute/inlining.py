@@ -90,12 +90,14 @@ def with_tables(stage: Stage) -> list[Stage]:
     def repeated(e: Expr, uses: int) -> Iterator[Expr]:
         if e.op == "load" or cost(e) < _TABLE_COST:
             return
-        is_small = 1 < size(ex.axes_in(e)) <= min(uses // _TABLE_USES, _LARGEST_TABLE)
-        if is_small and e.dtype == FLOAT32 and not ex.found("running", e):
-            yield e
-        else:
+        own = ex.axes_in(e)
+        is_small = size(own) <= min(uses // _TABLE_USES, _LARGEST_TABLE)
+        if not is_small or e.dtype != FLOAT32 or ex.found("running", e):
             yield from (part for arg in e.args for part in repeated(arg, uses))
+        elif own != set(order[: len(own)]):  # which clang would move out of the inner loops
+            yield e
 
+    order = [axis for axis in stage.axes if ex.extent(axis) > 1]
     tables, loads = list[Stage](), {}
     for roots, uses in ((stage.steps, stage.points), (stage.values, size(stage.axes))):
         for e in (part for root in roots for part in repeated(root, uses)):
