@@ -112,7 +112,7 @@ def test_metaschedule_can_be_raced(shop, tmp_path, monkeypatch):
     monkeypatch.setenv("TVM_NUM_THREADS", "1")
     spec = "conv2d:N=1,C=8,H=8,W=8,K=16,R=3,S=3,pad=1,layout=nhwc"
     inputs = random_inputs(spec)
-    call = meta_schedule.tuned_call(parse_workload(spec), inputs, shop.target, 1, tmp_path)
+    call = meta_schedule.operator_call(parse_workload(spec), inputs, shop.target, 1, tmp_path)
     np.testing.assert_allclose(call(), torch_answer(spec, inputs), atol=1e-4)
 
 
