@@ -13,7 +13,7 @@ NATIVE := setup.py pyproject.toml $(wildcard cmake/*.* cmake/src/* rlens_tvm/nat
 tune: install
 	"$(BIN)/python" -m rlens_tvm.tune $(ARGS)
 
-PYTEST = "$(BIN)/python" -m pytest -n 3 --dist loadfile $(ARGS)
+PYTEST = "$(BIN)/python" -m pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test: install
 	$(PYTEST) -m "not long"

@@ -1,6 +1,7 @@
 import os
 import shutil
 import threading
+from collections import Counter
 from contextlib import closing
 from functools import partial
 
@@ -177,3 +178,10 @@ def qemu(request):
 def csmith(request):
     found = os.path.exists("/usr/include/csmith/csmith.h") and shutil.which("csmith")
     require(request, not found and "this needs Debian's csmith and libcsmith-dev")
+
+
+def pytest_collection_modifyitems(items):
+    """Files with long tests start first, so that no worker is left alone with one at the end."""
+    counts = Counter(item.path for item in items)
+    slow = {item.path for item in items if item.get_closest_marker("long")}
+    items.sort(key=lambda item: (item.path not in slow, -counts[item.path], item.path))

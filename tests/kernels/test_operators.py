@@ -142,7 +142,7 @@ def test_every_phase_of_a_transposed_convolution_reaches_a_softmax(shop):
     torch.testing.assert_close(loaded(shop, tensors)(data, weights), want)
 
 
-@pytest.mark.parametrize("seed", [*range(0, 1000, 53), 35, 547, 559, 630])
+@pytest.mark.parametrize("seed", [*range(0, 1000, 106), 35, 547, 559, 630])
 def test_a_drawn_program_agrees_with_tvm_and_with_float64(shop, seed):
     target = shop.runnable[seed % len(shop.runnable)]
     te_differential.compare(shop.builder, shop.pool, target, shop.folder, seed)

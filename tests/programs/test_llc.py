@@ -195,7 +195,7 @@ def test_bad_requests_get_an_error_each_and_the_process_lives_on():
 
     cases = [
         ({"protocol": 2}, "speaks 1; reinstall"),
-        ({"op": "link"}, "unknown op"),
+        ({"op": "run"}, "unknown op"),
         ({"ir": "define"}, "line 1 of the IR"),
         ({"ir": 'target triple = "aarch64-linux-gnu"'}, "is for aarch64"),
         ({"triple": "riscv64-linux-gnu"}, "no back end"),
