@@ -26,3 +26,8 @@ def even_block(total: int, most: int, multiple: int = 1) -> int:
 def imbalance(tasks: int, threads: int) -> float:
     """The busiest thread's fraction of the tasks."""
     return ceil_div(tasks, threads) / tasks
+
+
+def pieces(total: int, step: int) -> list[tuple[int, int]]:
+    """The size and the count of the whole steps, and then of the edge, where there are any."""
+    return [piece for piece in ((step, total // step), (total % step, 1)) if all(piece)]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from rlens_tvm.backends.blocks import ceil_div, combinations
+from rlens_tvm.backends.blocks import ceil_div, combinations, pieces
 from rlens_tvm.backends.cpu.loops.c_text import is_in_range
 from rlens_tvm.backends.template import HotLoop
 from rlens_tvm.ir import expressions as ex
@@ -145,10 +145,10 @@ class Nest:
         across = size(axis for axis in stage.axes if axis not in (*self.jammed, self.vector))
         terms = size(axis for axis in stage.reduced if axis != self.vector)
         total = 0.0
-        for parts in itertools.product(*(_parts(ex.extent(a), n) for a, n in self.jammed.items())):
+        for parts in itertools.product(*(pieces(ex.extent(a), n) for a, n in self.jammed.items())):
             rows = {axis: n for axis, (n, _) in zip(self.jammed, parts, strict=True)}
             strips = math.prod(count for _, count in parts)
-            for vectors, panels in _parts(ceil_div(length, self.width), self.nv):
+            for vectors, panels in pieces(ceil_div(length, self.width), self.nv):
                 step = self._cycles(self._facts, rows, vectors, self.packed) + 0.6 / self.unroll
                 step = max(step, _LATENCY * bool(stage.steps)) * (
                     1.2 if vectors > IN_REGISTERS else 1
@@ -209,10 +209,6 @@ class Nest:
                 each = self.width * (1.5 + (0.3 if is_near else 3 / (self.mr if down == 1 else 1)))
             memory += (len(seen) - count) * each * (vectors if along != 0 else 1)
         return max(work / 2.5, memory / 2) + (work + memory) / 20
-
-
-def _parts(total: int, step: int) -> list[tuple[int, int]]:
-    return [part for part in ((step, total // step), (total % step, 1)) if all(part)]
 
 
 def _with_best_axes(nest: Nest) -> Nest:

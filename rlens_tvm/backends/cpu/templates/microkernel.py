@@ -9,7 +9,7 @@ from enum import IntEnum
 from functools import cache
 from typing import Any, ClassVar, NamedTuple, Self
 
-from rlens_tvm.backends.blocks import ceil_div, round_up
+from rlens_tvm.backends.blocks import ceil_div, pieces, round_up
 from rlens_tvm.backends.cpu.code import Code, Index, Pointer, Vector
 from rlens_tvm.backends.cpu.templates.epilogue import Quantization
 from rlens_tvm.backends.cpu.templates.moves import Block, clear, copy, pack_panel
@@ -157,9 +157,6 @@ class Microkernel:
 
 @cache
 def _step_cycles(loop: Microkernel, rows: int, width: int) -> float:
-    def pieces(total: int, step: int) -> list[tuple[int, int]]:
-        return [(step, total // step), (total % step, 1 if total % step else 0)]
-
     cycles, pipes = 0.0, float_pipes(loop.target.mcpu)
     for height, strips in pieces(rows, loop.mr):
         for vectors, panels in pieces(ceil_div(width, loop.target.lanes), loop.nv):
