@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rlens_tvm.bench import convnet
 from rlens_tvm.bench.cuda import conv_layouts, matmul_layouts
 from rlens_tvm.bench.standings import Peer
 from rlens_tvm.ir.dtypes import BFLOAT16, Array
@@ -68,6 +69,9 @@ def peers(w: Operator, inputs: list[Array], threads: int) -> Iterator[Peer]:
                 yield Peer("NumPy on float32", layout, call, ranked=False)
             if w.tensors[0].dtype == out and _takes_narrow(library, w):
                 yield Peer(library, f"{layout} {out}".strip(), form(w, tensors), rounds=True)
+    if convnet.is_layer(w):  # narrow operands are widened beforehand, and the result stays wide
+        data, *fixed = (tensor.float().numpy() for tensor in tensors)
+        yield from convnet.peers(convnet.of_layer(w, *fixed), data, threads)
 
 
 def _takes_narrow(library: str, w: Operator) -> bool:

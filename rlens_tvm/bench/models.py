@@ -1,7 +1,8 @@
-"""The run behind `bench MODEL.onnx`: the whole model against ONNX Runtime and OpenVINO."""
+"""The run behind `bench MODEL.onnx`: the whole model against the runtimes that are installed."""
 
 import importlib.util
 import logging
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -9,7 +10,8 @@ from typing import Any
 
 import torch
 
-from rlens_tvm.bench.race import race_calls
+from rlens_tvm.bench import convnet
+from rlens_tvm.bench.race import race_calls, rough_seconds
 from rlens_tvm.bench.standings import Peer
 from rlens_tvm.config.options import Options
 from rlens_tvm.ir.dtypes import Array
@@ -28,6 +30,7 @@ from rlens_tvm.runtime.loader import why_not_here
 from rlens_tvm.support.errors import FarmError, InputError, quote, suggest
 
 RACE_SECONDS = 30.0  # for all of a model's rows
+_log = logging.getLogger(__name__)
 _Runner = Callable[[dict[str, Array]], Any]
 
 
@@ -75,11 +78,9 @@ def _bench(path: str, options: Options, at: Sequence[str]) -> Iterator[dict[str,
         try:
             runners["OpenVINO"] = _openvino(path, options)
         except RuntimeError as error:
-            logging.getLogger(__name__).warning(
-                "leaving out OpenVINO: %.300s", " ".join(str(error).split())
-            )
+            _log.warning("leaving out OpenVINO: %.300s", " ".join(str(error).split()))
     for binding in bindings:
-        peers, largest = _entrants(path, graph, binding, model, runners, options.precision)
+        peers, largest = _entrants(path, graph, binding, model, runners, options)
         yield {
             "schema": SCHEMA,
             "workload": path,
@@ -98,20 +99,37 @@ def _entrants(
     binding: dict[str, int],
     model: LoadedModel,
     runners: dict[str, _Runner],
-    precision: str,
+    options: Options,
 ) -> tuple[list[Peer], float]:
     """With our largest difference from ONNX Runtime. Its int8 sums may saturate."""
     if not (trial := next(_telling_trials(graph, binding), None)):
         raise InputError(f"{quote(path)} gives NaNs or only zeros for every input that was tried")
-    inputs, allowed = list(trial[0].values()), checks.tolerance(graph, precision)
+    inputs, allowed = list(trial[0].values()), checks.tolerance(graph, options.precision)
     feeds = {name: x.numpy() for name, x in zip(graph.inputs, inputs, strict=True)}
     got, theirs = model(inputs), list(map(torch.from_numpy, runners["ONNX Runtime"](feeds)))
     wanted = theirs if allowed == probes.TOLERANCE else trial[1]
     if not all(probes.agrees(*pair, allowed) for pair in zip(got, wanted, strict=True)):
         raise FarmError(f"our results for {quote(path)} differ from the model's")
     peers = [Peer(name, "", partial(runner, feeds)) for name, runner in runners.items()]
+    peers += _convnet_peers(path, inputs[0].numpy(), theirs[0], options.threads)
     apart = max(float(distance(*pair).max()) for pair in zip(got, theirs, strict=True))
     return [Peer("ours", "", partial(model, inputs)), *peers], apart
+
+
+def _convnet_peers(path: str, x: Array, wanted: torch.Tensor, threads: int) -> list[Peer]:
+    """Each one's fastest form, of those that agree with ONNX Runtime."""
+    try:
+        steps = convnet.of_model(path)
+    except convnet.NoConvnet:
+        return []
+    fastest: dict[str, tuple[float, Peer]] = {}
+    for peer in convnet.peers(steps, x, threads):
+        got = torch.as_tensor(peer.result())
+        if got.numel() != wanted.numel() or not probes.agrees(got.reshape_as(wanted), wanted, 1e-2):
+            _log.warning("leaving out %s (%s): its results differ", peer.library, peer.form)
+        elif (seconds := rough_seconds(peer)) < fastest.get(peer.library, [math.inf])[0]:
+            fastest[peer.library] = seconds, peer
+    return [peer for _, peer in fastest.values()]
 
 
 def _telling_trials(graph: Graph, binding: Binding) -> Iterator[tuple[Probe, list[torch.Tensor]]]:

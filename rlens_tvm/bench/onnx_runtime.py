@@ -27,6 +27,8 @@ def model_runner(path: str, threads: int) -> Callable[[dict[str, Array]], Any]:
 
 
 def session_forms(w: Operator, threads: int) -> dict[str, Any]:
+    if w.kind == "attention":
+        return {"ONNX Runtime": partial(_attention_call, threads)}
     known = w.kind in _OPERATORS and not getattr(w, "backward", False)
     return {"ONNX Runtime": partial(_session_call, threads)} if known else {}
 
@@ -72,6 +74,16 @@ def _session_call(threads: int, w: Any, tensors: list[Tensor]) -> Callable[[], A
 
     fed = {name: array for name, array in arrays.items() if name[0] == "x" or not w.const}
     return _bound_call(nodes, arrays, fed, out, result, threads)
+
+
+def _attention_call(threads: int, w: Any, tensors: list[Tensor]) -> Callable[[], Any]:
+    arrays = {name: x.numpy() for name, x in zip(("q", "k", "v", "mask"), tensors, strict=False)}
+    out = np.empty_like(arrays["q"])
+    if w.causal and w.T > 1 and w.S != w.T:  # its flag lines the first query up with the first key
+        hidden = np.triu(np.full((w.T, w.S), -np.inf, np.float32), w.S - w.T + 1)
+        arrays["mask"] = arrays.get("mask", 0) + hidden
+    node = helper.make_node("Attention", arrays, ["y"], is_causal=int(w.causal and w.S == w.T))
+    return _bound_call([node], arrays, arrays, out, out, threads)
 
 
 def integer_call(
@@ -129,7 +141,7 @@ def _bound_call(
         [port(output, out)],
         [numpy_helper.from_array(a, name) for name, a in arrays.items() if name not in fed],
     )
-    opsets = [helper.make_opsetid("", 20), helper.make_opsetid("com.microsoft", 1)]
+    opsets = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=9)
     session = _session(model.SerializeToString(), threads)
     binding = session.io_binding()

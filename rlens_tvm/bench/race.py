@@ -107,11 +107,15 @@ def _race_on_gpu(task: Message, seconds: float) -> Message:
     return standings(samples, peer) | {"peak_gflops": None, "blas": None} if samples else {}
 
 
+def rough_seconds(peer: Peer) -> float:
+    return min(_sample(peer.call, 1, 0, 1) for _ in range(3))
+
+
 def race_calls(peers: Sequence[Peer], seconds: float, threads: int) -> Message:
     """For whole models. Each sample follows a call of its own, to meet the caches as in use."""
     timers = {}
     for peer in peers:
-        rough = min(_sample(peer.call, 1, 0, 1) for _ in range(3))
+        rough = rough_seconds(peer)
         seconds = min(seconds, MODEL_CALLS * rough)
         timers[peer.library] = partial(
             _sample, peer.call, int(MODEL_SECONDS / rough) + 1, 0, threads
@@ -144,7 +148,7 @@ def _fastest_forms(
     if isinstance(workload, Matmul | Conv2d) and workload.is_quantized:
         others = integer_peers(workload, inputs, threads, np.abs(expected.values).max())
     for peer in itertools.chain(native, others):
-        got = torch.as_tensor(peer.call())
+        got = torch.as_tensor(peer.result())
         if peer in native:
             got = got.view(getattr(torch, result.dtype))
         else:

@@ -16,10 +16,13 @@ Samples = dict[str, list[float]]
 class Peer(NamedTuple):
     library: str
     form: str
-    call: Callable[[], Any]
+    call: Callable[[], Any]  # gives the result, or a function that reads it from its own layout
     ranked: bool = True  # False for a yardstick that is no way to compute the workload
     rounds: bool = False  # whether it sums in a narrow type
     unit: float = 0  # if it can only write int8, what one step of that stands for
+
+    def result(self) -> Any:
+        return made() if callable(made := self.call()) else made
 
 
 def interleave(timers: Mapping[str, Callable[[], float]], seconds: float) -> dict[str, list[float]]:
