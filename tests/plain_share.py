@@ -15,7 +15,6 @@ from support import ROOT, Workshop
 
 from rlens_tvm.backends import catalog
 from rlens_tvm.backends.base import TargetRequest
-from rlens_tvm.backends.blocks import round_up
 from rlens_tvm.backends.builder import Builder
 from rlens_tvm.backends.cpu.targets import offline_target
 from rlens_tvm.ops.operators import parse_workload
@@ -27,7 +26,8 @@ def watch(shop, spec, schedule):
     template = catalog.instantiate(w, shop.target, catalog.parse_schedule(schedule))
     if not (path := shop.folder / f"{binary.name}.so").exists():
         path.write_bytes(binary.library)
-    library, layout, filters = ctypes.CDLL(str(path)), binary.layout, round_up(w.K, template.nr)
+    library, layout = ctypes.CDLL(str(path)), binary.layout
+    filters = w.groups * template.layout.filters
 
     def plain(*inputs):
         tensors = [
@@ -38,7 +38,7 @@ def watch(shop, spec, schedule):
         packed, scratch = (torch.empty(n // 4) for n in (layout.packed_bytes, layout.scratch_bytes))
         words = [ctypes.c_void_p(n) for n in (packed.data_ptr(), scratch.data_ptr(), 0, 1)]
         library[layout.pack](table, *words)
-        packed[filters * template.positions * w.C :][: filters * w.reduction] = torch.nan
+        packed[filters * template.patching.terms :][: filters * w.reduction] = torch.nan
         library[layout.run](table, *words)
         return tensors[-1].isnan().numpy()
 

@@ -57,7 +57,7 @@ def convs(draw, kind, types=FLOATS):
     if kind in ("depthwise", "planar"):
         groups, c, k = c, 1, 1
     elif kind == "winograd":
-        groups, size, stride, dilation = 1, (3, 3), (1, 1), (1, 1)
+        size, stride, dilation = draw(st.just((3, 3)) | st.just(pair(1, 7))), pair(1, 2), (1, 1)
     elif kind == "pointwise":
         groups, size, stride, pad = 1, (1, 1), (1, 1), (0, 0)
     h, w = (
@@ -118,6 +118,7 @@ FAMILY_CASES = {
     "decode": scheduled(attentions(), "decode"),
     "int8 depthwise": scheduled(convs("depthwise", INT8), "depthwise"),
     "int8 gemm": scheduled(matmuls(INT8) | convs("pointwise", INT8), "narrow_gemm"),
+    "int8 winograd": scheduled(convs("winograd", INT8), "narrow_winograd"),
     "int8 direct": scheduled(convs("any", INT8), "narrow_direct"),
 }
 

@@ -26,7 +26,7 @@ def default_schedule(templates: Sequence[Template[Any]], modelled: Array) -> int
     Unrolled loops often spill whatever a count says, and such a default would flatter every gain.
     """
     over = [max(0, t.hot_loop.registers - t.register_limit) for t in templates]
-    unrolled = [t.hot_loop.unroll > 1 for t in templates]
+    unrolled = [getattr(t, "unroll", 1) > 1 for t in templates]
     barred = [not t.may_be_default for t in templates]
     return int(np.lexsort(np.array([-modelled, unrolled, over, barred]))[0])
 

@@ -32,7 +32,7 @@ class Entry(NamedTuple):
     tile: bool = False
     model: str = ""  # that it is a layer of; a model's layers share one budget
     repeats: int = 1  # in that model
-    varying: bool = False  # the model sets its sizes in each run
+    plain: bool = False  # as with --no-winograd
 
 
 def split_programs(entries: Sequence[Entry]) -> tuple[list[Entry], list[Entry]]:

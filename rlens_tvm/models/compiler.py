@@ -73,8 +73,8 @@ def _read(model: Any, selection: Selection, example_inputs: Sequence[Any]) -> Gr
 
 def layer_entries(program: Program, model: str) -> list[Entry]:
     counts = Counter(layer.workload for layer in program.layers)
-    varying = {layer.workload for layer in program.layers if layer.kind.varying}
-    return [Entry(w, model=model, repeats=n, varying=w in varying) for w, n in counts.items()]
+    plain = {layer.workload for layer in program.layers if layer.kind.plain}
+    return [Entry(w, model=model, repeats=n, plain=w in plain) for w, n in counts.items()]
 
 
 def model_entries(path: str | os.PathLike[str], options: Options) -> list[Entry]:
@@ -127,5 +127,9 @@ def compile_program(
 
 def choose(program: Program, target: Target, builder: Builder, options: Options) -> Choices:
     kinds = dict.fromkeys(layer.kind for layer in program.layers)
-    layers = {k: best_known(builder, k.workload, target, options, k.varying) for k in kinds}
+    plain = options.model_copy(update={"winograd": False})
+    layers = {
+        k: best_known(builder, k.workload, target, plain if k.plain else options, k.varying)
+        for k in kinds
+    }
     return Choices(target, layers)

@@ -115,6 +115,12 @@ class WeightedSum(Operator):
         return self.dtype == INT8
 
     @property
+    def largest_sum(self) -> int:
+        """Of a quantized one's products."""
+        weight = (CLIPPED if self.clip_b else 128) + 128 * self.zero_b
+        return self.reduction * (255 if self.a or self.zero_a else 128) * weight
+
+    @property
     def requantizes(self) -> bool:
         return self.out.bits == 8
 

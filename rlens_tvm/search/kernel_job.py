@@ -38,7 +38,7 @@ class KernelJob(Job):
         self._runner = _runner(task, options, context.pool, context.builder)
         unusual: dict[str, Any] = {"schedule": str(fixed)} if fixed else {}
         templates = catalog.templates(task.workload, task.target, options.threads)
-        is_plain = task.entry.varying or not options.winograd  # as `best_known` will want it
+        is_plain = task.entry.plain or not options.winograd
         may_round = any(catalog.rounds_more(t.name) for t in templates)
         if is_plain and (may_round or isinstance(task.workload, Compute)):
             unusual["winograd"] = False
@@ -172,7 +172,7 @@ class KernelJob(Job):
             notes.append(TOO_NOISY)
         elif not winner.hints and "hints" not in self._untried(winner):
             notes.append("hints gained nothing, so stock allocation is kept")
-        if catalog.rounds_more(winner.schedule.family):
+        if catalog.rounds_more(winner.schedule.family) and not self._task.workload.is_quantized:
             notes.append("Winograd rounds more than a direct sum does; --no-winograd turns it off")
         return notes + self._failure_notes("candidates")
 

@@ -85,8 +85,7 @@ def best_known(
     Times from different runs do not compare, but gains over the same default do. The guess is the
     winner on another CPU with the same vectors, or else the default schedule.
     """
-    winograd = options.winograd and not varying  # paired tiles lose where a run has few rows
-    every = catalog.templates(workload, target, options.threads, winograd=winograd)
+    every = catalog.templates(workload, target, options.threads, winograd=options.winograd)
     space = [template for template in every if template.can_vary or not varying]
     families = {template.name for template in space}
     if options.store.is_file():

@@ -54,7 +54,7 @@ def _map_parameters(arguments: Sequence[Any], change: Callable[[Any], Any]) -> l
     def nested(value: Any) -> Any:
         if isinstance(value, tuple):
             return type(value)(*map(nested, value))
-        return change(value) if isinstance(value, Pointer) else value
+        return change(value) if isinstance(value, Pointer | tirx.Var) else value
 
     return [
         nested(value) if value is None or isinstance(value, tuple) else change(value)
@@ -104,8 +104,8 @@ class Code(Statements):
     def call(self, name: str, body: Callable[..., None], *arguments: Any, work: float = 0) -> None:
         """Calls `body` as a function of its own, written on the first call under that name.
 
-        Pointers, also those inside named tuples, and indices become its parameters. Anything else
-        is built in, so it must follow from the name. Memory that is written has one pointer.
+        Indices become its parameters, as do pointers and variables inside named tuples. Anything
+        else is built in, so it must follow from the name. Memory that is written has one pointer.
         `work` says how much of the kernel's time these calls take, in any unit.
         """
         passed: list[Any] = []

@@ -55,6 +55,13 @@ def dots_for(w: WeightedSum, target: Target, rows: int = 1) -> Dots | None:
     return VPDPBUSD if has("avxvnni") else pairs
 
 
+def dots_of_halves(target: Target) -> Dots:
+    lacks = target.arch == "aarch64" or (
+        target.isa == "avx512" and "avx512bw" not in target.features
+    )
+    return PLAIN if lacks else PMADDWD
+
+
 def define_instructions(ir: str, lanes: int) -> str:
     """Puts a definition in the place of each one's declaration."""
     declaration = rf"(?m)^declare .*@({'|'.join(_BY_SYMBOL)})\(.*$"

@@ -127,7 +127,7 @@ class _Kernel(ChosenKernel):
         threads: int,
         policy: Checkpoint | None,
     ) -> None:
-        (workload, varying), schedule, target = kind, choice.candidate.schedule, choice.target
+        (workload, varying, _), schedule, target = kind, choice.candidate.schedule, choice.target
         if varying and isinstance(workload, Matmul):
             schedule = _split_by_columns(schedule, workload, target.lanes, threads)
         template = catalog.instantiate(workload, target, schedule)

@@ -6,9 +6,10 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
+from rlens_tvm.backends.cpu.templates.paired import FEWEST_COLD_ROWS
 from rlens_tvm.ir.stages import Stage
 from rlens_tvm.models.codegen.views import View
-from rlens_tvm.models.graph.sizes import Dim, Extent, product
+from rlens_tvm.models.graph.sizes import Dim, Extent, bounds, product
 from rlens_tvm.ops.workload import Operator
 
 Op = TypeVar("Op", bound=Operator)
@@ -20,6 +21,7 @@ class Kind(NamedTuple):
 
     workload: Operator
     varying: bool
+    plain: bool  # a run may have so few rows that a paired tile would lose
 
 
 @dataclass(eq=False)
@@ -37,7 +39,8 @@ class Layer(Generic[Op]):
 
     @property
     def kind(self) -> Kind:
-        return Kind(self.workload, bool(self.sizes))
+        is_few = any(bounds(size)[0] < FEWEST_COLD_ROWS for size in self.sizes)
+        return Kind(self.workload, bool(self.sizes), is_few)
 
     def step(self, operand: View, name: str) -> Extent:
         """The bytes from one item of the batch to the next. Filters serve every item."""

@@ -42,10 +42,11 @@ class Depthwise(CpuTemplate[Conv2d]):
     @classmethod
     def space(cls, workload: Conv2d, target: Target, threads: int) -> Iterator[Self]:
         w, choices = workload, cls.choices(target)
+        bands = choices["band"] if w.layout == "nchw" else [1]  # nothing else is staged
         for knobs in combinations(
             mr=[even_block(w.OW, most) for most in choices["mr"]],
             nv=[min(nv, ceil_div(w.C, target.lanes)) for nv in choices["nv"]],
-            band=[even_block(w.OH, min(most, ceil_div(w.OH, threads))) for most in choices["band"]],
+            band=[even_block(w.OH, min(most, ceil_div(w.OH, threads))) for most in bands],
         ):
             template = cls(w, target, **knobs)
             staged = 4 * template.band * w.stride[0] * w.W * template.nr * (w.layout == "nchw")
@@ -62,7 +63,9 @@ class Depthwise(CpuTemplate[Conv2d]):
     def hot_loop(self) -> HotLoop:
         window = Axis.across(self.workload).window(self.mr)
         held = self.workload.S + self.workload.zero_a + self.workload.zero_b * self.nv
-        return HotLoop(self.mr * self.nv, held, window, self.nv, chain=self.workload.S)
+        return HotLoop(
+            self.mr * self.nv, held, window, self.nv, chain=self.workload.S, in_order=True
+        )
 
     @property
     def packed(self) -> Packed:
@@ -76,8 +79,6 @@ class Depthwise(CpuTemplate[Conv2d]):
         staged = ((band - 1) * w.stride[0] + w.span[0]) * w.W * ceil_div(w.OH, band)
         if w.layout == "nchw":
             cycles += 3 * (staged + w.OH * w.OW)
-        elif 4 * w.C * staged / ceil_div(w.OH, band) > self.target.l2_bytes / 2:
-            cycles *= 1.3
         share = imbalance(w.N * ceil_div(w.OH, band), threads)
         return w.N * ceil_div(w.C, self.target.lanes) * cycles * share
 
@@ -100,7 +101,7 @@ class Depthwise(CpuTemplate[Conv2d]):
             item, number = code.divide(task, bands)
             top = number * band
             rows = code.minimum(band, w.OH - top)
-            for j, width in code.tiles(w.C, self.nr):
+            for j, width in code.tiles(w.C, self.nr if turn else w.C):
                 source = image.input_image(w, arguments, item).moved(c=j)
                 out = image.output_image(w, arguments, item).moved(top, 0, j)
                 if staging:
@@ -134,7 +135,7 @@ class Depthwise(CpuTemplate[Conv2d]):
         for x, run, repeats in across.runs(code, self.mr):
             code.call(
                 f"tile_{run}_by_{width}",
-                partial(self._tile, code, run, width),
+                partial(self._tiles, code, run, width),
                 source.moved(top, across.first(x)),
                 weights + first * (w.S * self.nr),
                 out.moved(x=x).pixels,
@@ -143,6 +144,25 @@ class Depthwise(CpuTemplate[Conv2d]):
                 filter_rows,
                 work=repeats * run.outputs * width,
             )
+
+    def _tiles(
+        self,
+        code: Code,
+        run: Run,
+        channels: int,
+        source: Image,
+        weights: Pointer,
+        out: Block,
+        bias: Block | None,
+        coding: Quantization,
+        filter_rows: Index,
+    ) -> None:
+        """All the channels of a run, so that each cache line is met once."""
+        w = self.workload
+        for j, width in code.tiles(channels, self.nr):
+            own = out._replace(start=out.at(0, j)), bias and bias._replace(start=bias.at(0, j))
+            operands = source.moved(c=j), weights + j * w.reduction, *own, coding.moved(j)
+            self._tile(code, run, width, *operands, filter_rows)
 
     def _tile(
         self,

@@ -218,7 +218,8 @@ class Direct(Tiled[Conv2d]):
                     y * per_row + code.divide(x, self.mr)[0],
                     min(self.band, w.OH) * per_row,
                 )
-                ahead = tile.share_ahead(code, following, own.pitch * own.depth, tiles, number)
+                terms = w.R * w.S * self.channels
+                ahead = tile.share_run(code, following, terms, own.depth, tiles, number)
             site = band._replace(
                 source=band.source.moved(y * w.stride[0] + first * w.dilation[0], x * w.stride[1]),
                 weights=band.weights._replace(start=band.weights.at(skipped)),
@@ -255,12 +256,12 @@ class Direct(Tiled[Conv2d]):
                 with code.when(bool(pixels)), code.loop(len(taps) // joined) as n:
                     s = taps[0] + n
                     first = source.moved(r * w.dilation[0], s * w.dilation[1]).start
-                    done = (r * w.S + s) * (self.channels * own.pitch)
+                    done = (r * w.S + s) * self.channels
                     sums.multiply(
                         Block(first, source.pixel * w.stride[1], step),
-                        site.weights._replace(start=site.weights.start + done),
+                        site.weights._replace(start=site.weights.at(done)),
                         sums.in_runs(joined * self.channels, self.unroll * own.depth, site.held),
-                        ahead=site.ahead and site.ahead._replace(start=site.ahead.start + done),
+                        ahead=site.ahead and site.ahead.moved(done),
                         rows=pixels,
                     )
         sums.finish(site.weights, site.quantization)

@@ -40,7 +40,7 @@ class Dot(CpuTemplate[WeightedSum]):
     @classmethod
     def applies(cls, workload: Workload) -> bool:
         p = as_product(workload)
-        if p is None or p.bias_per_row or workload.is_quantized:
+        if p is None or p.bias_per_row or p.picks or workload.is_quantized:
             return False
         if "residual" in (t.name for t in workload.tensors):
             return False

@@ -31,8 +31,11 @@ class Quantization(NamedTuple):
 
     @classmethod
     def at(cls, arguments: Arguments, channel: Index) -> "Quantization":
-        scale, zero_a, zero_b, zero_out = map(arguments.named.get, cls._fields)
-        return cls(scale and scale + channel, zero_a, zero_b and zero_b + channel, zero_out)
+        return cls(*map(arguments.named.get, cls._fields)).moved(channel)
+
+    def moved(self, channels: Index) -> "Quantization":
+        scale, zero_b = self.scale, self.zero_b
+        return self._replace(scale=scale and scale + channels, zero_b=zero_b and zero_b + channels)
 
 
 def clipped(code: Code, weights: Vector) -> Vector:

@@ -205,6 +205,7 @@ class Gemm(Tiled[WeightedSum]):
         elif not p.b_fixed:
             cycles += b_vectors * row_blocks * (0.7 if self.mode == PackB.FUSED else 1.5)
             cycles += b_vectors * row_blocks * b_packing
+        cycles += 3 * p.m * p.k / lanes * column_blocks * bool(p.picks)
         if self.copies_a:
             cycles += (2 + a_packing) * p.m * p.k / lanes * column_blocks
         elif p.a.column != 1 or (p.a.row * item_bytes % 4096 == 0 and self.mr > 8):
@@ -258,6 +259,9 @@ class _Nest:
         line = tile.LINE_BYTES // own.data.nbytes
         self.pitch = round_up(round_up(self.kc, own.depth) + own.row_head, line) | line
         self.a_copy = code.scratch(self.mc * self.pitch * gemm.copies_a, own.data)
+        self.picked = None
+        if self.p.picks:
+            self.picked = Block(code.scratch(self.mc * self.pitch, self.p.a.dtype), self.pitch)
         elements = own.panel_elements(self.kc) * (gemm.mode != PackB.NEVER)
         self.panel = own.panel(code.scratch(elements, own.weights))
         self.partial = None
@@ -277,6 +281,8 @@ class _Nest:
             with code.loop(ceil_div(p.k, self.kc)) as self.slice:
                 self.k = self.slice * self.kc
                 self.depth = code.minimum(self.kc, p.k - self.k)
+                if self.picked:
+                    self._pick_a(self.picked)
                 if self.gemm.copies_a:
                     self._copy_a()
                 columns = code.minimum(self.nc, p.n - self.column)
@@ -284,6 +290,8 @@ class _Nest:
                     self._use_panel(j, width)
 
     def _strip(self, i: Index, *, copied: bool) -> Block:
+        if not copied and self.picked:
+            return self.picked._replace(start=self.picked.at(i))
         if not copied and self.gemm.widens_a_once:
             return Block(self.arguments.packed + ((self.row + i) * self.p.k + self.k), self.p.k)
         if not copied:
@@ -291,6 +299,13 @@ class _Nest:
         along_rows = self.p.a.column == 1 or self.microkernel.depth > 1
         strides = (self.pitch, 1) if along_rows else (1, self.gemm.mr)
         return Block(self.a_copy + i * self.pitch, *strides)
+
+    def _pick_a(self, to: Block) -> None:
+        code, p = self.code, self.p
+        for _, count in code.tiles(p.k, self.kc, self.depth):
+            with code.loop(self.rows) as i:
+                source = p.a.block(self.arguments, 0, p.pixel(code, self.row + i), self.k)
+                copy(code, to._replace(start=to.at(i)), source, 1, count)
 
     def _copy_a(self) -> None:
         for _, count in self.code.tiles(self.p.k, self.kc, self.depth):
@@ -330,12 +345,8 @@ class _Nest:
                 ahead=None,
                 quantization=Quantization.at(self.arguments, self.column + j),
             )
-            if gemm.prefetch and gemm.loop.packs == Packs.BOTH:
-                self._fetch_next_panel(following, code.divide(i, gemm.mr)[0])
-            elif gemm.prefetch and source.column == self.microkernel.depth:
-                strip, step = code.divide(i, gemm.mr)[0], self.microkernel.pitch * source.column
-                ahead = tile.share_ahead(code, following, step, self.mc // gemm.mr, strip)
-                site = site._replace(ahead=ahead)
+            if gemm.prefetch:
+                site = site._replace(ahead=self._ahead(following, code.divide(i, gemm.mr)[0]))
             self._fetch_next_slice(i, height, code.divide(j, gemm.nr)[0])
             # An edge strip may be its block's only one, so it cannot count on a fused copy.
             if gemm.mode == PackB.NEVER or (gemm.mode == PackB.FUSED and height < gemm.mr):
@@ -346,6 +357,19 @@ class _Nest:
                     self._call_tile("packing", site._replace(keep=self.panel), height, width)
                 else:
                     self._use_tile("panel", site._replace(b=self.panel), i, height, width)
+
+    def _ahead(self, following: Block, strip: Index) -> Ahead | None:
+        code, gemm, own = self.code, self.gemm, self.microkernel
+        strips = code.cover(self.rows if self.arguments.sizes else self.mc, gemm.mr)
+        if self.p.b_fixed:
+            return tile.share_run(code, following, self.kc, own.depth, strips, strip)
+        if gemm.loop.packs == Packs.BOTH:
+            self._fetch_next_panel(following, strip)
+        elif following.column == own.depth:
+            return tile.share_columns(
+                code, following, own.pitch * own.depth, self.mc // gemm.mr, strip
+            )
+        return None
 
     def _fetch_next_panel(self, panel: Block, strip: Index) -> None:
         """Each tile asks for its share before it starts, where its loop has no slot to spare."""
@@ -362,7 +386,14 @@ class _Nest:
         code, p, gemm = self.code, self.p, self.gemm
         item_bytes = p.a.dtype.nbytes
         far = p.m * p.k * item_bytes > _FAR * gemm.target.l2_bytes
-        if far and gemm.prefetch and gemm.copies_a and self.sliced and p.a.column == 1:
+        if (
+            far
+            and gemm.prefetch
+            and gemm.copies_a
+            and self.sliced
+            and p.a.column == 1
+            and not p.picks
+        ):
             line = tile.LINE_BYTES // item_bytes
             with code.when(panel < height), code.loop(self.kc // line + 1) as number:
                 at = self._strip(i, copied=False).at(panel, self.kc + number * line)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from rlens_tvm.backends.blocks import ceil_div, round_up
 from rlens_tvm.backends.cpu.code import Arguments, Code, Index, Pointer, Vector
 from rlens_tvm.backends.cpu.templates.moves import Block, clear, copy
+from rlens_tvm.backends.cpu.templates.window import Axis
 from rlens_tvm.ir.dtypes import FLOAT32, DType
 from rlens_tvm.ops.conv2d import Conv2d
 
@@ -107,14 +108,20 @@ def stage(
     shift: int = 0,
     zero: Vector = None,
 ) -> None:
-    """Fills `rows` rows of `to` from padded row `top` on. `to` is at least the padded width."""
-    left, right = w.pad[1], to.row // to.pixel - w.pad[1] - w.W
+    """Fills `rows` rows of `to` from padded row `top` on. `to` is at least the padded width.
+
+    Pixels beyond the last window count as padding.
+    """
+    height, width = (axis.read for axis in (Axis.down(w), Axis.across(w)))
+    left, right = w.pad[1], to.row // to.pixel - w.pad[1] - width
     with code.loop(rows) as row:
         y = code.let(top + row - w.pad[0])
         line = to.moved(row)
-        for inside in code.cases(code.all(y >= 0, y < w.H)):
+        for inside in code.cases(code.all(width > 0, y >= 0, y < height)):
             if inside:
-                copy(code, line.moved(x=left).pixels, source.moved(y).pixels, w.W, channels, shift)
-            margins = [(0, left), (left + w.W, right)] if inside else [(0, left + w.W + right)]
+                copy(
+                    code, line.moved(x=left).pixels, source.moved(y).pixels, width, channels, shift
+                )
+            margins = [(0, left), (left + width, right)] if inside else [(0, left + width + right)]
             for x, count in margins:
                 clear(code, line.moved(x=x).pixels, 1, count * to.pixel, zero)

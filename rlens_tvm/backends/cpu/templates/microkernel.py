@@ -36,7 +36,7 @@ class Ports(NamedTuple):
 
     multiply: float
     load: float
-    add: float = 0  # of floats; unless a core has pipes for them, they take the multipliers'
+    add: float = 0  # unless a core has pipes for them, they take the multipliers'
     chain: int = 1  # the multiply-adds that one sum waits for
 
 

@@ -19,7 +19,7 @@ from rlens_tvm.backends.cpu.templates.microkernel import Microkernel, Packs, Por
 from rlens_tvm.backends.cpu.templates.moves import Block
 from rlens_tvm.backends.cpu.templates.paired_packing import TERMS, Head
 from rlens_tvm.backends.cpu.templates.product import as_product
-from rlens_tvm.backends.cpu.templates.tile import Tile
+from rlens_tvm.backends.cpu.templates.tile import Ahead, Tile
 from rlens_tvm.backends.template import HotLoop
 from rlens_tvm.ir.dtypes import DType
 from rlens_tvm.ir.target import Target
@@ -27,6 +27,7 @@ from rlens_tvm.ops.workload import Workload
 from rlens_tvm.support.errors import InputError
 
 _LEAST_SIDE = 32  # a smaller product cannot repay the packing
+FEWEST_COLD_ROWS = 64  # with fewer, waiting for the weights is the limit
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,9 @@ class Paired(Microkernel):
 
     @classmethod
     def suits(cls, workload: Workload, target: Target) -> bool:
-        p = as_product(workload)
-        return bool(p and min(p.m, p.n, p.k) >= _LEAST_SIDE and target.isa in ("avx2", "avx512"))
+        if not (p := as_product(workload)) or (workload.cold and p.m < FEWEST_COLD_ROWS):
+            return False
+        return min(p.m, p.n, p.k) >= _LEAST_SIDE and target.isa in ("avx2", "avx512")
 
     @classmethod
     def make(cls, workload: Workload, target: Target, mr: int, nv: int, keeps_type: bool) -> Self:
@@ -119,10 +121,18 @@ class _PairedTile(Tile):
         running = self._step_by_columns if rows < len(self._columns) else self._step_by_rows
         self._step = running if loop.runs_down else self._step_whole
 
-    def multiply(self, a: Block, b: Block, steps: Iterator[tuple[Index, int]], **_: Any) -> None:
+    def multiply(
+        self,
+        a: Block,
+        b: Block,
+        steps: Iterator[tuple[Index, int]],
+        ahead: Ahead | None = None,
+        **_: Any,
+    ) -> None:
         self._strip = a
         for start, count in steps:
             for k in (start + turn for turn in range(0, count, TERMS)):
+                self._fetch(ahead, k)
                 self._step(paired_packing.step_of(a, len(self._sums), k), b._replace(start=b.at(k)))
 
     def finish(self, panel: Block, quantization: Quantization) -> None:

@@ -15,19 +15,23 @@ fails the test, since every comparison with a NaN is false.
 """
 
 import math
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import reduce
 from typing import NamedTuple
 
 from rlens_tvm.backends.blocks import ceil_div, round_up
 from rlens_tvm.backends.cpu.code import Code, Index, Pointer, Vector
 from rlens_tvm.backends.cpu.templates.image import Image
 from rlens_tvm.backends.cpu.templates.moves import Block, copy, totals
+from rlens_tvm.backends.cpu.templates.winograd_forms import Form
 from rlens_tvm.ir.dtypes import FLOAT32, INT32
 from rlens_tvm.ops.conv2d import Conv2d
 from rlens_tvm.ops.workload import ACCURACY
 
-_MARGINS = {2: 4.0, 4: 8.0}  # by patch size; test_accuracy.py sweeps outliers against them
+# The least margin, and that for each unit of amplification; test_accuracy.py sweeps through them.
+_LEAST_MARGIN, _MARGIN = 4.0, 4.4
 _FAINT = 128.0
 _FEW = 1.25  # added to the shortfalls: a window of a value or two may meet any weak weight
 _LEAST = 2.0**-126
@@ -36,7 +40,65 @@ _UNDERFLOW = 1e-34  # stands for the squares that were too small for float32
 # A channel that no filter reads would count as a risk to all of them, so it is left out of the
 # 1-norms. These masks give a value's size, and one that is under 2**-63.
 _READ, _UNREAD = 0x7FFFFFFF, 0x1FFFFFFF
+_TAPS_AT_ONCE = 9
 _SAMPLED_FILTERS = 16  # any choice of channels is sound, so a few filters may make it
+
+
+class Patching(NamedTuple):
+    """How one group's output is cut into patches, and those into bands of rows."""
+
+    w: Conv2d
+    down: Form
+    across: Form
+    band: int
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        return ceil_div(self.w.OH, self.down.m), ceil_div(self.w.OW, self.across.m)
+
+    @property
+    def runs(self) -> int:
+        """Of evenly spaced patches, in a band. Patches that overlap across make one of each row."""
+        return self.band if self.across.m == 1 else 1
+
+    @property
+    def run(self) -> int:
+        return self.band // self.runs * self.grid[1]
+
+    @property
+    def width(self) -> int:
+        """Of a staged row."""
+        return max(self.across.reach(self.grid[1]), self.w.padded[1])
+
+    @property
+    def channels(self) -> int:
+        return self.w.C // self.w.groups
+
+    @property
+    def positions(self) -> int:
+        return self.down.points * self.across.points
+
+    @property
+    def terms(self) -> int:
+        """The products for one patch and one filter."""
+        return self.down.products * self.across.products * self.channels
+
+    @property
+    def multiple(self) -> int:
+        return self.down.multiple * self.across.multiple
+
+    @property
+    def amplification(self) -> float:
+        return self.down.amplification * self.across.amplification
+
+    @property
+    def margin(self) -> float:
+        return max(_LEAST_MARGIN, _MARGIN * self.amplification)
+
+    @property
+    def caution(self) -> float:
+        """How readily the guard turns a patch away: its norm grows with its windows."""
+        return self.margin * math.sqrt(self.down.m * self.across.m)
 
 
 class Filters(NamedTuple):
@@ -59,50 +121,58 @@ class Patches(NamedTuple):
     peakedness: Block  # the most that a window's 2-norm is of its 1-norm
 
 
-def mark_channels(code: Code, w: Conv2d, weights: Pointer, masks: Pointer) -> None:
-    """Writes _READ or _UNREAD for each channel."""
-    count, whole = min(w.K, _SAMPLED_FILTERS), code.cell(code.constant(0))
-    with code.loop(w.C) as c:
+def mark_channels(code: Code, p: Patching, weights: Pointer, masks: Pointer) -> None:
+    """Writes _READ or _UNREAD for each of a group's channels."""
+    w, filters, taps = p.w, p.w.K // p.w.groups, p.w.R * p.w.S
+    count, whole = min(filters, _SAMPLED_FILTERS), code.cell(code.constant(0))
+    with code.loop(p.channels) as c:
         use = code.cell(code.constant(0))
         with code.loop(count) as k:
-            centre = code.broadcast(weights + (k * (w.K // count * w.reduction) + c * 9 + 4))
+            centre = code.broadcast(
+                weights + (k * (filters // count * w.reduction) + c * taps + taps // 2)
+            )
             code.assign(use, use.value + code.absolute(centre))
         code.store(masks + c, use.value, 1)
         code.assign(whole, whole.value + use.value)
-    for c, width in code.tiles(w.C, code.lanes):
-        is_idle = code.load(masks + c, width) * code.constant(_FAINT * w.C) < whole.value
+    for c, width in code.tiles(p.channels, code.lanes):
+        is_idle = code.load(masks + c, width) * code.constant(_FAINT * p.channels) < whole.value
         mask = code.select(is_idle, *(code.constant(bits, INT32) for bits in (_UNREAD, _READ)))
         code.store(masks + c, code.reinterpret(FLOAT32, mask))
 
 
-def measure_filters(
-    code: Code, w: Conv2d, m: int, weights: Block, masks: Pointer, to: Filters
-) -> None:
+def measure_filters(code: Code, p: Patching, weights: Block, masks: Pointer, to: Filters) -> None:
     """For one vector of filters, whose `weights` have a row for each channel and tap."""
-    zero, one = code.constant(0), code.constant(1)
-    signed, squares, shortfalls, *taps = (code.cell(zero) for _ in range(12))
+    zero, one, taps = code.constant(0), code.constant(1), p.w.R * p.w.S
+    signed, whole, inverses, squares, shortfalls = (code.cell(zero) for _ in range(5))
 
-    def channel(c: Index) -> list[Vector]:
-        return [code.load(weights.at(c * 9 + tap)) for tap in range(9)]
+    def some_taps(c: Index, first: Index, count: int) -> list[Vector]:
+        return [code.load(weights.at(c * taps + first + tap)) for tap in range(count)]
 
-    with code.loop(w.C) as c:
-        code.assign(signed, signed.value + _total(code, values := channel(c)))
-        for tap, value in zip(taps, values, strict=True):
-            code.assign(tap, tap.value + code.absolute(value))
+    for first, count in code.tiles(taps, _TAPS_AT_ONCE):
+        sizes = [code.cell(zero) for _ in range(count)]
+        with code.loop(p.channels) as c:
+            code.assign(signed, signed.value + _total(code, values := some_taps(c, first, count)))
+            for cell, value in zip(sizes, values, strict=True):
+                code.assign(cell, cell.value + code.absolute(value))
+        code.assign(whole, _total(code, [cell.value for cell in (whole, *sizes)]))
+        code.assign(inverses, inverses.value + _total(code, [one / cell.value for cell in sizes]))
     # A harmonic mean, since at an edge of the image a window may have only the weakest taps.
-    mean = code.let(code.constant(9 / w.C) / _total(code, [one / tap.value for tap in taps]))
+    mean = code.let(code.constant(taps / p.channels) / inverses.value)
     unit = code.let(one / code.maximum(code.constant(_LEAST), mean))
-    with code.loop(w.C) as c:
-        square = short = zero
-        for size in (code.let(code.absolute(value) * unit) for value in channel(c)):
-            lack = code.maximum(code.fma(size, code.constant(-_FAINT), one), zero)
-            square, short = code.fma(size, size, square), code.fma(lack, lack, short)
-        code.assign(squares, squares.value + square)
-        code.assign(shortfalls, shortfalls.value + _masked(code, short, code.broadcast(masks + c)))
-    margin = _MARGINS[m] * min(1, w.C / 16) ** 0.25 * FLOAT32.epsilon / ACCURACY
+    with code.loop(p.channels) as c:
+        for first, count in code.tiles(taps, _TAPS_AT_ONCE):
+            square = short = zero
+            for size in (code.let(code.absolute(x) * unit) for x in some_taps(c, first, count)):
+                lack = code.maximum(code.fma(size, code.constant(-_FAINT), one), zero)
+                square, short = code.fma(size, size, square), code.fma(lack, lack, short)
+            code.assign(squares, squares.value + square)
+            short = _masked(code, short, code.broadcast(masks + c))
+            code.assign(shortfalls, shortfalls.value + short)
+    chain = p.down.phases * p.across.phases * p.channels
+    margin = p.margin * min(1, chain / 16) ** 0.25 * FLOAT32.epsilon / ACCURACY
     # Where weights share a sign, a sum's roundings may too, and then grow with its length.
-    whole = _total(code, [code.constant(_LEAST), *(tap.value for tap in taps)])
-    lean = code.fma((tilt := code.let(signed.value / whole)) * tilt, code.constant(w.C / 80), one)
+    tilt = code.let(signed.value / (whole.value + code.constant(_LEAST)))
+    lean = code.fma(tilt * tilt, code.constant(chain / 20), one)
     norm = code.sqrt(squares.value) * code.constant(16) / unit  # infinite if a transform overflows
     code.store(to.error, norm * lean * code.constant(margin / 16))
     code.store(to.mean, mean)
@@ -115,22 +185,23 @@ def _masked(code: Code, value: Vector, mask: Vector) -> Vector:
 
 
 class Guard:
-    """Follows one band of m by m patches, `across` in each of up to `band` rows."""
+    """Follows one band of patches."""
 
-    def __init__(self, code: Code, w: Conv2d, m: int, across: int, band: int) -> None:
-        self._code, self._w, self._m, self._width = code, w, m, across * m + 2
-        self._height, pitch = band * m, round_up(self._width, code.lanes) + code.lanes
+    def __init__(self, code: Code, p: Patching) -> None:
+        self._code, self._p = code, p
+        pitch = round_up(p.width, code.lanes) + round_up(p.across.reach(1), code.lanes)
 
         def claim(rows: int) -> Block:
             return Block(code.scratch(rows * pitch), pitch)
 
-        self._sizes, self._squares = claim(band * m + 2), claim(band * m + 2)  # of each pixel
-        self._patches = Patches(claim(band), claim(band), claim(band))
+        self._sizes, self._squares = (claim(p.down.reach(p.band)) for _ in range(2))  # of pixels
+        self._patches = Patches(claim(p.band), claim(p.band), claim(p.band))
+        self._columns = claim(2 * p.down.m)
 
-    def carry_over(self) -> None:
-        """Makes the last two rows of pixels the first."""
+    def carry_over(self, first: int, count: int) -> None:
+        """Moves those rows of pixels to the top."""
         for rows in (self._sizes, self._squares):
-            copy(self._code, rows, rows._replace(start=rows.at(self._height)), 2, rows.row)
+            copy(self._code, rows, rows._replace(start=rows.at(first)), count, rows.row)
 
     def measure_pixels(self, staged: Image, row: Index, masks: Pointer) -> None:
         rows = (block.at(row) for block in (self._sizes, self._squares))
@@ -140,11 +211,17 @@ class Guard:
         self, line: Image, masks: Pointer, sizes: Pointer, squares: Pointer
     ) -> None:
         code, half = self._code, self._code.lanes // 2
-        with code.loop(ceil_div(self._width, half)) as group:
-            count = min(half, self._width)
-            x = code.minimum(group * half, self._width - count)
+        if self._p.channels == 1:
+            for x, count in code.tiles(self._p.width, code.lanes):
+                value = code.load(line.start + x, count)
+                code.store(sizes + x, _masked(code, value, code.broadcast(masks)))
+                code.store(squares + x, value * value)
+            return
+        with code.loop(ceil_div(self._p.width, half)) as group:
+            count = min(half, self._p.width)
+            x = code.minimum(group * half, self._p.width - count)
             sums = [code.cell(code.constant(0)) for _ in range(code.lanes)]
-            for c, width in code.tiles(self._w.C, code.lanes):
+            for c, width in code.tiles(self._p.channels, code.lanes):
                 mask = code.load(masks + c)
                 for i, (size, square) in enumerate(zip(sums[:count], sums[half:], strict=False)):
                     value = code.load(line.moved(0, x + i, c).start, width)
@@ -156,44 +233,47 @@ class Guard:
 
     def measure_patches(self, row: Index, rows_left: Index) -> None:
         """`rows_left` of the output lie at or below that row of patches."""
-        pixels = (b._replace(start=b.at(row * self._m)) for b in (self._sizes, self._squares))
+        top = row * (self._p.down.m * self._p.down.stride)
+        pixels = (block._replace(start=block.at(top)) for block in (self._sizes, self._squares))
         patches = Patches(*(block._replace(start=block.at(row)) for block in self._patches))
-        self._code.call("measure_patches", self._measure_patches, *pixels, patches, rows_left)
+        operands = *pixels, self._columns, patches, rows_left
+        self._code.call("measure_patches", self._measure_patches, *operands)
 
-    def _measure_patches(self, sizes: Block, squares: Block, to: Patches, rows_left: Index) -> None:
-        code, m, zero = self._code, self._m, self._code.constant(0)
-
-        def windows(pixels: Block, x: Index) -> list[Vector]:
-            rows = [
-                _total(code, [code.load(pixels.at(y, x + s)) for s in range(3)])
-                for y in range(m + 2)
-            ]
-            return [_total(code, rows[y : y + 3]) for y in range(m)]
-
-        def over_patch(join: Callable[[Vector, Vector], Vector], values: list[Vector]) -> Vector:
-            value = values[0]
-            for other in values[1:]:
-                value = code.let(join(value, other))
-            for span in (1, 2)[: m // 2]:
-                swapped = code.shuffle([value], [lane ^ span for lane in range(code.lanes)])
-                value = code.let(join(value, swapped))
-            return value
-
-        with code.loop(ceil_div(self._w.OW, code.lanes)) as vector:
+    def _measure_patches(
+        self, sizes: Block, squares: Block, columns: Block, to: Patches, rows_left: Index
+    ) -> None:
+        """Sums down each window, then across it, and then over a patch's windows."""
+        code, (w, down, across, _), zero = self._code, self._p, self._code.constant(0)
+        vectors = ceil_div(across.reach(self._p.grid[1]), code.lanes)
+        with code.loop(vectors) as vector:
+            for n, pixels in enumerate((sizes, squares)):
+                rows = [code.load(pixels.at(y, vector * code.lanes)) for y in range(down.reach(1))]
+                for y in range(down.m):
+                    total = _total(code, rows[y * down.stride :][: down.taps])
+                    code.store(columns.at(2 * y + n, vector * code.lanes), total)
+        with code.loop(vectors) as vector:
             x, norms, least, peaks = vector * code.lanes, [], [], []
-            for y, (size, square) in enumerate(
-                zip(windows(sizes, x), windows(squares, x), strict=True)
-            ):
-                outputs = code.select(rows_left > y, self._w.OW, 0) if y else self._w.OW
-                is_inside = code.lane_numbers(x - outputs) < code.constant(0, INT32)
+            for y in range(down.m):
+                size, square = (
+                    _total(code, [code.load(columns.at(2 * y + n, x + s)) for s in range(w.S)])
+                    for n in (0, 1)
+                )
+                end = w.OW * across.stride
+                end = code.select(rows_left > y, end, 0) if y else end
+                is_inside = code.lane_numbers(x - end) < code.constant(0, INT32)
                 square = code.let(square + code.minimum(size, code.constant(_UNDERFLOW)))
                 norms.append(code.let(code.select(is_inside, square, zero)))
                 least.append(code.let(code.select(is_inside, size, code.constant(math.inf))))
                 peaks.append(code.let(code.select(is_inside, square / (size * size), zero)))
             # A pixel counts once for each window that holds it, much as the transforms weigh it.
-            code.store(to.norm.at(0, x), code.sqrt(over_patch(lambda a, b: a + b, norms)))
-            code.store(to.least.at(0, x), over_patch(code.minimum, least))
-            code.store(to.peakedness.at(0, x), code.sqrt(over_patch(code.maximum, peaks)))
+            joins = operator.add, code.minimum, code.maximum
+            for block, join, values in zip(to, joins, (norms, least, peaks), strict=True):
+                code.store(block.at(0, x), reduce(join, values))
+        with code.loop(vectors) as vector:
+            for block, join in zip(to, joins, strict=True):
+                at = block.at(0, vector * code.lanes)
+                value = reduce(join, [code.load(at + n * across.stride) for n in range(across.m)])
+                code.store(at, value if block is to.least else code.sqrt(value))
 
     @contextmanager
     def where_unsafe(
@@ -203,8 +283,9 @@ class Guard:
         code, zero = self._code, self._code.constant(0)
         error, mean, shortfall = (code.load(numbers) for numbers in filters)
         floor = code.let(code.absolute(code.load(bias.start, count))) if bias else zero
-        with code.loop(rows) as y, code.loop((self._width - 2) // self._m) as x:
-            norm, least, peaked = (code.broadcast(b.at(y, x * self._m)) for b in self._patches)
+        with code.loop(rows) as y, code.loop(self._p.grid[1]) as x:
+            first = x * (self._p.across.m * self._p.across.stride)
+            norm, least, peaked = (code.broadcast(b.at(y, first)) for b in self._patches)
             sure = code.let(least - least * peaked * shortfall)
             allowed = code.fma(code.select(sure > zero, sure, zero), mean, floor)
             limit = code.minimum(code.constant(_LARGEST_ERROR), code.let(allowed))

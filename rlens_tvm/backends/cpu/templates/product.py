@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
-from rlens_tvm.backends.cpu.code import Arguments, Index
+from rlens_tvm.backends.cpu.code import Arguments, Code, Index
 from rlens_tvm.backends.cpu.templates.moves import Block
 from rlens_tvm.ir.dtypes import DType
 from rlens_tvm.ops.conv2d import Conv2d
@@ -38,6 +38,15 @@ class Product(NamedTuple):
     b: Operand
     b_fixed: bool
     bias_per_row: bool = False
+    picks: Conv2d | None = None  # if a's rows are only the pixels that its stride meets
+
+    def pixel(self, code: Code, row: Index) -> Index:
+        """The one that a row of a picks."""
+        w = self.picks
+        assert w
+        line, x = code.divide(row, w.OW)
+        item, y = code.divide(line, w.OH)
+        return (item * w.H + y * w.stride[0]) * w.W + x * w.stride[1]
 
     def output(self, arguments: Arguments, item: Index, row: Index, column: Index) -> Block:
         offset = item * (self.m * self.n) + row * self.n + column
@@ -57,12 +66,14 @@ def as_product(w: Workload) -> Product | None:
         a = Operand(0, w.M * w.K, *((1, w.M) if w.ta and w.M > 1 else (w.K, 1)), w.data_dtype)
         b = Operand(1, w.K * w.N, *((1, w.K) if w.tb and w.N > 1 else (w.N, 1)), w.weights_dtype)
         return Product(w.batch, w.M, w.N, w.K, a, b, w.const)
-    if not (isinstance(w, Conv2d) and w.is_pointwise and w.groups == 1):
+    if not isinstance(w, Conv2d) or (w.R, w.S, w.groups, *w.padded) != (1, 1, 1, w.H, w.W):
         return None
-    pixels = w.H * w.W
+    pixels, picks = w.H * w.W, None if w.is_pointwise else w
     if w.layout == "nhwc" or pixels == 1:
         image, weights = Operand(0, 0, w.C, 1, w.data_dtype), Operand(1, 0, 1, w.C, w.weights_dtype)
-        return Product(1, w.N * pixels, w.K, w.C, image, weights, w.const)
+        return Product(1, w.N * w.OH * w.OW, w.K, w.C, image, weights, w.const, picks=picks)
+    if picks:
+        return None
     weights = Operand(1, 0, w.C, 1, w.weights_dtype)
     image = Operand(0, w.C * pixels, pixels, 1, w.data_dtype)
     return Product(w.N, w.K, pixels, w.C, weights, image, False, bias_per_row=True)

@@ -18,17 +18,28 @@ class Ahead(NamedTuple):
     """Memory that a later tile needs, fetched into L2 while this one computes."""
 
     start: Pointer
-    step: int  # elements for each step of the sum
+    step: Index  # elements for each term of the sum
     offsets: range  # the cache lines to fetch in each step
 
+    def moved(self, terms: Index) -> "Ahead":
+        return self._replace(start=self.start + terms * self.step)
 
-def share_ahead(code: Code, panel: Block, width: int, tiles: int, tile: Index) -> Ahead:
+
+def share_columns(code: Code, panel: Block, width: int, tiles: int, tile: Index) -> Ahead:
     """The columns of the next panel that fall to one of the `tiles` that use this panel."""
     line = panel.start.dtype.held_by(LINE_BYTES)
     lines = ceil_div(width, line)
     each = ceil_div(lines, tiles)
     first = code.minimum(tile * each, lines - each)
     return Ahead(panel.start + first * line, panel.row, range(0, each * line, line))
+
+
+def share_run(code: Code, panel: Block, terms: int, depth: int, tiles: Index, tile: Index) -> Ahead:
+    """The same for a packed panel. Its fetches are evenly paced, so the products hide them all."""
+    line, step = panel.start.dtype.held_by(LINE_BYTES), code.let(code.cover(panel.row, tiles))
+    most = step * depth if isinstance(step, int) else min(panel.row * depth, 2 * line)
+    first = code.minimum(tile * step, panel.row - step) * terms
+    return Ahead(panel.start + first, step, range(0, most, line))
 
 
 class Tile:
@@ -106,7 +117,7 @@ class Tile:
     def _fetch(self, ahead: Ahead | None, k: Index) -> None:
         if ahead is not None:
             for offset in ahead.offsets:
-                self._code.prefetch(ahead.start + (k * ahead.step + offset), level=2)
+                self._code.prefetch(ahead.moved(k).start + offset, level=2)
 
     def prefetch(self, out: Block) -> None:
         for i in range(len(self._sums)):

@@ -21,6 +21,8 @@ MICROKERNELS: tuple[type[Microkernel], ...] = (
     Words,
     Paired,
 )
+_FAR_BYTES = 16 << 20  # no more than this stays in a shared cache from one call to the next
+_CYCLES_A_BYTE = 0.25  # for one core to read main memory
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,10 @@ class Tiled(CpuTemplate[W]):
 
     @cached_property
     def microkernel(self) -> Microkernel:
-        return self.loop.make(self.workload, self.target, self.mr, self.nv, self.keeps_type)
+        return self._loop_for(self.mr, self.nv, self.keeps_type)
+
+    def _loop_for(self, mr: int, nv: int, keeps_type: bool = False) -> Microkernel:
+        return self.loop.make(self.workload, self.target, mr, nv, keeps_type)
 
     @property
     def hot_loop(self) -> HotLoop:
@@ -83,7 +88,7 @@ class Tiled(CpuTemplate[W]):
         """Tiles (mr, nv) for an output of that size, up to a few registers over the limit."""
 
         def needed(mr: int, nv: int) -> int:
-            return self.loop.make(self.workload, self.target, mr, nv, False).hot_loop(1).registers
+            return self._loop_for(mr, nv).hot_loop(1).registers
 
         registers, most = self.target.registers, ceil_div(width, self.target.lanes)
         found = {
@@ -94,3 +99,11 @@ class Tiled(CpuTemplate[W]):
             or (mr == choices["most_rows"] and nv == 1)
         }
         return sorted(found)
+
+
+def with_weights(w: Workload, cycles: float, nbytes: float, fetches: bool) -> float:
+    """So many cycles, when weights that may come from main memory are read beside them."""
+    if not w.cold and nbytes < _FAR_BYTES:
+        return cycles
+    wait = nbytes * _CYCLES_A_BYTE
+    return max(cycles, wait) + min(cycles, wait) * (0.25 if fetches else 0.6)

@@ -48,6 +48,11 @@ class Axis(NamedTuple):
     def window(self, outputs: int) -> int:
         return (outputs - 1) * self.stride + (self.taps - 1) * self.dilation + 1
 
+    @property
+    def read(self) -> int:
+        """How much of the image lies before the last window's end."""
+        return max(0, min(self.size, self.window(self.outputs) - self.pad))
+
     def runs(self, code: Code, step: int) -> Iterator[tuple[Index, Run, int]]:
         """Yields (first output, run, repeats) inside one loop for each stretch of like tiles."""
 

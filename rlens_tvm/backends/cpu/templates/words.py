@@ -16,7 +16,7 @@ from typing import Self
 
 from rlens_tvm.backends.blocks import ceil_div
 from rlens_tvm.backends.cpu.code import Code, Index, Pointer, Vector
-from rlens_tvm.backends.cpu.dots import PLAIN, PMADDUBSW, Dots, dots_for
+from rlens_tvm.backends.cpu.dots import PLAIN, PMADDUBSW, Dots, dots_for, dots_of_halves
 from rlens_tvm.backends.cpu.templates.epilogue import Quantization, clipped
 from rlens_tvm.backends.cpu.templates.microkernel import Microkernel, Packs, Ports
 from rlens_tvm.backends.cpu.templates.moves import Block, clear, copy
@@ -60,6 +60,12 @@ class Words(Microkernel):
         own = dots, bool(shift or w.zero_a), w.zero_b, w.clip_b
         return cls(target, mr, nv, weights, dots.data, dots.depth, shift, *own)
 
+    @classmethod
+    def of_halves(cls, target: Target, mr: int, nv: int) -> Self:
+        """For operands of 16 bits."""
+        dots = dots_of_halves(target)
+        return cls(target, mr, nv, dots.weights, dots.data, dots.depth, dots=dots)
+
     def tile(self, code: Code, rows: int, width: int) -> Tile:
         return _WordTile(code, rows, width, self)
 
@@ -71,9 +77,9 @@ class Words(Microkernel):
 
     def ports(self, rows: int, vectors: int) -> Ports:
         widening = 0.7 * (self.weights != self.dots.weights) * INT8.bits / self.weights.bits
-        # A step of pmaddubsw has three instructions, and takes half as long again throughout.
-        scale, vectors = 1.5 if self.dots == PMADDUBSW else 1, vectors + self.ones
-        return Ports(multiply=(rows + widening) * vectors * scale, load=(rows + vectors) * scale)
+        multiplies, vectors = 1 + (self.dots == PMADDUBSW), vectors + self.ones
+        adds = rows * vectors * (not self.dots.accumulates)
+        return Ports((rows + widening) * vectors * multiplies, load=rows + vectors, add=adds)
 
     @property
     def pitch(self) -> int:
