@@ -59,7 +59,8 @@ def convs(draw, kind, types=FLOATS):
     elif kind == "winograd":
         size, stride, dilation = draw(st.just((3, 3)) | st.just(pair(1, 7))), pair(1, 2), (1, 1)
     elif kind == "pointwise":
-        groups, size, stride, pad = 1, (1, 1), (1, 1), (0, 0)
+        groups, size, pad = 1, (1, 1), (0, 0)
+        stride = stride if layout == "nhwc" and draw(st.booleans()) else (1, 1)
     h, w = (
         max(1, (size[i] - 1) * dilation[i] + 1 - 2 * pad[i]) + draw(st.integers(0, 10 + 15 * i))
         for i in range(2)

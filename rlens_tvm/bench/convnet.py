@@ -69,6 +69,9 @@ def of_model(path: str) -> list[Step]:
         keys = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
         sources = tuple(numbers[name] for name in node.input if name in numbers)
         given = [fixed[name] for name in node.input if name in fixed]
+        if node.op_type in ("Constant", "Identity") and (given or "value" in keys):
+            fixed[node.output[0]] = given[0] if given else onnx.numpy_helper.to_array(keys["value"])
+            continue
         if not sources or node.output[0] not in shapes:
             raise NoConvnet
         before, bounds = steps[sources[0]], [own.tolist() for own in given if not own.ndim]

@@ -66,7 +66,7 @@ def _openvino(path: str, options: Options) -> _Runner:
 def _bench(path: str, options: Options, at: Sequence[str]) -> Iterator[dict[str, Any]]:
     graph = read_model(path, options)
     bindings = [_sizes(graph, text) for text in at]
-    program = plan(graph, options.precision)
+    program = plan(graph, options.precision, options.threads)
     library, (choices,) = compile_program(program, options, "bench", quiet=False)
     if reason := why_not_here(choices.target):
         raise InputError(f"bench runs the model here, but it {reason}")

@@ -82,7 +82,9 @@ def _attention_call(threads: int, w: Any, tensors: list[Tensor]) -> Callable[[],
     if w.causal and w.T > 1 and w.S != w.T:  # its flag lines the first query up with the first key
         hidden = np.triu(np.full((w.T, w.S), -np.inf, np.float32), w.S - w.T + 1)
         arrays["mask"] = arrays.get("mask", 0) + hidden
-    node = helper.make_node("Attention", arrays, ["y"], is_causal=int(w.causal and w.S == w.T))
+    node = helper.make_node(
+        "Attention", list(arrays), ["y"], is_causal=int(w.causal and w.S == w.T)
+    )
     return _bound_call([node], arrays, arrays, out, out, threads)
 
 

@@ -78,7 +78,7 @@ def layer_entries(program: Program, model: str) -> list[Entry]:
 
 
 def model_entries(path: str | os.PathLike[str], options: Options) -> list[Entry]:
-    program = plan(read_model(path, options), options.precision)
+    program = plan(read_model(path, options), options.precision, options.threads)
     if entries := layer_entries(program, os.fspath(path)):
         return entries
     raise InputError(f"{quote(path)} has no matmul, convolution or softmax to tune")

@@ -94,7 +94,7 @@ def export_with(
 def _export_model(
     graph: Graph, options: Options, targets: list[str], name: ClassName, folder: Path, quiet: bool
 ) -> Export:
-    program = plan(graph, options.precision)
+    program = plan(graph, options.precision, options.threads)
     prepare_folder(folder)
     library, choices = compile_program(
         program, options, str(name), quiet=quiet, portable=True, targets=targets

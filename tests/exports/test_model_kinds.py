@@ -6,13 +6,15 @@ import numpy as np
 import pytest
 import small_models as kinds
 import torch
-from models import Lambda, loaded, onnx_answer, small_cnn
+from models import Lambda, block, loaded, onnx_answer, small_cnn
 from onnxruntime import quantization
 from torch.export import Dim
 
+from rlens_tvm.bench import convnet
 from rlens_tvm.config.options import Options
 from rlens_tvm.models.compiler import read_model
 from rlens_tvm.models.dynamo import backend
+from rlens_tvm.models.passes import bands
 from rlens_tvm.models.passes.planner import plan
 
 FORMATS = pytest.mark.parametrize("form", ["onnx", "pt2"])
@@ -200,3 +202,32 @@ def test_torch_compile_keeps_only_the_latest_shapes_of_an_image(shop, monkeypatc
     for side in (5, 6, 5, 7, 5, 6):
         fast(torch.randn(1, 2, side, side))
     assert [next(iter(graph.outputs.values())).shape[-1] + 2 for graph in built] == [5, 6, 7, 6]
+
+
+def test_depthwise_blocks_run_depth_first(shop, monkeypatch):
+    def inverted(size, *last, **options):
+        middle = block(24, 24, size, torch.nn.ReLU6(), groups=24, **options)
+        return torch.nn.Sequential(block(8, 24, 1, torch.nn.ReLU6()), middle, *last)
+
+    model = torch.nn.Sequential(
+        Lambda(lambda own, x: x + own(x), inverted(5, block(24, 8, 1))),
+        inverted(3, block(24, 8, 1), stride=2),
+        inverted(3, dilation=2),
+    ).eval()
+    graph = read_model(model, Options(), [x := torch.randn(1, 8, 36, 10)])
+    assert len(kinds_of(graph)) == 8
+    monkeypatch.setattr(bands, "_LEAST_BYTES", 0)
+    assert len(kinds_of(graph)) == 4 * 3 + 6 * 3 + 4 * 2
+    assert_same(loaded(shop, graph, threads=2)([x]), model(x))
+
+
+def test_the_peers_that_cannot_read_onnx_compute_a_convnet(tmp_path):
+    path = saved(
+        tmp_path, "onnx", model := small_cnn(), (x := torch.randn(1, 3, 24, 24),), {"x": {}}
+    )
+    peers = list(convnet.peers(convnet.of_model(str(path)), x.numpy(), 1))
+    assert {peer.library for peer in peers} == {"ncnn", "XNNPACK"}
+    for peer in peers:
+        assert_same([torch.as_tensor(peer.result())], model(x))
+    with pytest.raises(convnet.NoConvnet):
+        convnet.of_model(str(saved(tmp_path, "onnx", torch.nn.Tanh(), (x,), {"x": {}})))

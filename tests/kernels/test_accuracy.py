@@ -65,11 +65,21 @@ def test_an_output_does_not_feel_a_pixel_that_it_does_not_read(shop, schedule):
     assert not kernel(x, weights)[..., :6].any()
 
 
-@WINOGRAD
-@pytest.mark.parametrize("channels", [1, 3, 40, 300])
-def test_winograds_margins_hold_as_an_outlier_grows(shop, schedule, channels):
-    spec = f"conv2d:N=16,C={channels},H=8,W=8,K=8,R=3,S=3,pad=1"
-    kernel, random = shop.kernel(spec, schedule), np.random.default_rng(0)
+@pytest.mark.parametrize(
+    ("window", "patch", "channels"),
+    [
+        *(("R=3,S=3,pad=1", f"m={m}", c) for m in (2, 4) for c in (1, 3, 40, 300)),
+        ("R=3,S=3,pad=1", "m=6", 40),
+        ("R=3,S=3,pad=1", "m=8,n=1", 100),
+        ("R=3,S=3,pad=1,stride=2", "m=2,n=5", 100),
+        ("R=5,S=5,pad=2", "m=3", 40),
+        ("R=1,S=7,pad=0x3", "m=4", 40),
+        ("R=7,S=7,pad=3,stride=2", "m=5,n=1", 3),
+    ],
+)
+def test_winograds_margins_hold_as_an_outlier_grows(shop, window, patch, channels):
+    spec = f"conv2d:N=16,C={channels},H=8,W=8,K=8,{window}"
+    kernel, random = shop.kernel(spec, f"winograd:{patch}"), np.random.default_rng(0)
     for turn, factor in enumerate(2.0 ** np.linspace(0, 18, 35)):
         x, w = random_inputs(spec, turn)
         if turn % 5 == 0:
@@ -79,12 +89,30 @@ def test_winograds_margins_hold_as_an_outlier_grows(shop, schedule, channels):
             x[:, channels // 2 :] *= 50
             w[:, channels // 2 :] /= 50
         elif turn % 5 == 2:
-            w *= 10 ** random.uniform(-3, 0, (8, 1, 3, 3))
+            w *= 10 ** random.uniform(-3, 0, (8, 1, *w.shape[2:]))
         elif turn % 5 == 3:
             w *= random.random(w.shape) < 2 / channels
         for n in range(16):
             x[n, : random.choice([1, 1 + channels // 2]), 2 + n // 4, 2 + n % 4] *= factor
         assert_keeps_the_rule(spec, kernel, [x, w])
+
+
+def test_a_pixel_beyond_the_last_window_spoils_nothing(shop):
+    spec = "conv2d:N=1,C=16,H=8,W=8,K=8,R=3,S=3,stride=2"
+    x, w = random_inputs(spec)
+    x[:, :, 7] = x[..., 7] = np.nan
+    assert_keeps_the_rule(spec, shop.kernel(spec, "winograd:m=4"), [x, w])
+
+
+@pytest.mark.parametrize(("channels", "patch"), [(114, (4, 4)), (116, (4, 3)), (888, (3, 2))])
+def test_winograd_on_integers_is_exact_at_the_largest_sums(shop, channels, patch):
+    spec = f"conv2d:N=1,C={channels},H=6,W=6,K=8,R=3,S=3,dtype=int8,a=uint8"
+    own = catalog.parse_schedule(schedule := "narrow_winograd:m=4")
+    patching = catalog.instantiate(parse_workload(spec), shop.target, own).patching
+    assert (patching.down.m, patching.across.m) == patch
+    x, w = (np.full_like(a, end) for a, end in zip(random_inputs(spec), (255, -128), strict=True))
+    w[4:] = 127
+    np.testing.assert_array_equal(shop.kernel(spec, schedule)(x, w), torch_answer(spec, [x, w]))
 
 
 @WINOGRAD
@@ -99,8 +127,9 @@ def test_winograd_near_the_ends_of_float32(shop, schedule, scale):
 
 
 @WINOGRAD
-def test_ordinary_data_stays_on_winograds_path(shop, schedule):
-    plain = watch(shop, spec := "conv2d:N=1,C=40,H=15,W=21,K=20,R=3,S=3,pad=1", schedule)
+@pytest.mark.parametrize("window", ["R=3,S=3,pad=1", "R=5,S=3,pad=1,stride=2"])
+def test_ordinary_data_stays_on_winograds_path(shop, window, schedule):
+    plain = watch(shop, spec := f"conv2d:N=1,C=40,H=15,W=21,K=20,{window}", schedule)
     x, w = random_inputs(spec)
     unread = w * (np.arange(40) % 4 > 0)[:, None, None]
     for inputs in (
@@ -112,7 +141,7 @@ def test_ordinary_data_stays_on_winograds_path(shop, schedule):
     ):
         assert not plain(*inputs).any()
     x[0, :, 6, 6] = 1e6
-    assert 0 < plain(x, w).mean() < 0.1
+    assert 0 < plain(x, w).mean() < (0.5 if "stride" in window else 0.1)
 
 
 def test_a_row_of_outliers_stays_in_its_row(shop):

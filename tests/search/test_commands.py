@@ -81,7 +81,7 @@ def test_bench_races_every_library(tmp_path):
     assert [{peer["name"] for peer in row["peers"]} for row in rows] == [
         {"NumPy", "torch", "oneDNN", "ONNX Runtime"},
         {"NumPy", "torch", "ONNX Runtime"},
-        {"torch", "oneDNN", "ONNX Runtime"},
+        {"torch", "oneDNN", "ONNX Runtime", "ncnn", "XNNPACK"},
         {"torch", "ONNX Runtime"},
     ]
     for peer in (peer for row in rows for peer in row["peers"]):

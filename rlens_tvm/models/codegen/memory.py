@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from rlens_tvm.models.codegen.program import Kind, Layer, Program
 from rlens_tvm.models.codegen.views import Buffer, View
+from rlens_tvm.models.graph.sizes import product
 
 
 def overwritten(program: Program, able: Collection[Kind]) -> dict[Buffer, Buffer]:
@@ -19,7 +20,8 @@ def overwritten(program: Program, able: Collection[Kind]) -> dict[Buffer, Buffer
         if step.residual:
             out, old = step.out.buffer, step.residual.buffer
             is_free = old not in needed and old.content is None and out not in ports
-            if is_free and old.size == out.size and step.kind in able:
+            is_whole = product(step.out.shape) * step.out.dtype.nbytes == out.size == old.size
+            if is_free and is_whole and step.kind in able:
                 pairs.append((out, old))
             needed.add(old)
     homes: dict[Buffer, Buffer] = {}

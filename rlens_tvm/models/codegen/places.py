@@ -40,9 +40,9 @@ def best_order(terms: Sequence[Term], shape: Shape) -> list[int] | None:
 class Places(dict[Node, Term]):
     """A graph on its way to a program. In `bfloat16`, products with fixed weights are in that."""
 
-    def __init__(self, graph: Graph, bfloat16: bool) -> None:
+    def __init__(self, graph: Graph, bfloat16: bool, threads: int) -> None:
         self.graph, self.bfloat16, self.program = graph, bfloat16, Program(dims=graph.dims)
-        self.steps = self.program.steps
+        self.steps, self.threads = self.program.steps, threads
         self._copies: dict[tuple[Node, tuple[int, ...], DType], View] = {}
 
     def __missing__(self, constant: Node) -> Term:

@@ -49,6 +49,11 @@ class Layer(Generic[Op]):
         return operand.dtype.nbytes * product(operand.shape) // self.times
 
     @property
+    def tensors(self) -> list[View]:
+        operands = self.data, self.weights, *self.more.values(), self.out
+        return [operand for operand in operands if isinstance(operand, View)]
+
+    @property
     def residual(self) -> View | None:
         return view if isinstance(view := self.more.get("residual"), View) else None
 

@@ -178,7 +178,7 @@ def _version(tensor: Tensor) -> int:
 
 
 def _load(options: Options, tune_all: bool, graph: Graph) -> LoadedModel | None:
-    if not (program := plan(graph)).layers:
+    if not (program := plan(graph, threads=options.threads)).layers:
         return None
     if tune_all:
         distinct = len({layer.workload for layer in program.layers})

@@ -10,6 +10,7 @@ from rlens_tvm.models.codegen.terms import Literal
 from rlens_tvm.models.codegen.views import View
 from rlens_tvm.models.graph.nodes import Graph, in_order
 from rlens_tvm.models.graph.torch_types import CARRIED
+from rlens_tvm.models.passes.bands import run_depth_first
 from rlens_tvm.models.passes.fusion import OpenLayers
 from rlens_tvm.models.passes.patterns import match_patterns
 from rlens_tvm.search.chosen import COLD_BYTES
@@ -65,11 +66,12 @@ PASSES = (
     lower_and_fuse,  # a node joins the layer before it, or else its operator lowers it
     place_results,
     mark_cold,
+    run_depth_first,
 )
 
 
-def plan(graph: Graph, precision: str = "float32") -> Program:
-    places = Places(graph, bfloat16=precision == BFLOAT16)
+def plan(graph: Graph, precision: str = "float32", threads: int = 1) -> Program:
+    places = Places(graph, bfloat16=precision == BFLOAT16, threads=threads)
     for run in PASSES:
         run(places)
     return places.program

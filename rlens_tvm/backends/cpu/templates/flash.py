@@ -86,7 +86,7 @@ class Flash(Tiled[Attention]):
         cycles += vectors * w.S * (online_softmax.EXPONENTIAL_CYCLES + 3 * len(w.masks))
         if 4 * (kc * (self.nr + w.D) + w.D * self.nr) > self.target.l1_bytes:
             cycles *= 1.05
-        is_far = self.target.l2_bytes / 2 < 8 * w.S * w.D
+        is_far = self.target.l2_bytes / 2 < max(8 * w.S * w.D, w.tensors[0].nbytes / 4)
         cycles *= 1.02 if bool(self.prefetch) != is_far else 1
         if w.causal:
             cycles *= min(1, w.flops / (4 * w.B * w.H * w.T * w.S * w.D) + self.nr / 2 / w.S)
@@ -140,6 +140,10 @@ class Flash(Tiled[Attention]):
             for i, height in code.tiles(S, self.mr, count):
                 blind = code.let(key + i - (first + S - T))  # the queries before this key's own
                 strip = panel.from_key(i)
+                with code.when(code.all(bool(self.prefetch), key + i < self.nr)):
+                    for offset in range(0, height * w.D, tile.LINE_BYTES // 4):
+                        for rows in (q + self.nr * w.D, out):  # the next panel's queries
+                            code.prefetch(rows + (own + (key + i) * w.D + offset), level=2)
                 operands = strip, Block(k + keys + i * w.D, w.D), v + keys + i * w.D
                 work = height * whole * (w.S // self.mr if height == self.mr else 1)
                 for masks in code.cases(code.all(w.causal, blind + height > 1)):

@@ -123,7 +123,7 @@ class Winograd(Tiled[Conv2d]):
         parts = ceil_div(filters, image.part_width(filters, self.split, self.nr))
         each = 0.3 + sum(form.points * 0.2 for form in (down, across) if form.m > 1)
         each *= 1.5 if w.is_quantized else 1  # integers have no multiply-add
-        vectors = across.products * ceil_div(p.channels, lanes)
+        vectors: float = across.products * ceil_div(p.channels, lanes)
         vectors = vectors if across.m > 1 else across.stride * p.channels / lanes
         pixels = w.H * w.W * (2 + ceil_div(p.channels, lanes) * (3.5 if w.layout == "nchw" else 2))
         inputs = down.products * vectors * lanes

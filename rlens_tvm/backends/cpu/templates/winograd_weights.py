@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from rlens_tvm.backends.blocks import ceil_div, round_up
@@ -131,8 +132,8 @@ class Layout(NamedTuple):
         w = self.patching.w
         with code.loop(self.patching.channels) as c, code.loop(self.loop.nv) as vector:
             k = vector * code.lanes
-            sides = plain.at(c * (w.R * w.S), k), to + (c * self.nr + k)
-            self._transform(code, *(Block(side, self.nr) for side in sides), lambda at: read(at, k))
+            source, own = plain.at(c * (w.R * w.S), k), Block(to + (c * self.nr + k), self.nr)
+            self._transform(code, Block(source, self.nr), own, lambda at: read(at, k))
 
     def _transform(
         self, code: Code, source: Block, to: Block, read: Callable[[Pointer], Vector]
@@ -140,15 +141,17 @@ class Layout(NamedTuple):
         """For one channel and one vector of filters."""
         p, forms = self.patching, (self.patching.down, self.patching.across)
         transforms = [Transforms(code, form).weights for form in forms]
+
+        def tap(phase: Block, r: int, s: int) -> Vector:
+            return read(phase.at(r, s))
+
         for runs in itertools.product(*(form.phase_runs for form in forms)):
             taps = [points + 1 - form.m for form, (_, points) in zip(forms, runs, strict=True)]
             with code.loop(len(runs[0][0])) as i, code.loop(len(runs[1][0])) as j:
                 down, across = runs[0][0].start + i, runs[1][0].start + j
                 first = source.at(down * p.w.S + across)
                 phase = Block(first, p.w.stride[0] * p.w.S * self.nr, p.w.stride[1] * self.nr)
-                for y, x, value in both_ways(
-                    transforms, taps, lambda r, s, phase=phase: read(phase.at(r, s))
-                ):
+                for y, x, value in both_ways(transforms, taps, partial(tap, phase)):
                     rows, columns = p.down.phases_at(y), p.across.phases_at(x)
                     within = (down * columns + across) * p.channels
                     code.store(to.at(self.before(y, x, rows) + within), value)
