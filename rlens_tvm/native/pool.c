@@ -20,6 +20,7 @@ typedef struct {
   _Alignas(64) atomic_int state;
   const rlens_job *job; /* null asks the worker to leave */
   int64_t index;
+  int callers_cpu;
   pthread_t thread;
 } worker;
 
@@ -46,6 +47,17 @@ static void run_share(const rlens_job *job, int64_t index) {
              job->phase * job->threads + index, job->threads);
 }
 
+/* Linux often wakes a thread on its waker's core, and leaves the two there for many calls. */
+static void leave_cpu(int cpu, int64_t threads) {
+  cpu_set_t allowed, others;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0 || CPU_COUNT(&allowed) < threads)
+    return;
+  others = allowed;
+  CPU_CLR(cpu, &others);
+  sched_setaffinity(0, sizeof others, &others);
+  sched_setaffinity(0, sizeof allowed, &allowed);
+}
+
 static void *work(void *argument) {
   worker *self = argument;
   while (1) {
@@ -60,13 +72,15 @@ static void *work(void *argument) {
     }
     if (!self->job)
       return NULL;
+    if (sched_getcpu() == self->callers_cpu)
+      leave_cpu(self->callers_cpu, self->job->threads);
     run_share(self->job, self->index);
     atomic_store(&self->state, IDLE);
   }
 }
 
 static void hand_over(worker *to, const rlens_job *job) {
-  to->job = job;
+  to->job = job, to->callers_cpu = sched_getcpu();
   if (atomic_exchange(&to->state, BUSY) == ASLEEP)
     syscall(SYS_futex, &to->state, FUTEX_WAKE_PRIVATE, 1);
 }

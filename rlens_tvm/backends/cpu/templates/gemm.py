@@ -195,7 +195,9 @@ class Gemm(Tiled[WeightedSum]):
         b_bytes = (self.packed.dtype if p.b_fixed else p.b.dtype).size(p.k * p.n)
         far = self.workload.cold or b_bytes * p.batch > self.target.l2_bytes / 2
         hidden = self.prefetch and p.m >= 4  # fewer rows leave no work to hide a fetch behind
-        cycles += row_blocks * b_bytes * far * (0.015 if hidden else 0.04)
+        cycles += row_blocks * b_bytes * far * (0.015 if hidden else 0.04) * min(threads, 2)
+        if threads > 1 and column_blocks > 1:  # two threads write the cache line at each seam
+            cycles += 100 * p.m * slices * min(threads, column_blocks)
         if far and p.b_fixed and p.m < 4:  # then waiting for B is most of the time
             cycles += b_bytes * (0.15 if self.prefetch else 0.2)
         cycles += step * steps * 0.005 * self.prefetch

@@ -58,12 +58,14 @@ class Winograd(Tiled[Conv2d]):
                 for mr, nv in self.shapes(choices, banded.patching.run, w.K // w.groups):
                     panels = ceil_div(w.K // w.groups, nv * target.lanes)
                     for knobs in combinations(
-                        panels=[even_block(panels, most) for most in choices["panels"]],
+                        panels=choices["panels"],
                         unroll=choices["unroll"],
                         prefetch=[0, 1],
                         split=[1, min(threads, panels)],
                     ):
-                        yield replace(banded, mr=mr, nv=nv, **knobs)
+                        each = even_block(ceil_div(panels, knobs["split"]), knobs["panels"])
+                        if each > 1 or knobs["panels"] == 1:
+                            yield replace(banded, mr=mr, nv=nv, **knobs | {"panels": each})
 
     def _likely_patches(self, choices: Mapping[str, Any], threads: int) -> list[Self]:
         def cycles(probe: Self) -> float:
@@ -120,7 +122,8 @@ class Winograd(Tiled[Conv2d]):
         step = self.microkernel.step_cycles(p.run, filters) * rows * columns / p.run
         steps, item_bytes = p.terms / self.microkernel.depth, self.microkernel.data.nbytes
         cycles = step * (steps * (1 + 0.01 / self.unroll + 0.005 * self.prefetch) + 8 * positions)
-        parts = ceil_div(filters, image.part_width(filters, self.split, self.nr))
+        part = min(filters, image.part_width(filters, self.split, self.panels * self.nr))
+        parts = ceil_div(filters, part)
         each = 0.3 + sum(form.points * 0.2 for form in (down, across) if form.m > 1)
         each *= 1.5 if w.is_quantized else 1  # integers have no multiply-add
         vectors: float = across.products * ceil_div(p.channels, lanes)
@@ -144,7 +147,9 @@ class Winograd(Tiled[Conv2d]):
         cycles = with_weights(w, cycles, weight_bytes, bool(self.prefetch))
         if not w.const:
             cycles += self.packed.elements * 0.32 / w.N / w.groups
-        return w.N * w.groups * cycles * imbalance(parts * w.N * w.groups * bands, threads)
+        largest = parts * part / filters * bands * p.band / rows if threads > 1 else 1  # of a task
+        tasks = parts * w.N * w.groups * bands
+        return w.N * w.groups * cycles * min(1, largest * imbalance(tasks, threads))
 
     def pack(self, code: Code, arguments: Arguments) -> None:
         self.layout.pack(code, arguments)
