@@ -65,6 +65,8 @@ def onnx_file(path, nodes, inputs, constants=None, opset=20, outputs=None):
     """
     typed = {k: v if v and isinstance(v[0], type) else (np.float32, v) for k, v in inputs.items()}
     kinds = {k: (helper.np_dtype_to_tensor_dtype(np.dtype(t)), v) for k, (t, v) in typed.items()}
+    for number, own in enumerate(nodes):  # ONNX Runtime takes no name twice
+        own.name += f"_{number}" * any(own.name == other.name for other in nodes[:number])
     graph = helper.make_graph(
         nodes,
         "test",

@@ -96,6 +96,15 @@ def attentions(draw):
 
 
 @st.composite
+def blocked(draw):
+    m, n = (draw(st.sampled_from([1, 2, 3, 7, 17, 53])) for _ in range(2))
+    block, bits = draw(st.sampled_from([16, 32, 64, 256])), draw(st.sampled_from([4, 4, 8]))
+    flags = ",".join(f"{flag}={draw(st.integers(0, 1))}" for flag in ("zeros", "half", "round_a"))
+    k = block * draw(st.integers(1, 11))
+    return f"blocked:M={m},N={n},K={k},bits={bits},block={block},{flags}"
+
+
+@st.composite
 def scheduled(draw, workloads, family):
     """A spec and any schedule of the family for it, sensible or not."""
     spec = draw(workloads.filter(lambda s: family in FAMILIES[family].variants(parse_workload(s))))
@@ -117,6 +126,7 @@ FAMILY_CASES = {
     "softmax": scheduled(softmaxes(), "rows"),
     "flash": scheduled(attentions(), "flash"),
     "decode": scheduled(attentions(), "decode"),
+    "int8 blocks": scheduled(blocked(), "blocks"),
     "int8 depthwise": scheduled(convs("depthwise", INT8), "depthwise"),
     "int8 gemm": scheduled(matmuls(INT8) | convs("pointwise", INT8), "narrow_gemm"),
     "int8 winograd": scheduled(convs("winograd", INT8), "narrow_winograd"),

@@ -24,6 +24,7 @@ from rlens_tvm.farm.harness import Harness
 from rlens_tvm.farm.pool import Pool
 from rlens_tvm.ir.target import Device, Target
 from rlens_tvm.ops.attention import Attention
+from rlens_tvm.ops.blocked import Blocked
 from rlens_tvm.ops.matmul import Matmul
 from rlens_tvm.ops.operators import parse_workload
 from rlens_tvm.ops.reference import expect
@@ -150,6 +151,12 @@ def torch_answer(spec, inputs):
         return torch._softmax_backward_data(others[0], x, -1, x.dtype).numpy()
     if isinstance(w, Softmax):
         return torch.softmax(x, -1).numpy()
+    if isinstance(w, Blocked):
+        q = others[0] if w.bits == 8 else torch.stack([others[0] % 16, others[0] // 16], -1)
+        centred = q.view(w.N, -1, w.block) - (
+            named["zeros"][..., None] if w.zeros else 2 ** (w.bits - 1)
+        )
+        return (x @ (centred * named["scales"][..., None]).flatten(1).T).numpy()
     if isinstance(w, Attention):
         return torch_attention(w, **named).numpy()
     x, weights, zero_b = x - named.get("zero_a", 0), others[0], named.get("zero_b", torch.zeros(1))
@@ -195,7 +202,10 @@ def assert_computes(spec, kernel, atol=5e-5):
     got = kernel(*inputs).view(ml_dtypes.bfloat16 if out == "bfloat16" else out).astype(np.float64)
     rtol = {"float32": 1e-5, "float16": 1e-3, "bfloat16": 4e-3}.get(out, 0)
     atol = {"int32": 0, "int8": 0.5001, "uint8": 0.5001}.get(out, atol)
-    np.testing.assert_allclose(got, torch_answer(spec, inputs), rtol=rtol, atol=atol)
+    want = torch_answer(spec, inputs)
+    if isinstance(w := parse_workload(spec), Blocked):  # its weights reach 255
+        atol = (0.04 if w.round_a else 1e-5) * 2 ** (w.bits + 4 * w.zeros) * w.K**0.5 / 4
+    np.testing.assert_allclose(got, want, rtol=rtol, atol=atol)
 
 
 def assert_right_and_in_bounds(shop, spec, built, threads=1):

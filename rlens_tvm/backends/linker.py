@@ -21,6 +21,7 @@ from rlens_tvm.support.zig import OUT, made_by
 
 LOADED, EXECUTABLE = 2, 4  # ELF's flags for sections
 _ARCHIVE = "ar", "--format=gnu", "rcsD"
+_HIDDEN = 2
 _MACHINES = {"x86_64": 62, "aarch64": 183}
 
 
@@ -105,6 +106,15 @@ def rename(code: bytes, old: str, new: str) -> bytes:
     names = next(_elf(code).iter_sections("SHT_SYMTAB")).stringtable
     start, text = int(names["sh_offset"]), bytes(names.data())
     return code[:start] + text.replace(old.encode(), new.encode()) + code[start + len(text) :]
+
+
+def hidden(code: bytes) -> bytes:
+    """An object whose symbols no shared library will show."""
+    table, changed = next(_elf(code).iter_sections("SHT_SYMTAB")), bytearray(code)
+    for number, symbol in enumerate(table.iter_symbols()):
+        if symbol["st_info"]["bind"] != "STB_LOCAL" and symbol["st_shndx"] != "SHN_UNDEF":
+            changed[table["sh_offset"] + number * table["sh_entsize"] + 5] = _HIDDEN  # st_other
+    return bytes(changed)
 
 
 def _elf(code: bytes) -> Any:

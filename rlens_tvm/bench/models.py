@@ -105,10 +105,17 @@ def _entrants(
     if not (trial := next(_telling_trials(graph, binding), None)):
         raise InputError(f"{quote(path)} gives NaNs or only zeros for every input that was tried")
     inputs, allowed = list(trial[0].values()), checks.tolerance(graph, options.precision)
+    inputs = [
+        x.half() if name in graph.half_ports else x
+        for name, x in zip(graph.inputs, inputs, strict=True)
+    ]
+    allowed = max(allowed, checks.HALF * graph.half)
     feeds = {name: x.numpy() for name, x in zip(graph.inputs, inputs, strict=True)}
     got, theirs = model(inputs), list(map(torch.from_numpy, runners["ONNX Runtime"](feeds)))
     wanted = theirs if allowed == probes.TOLERANCE else trial[1]
-    if not all(probes.agrees(*pair, allowed) for pair in zip(got, wanted, strict=True)):
+    if not all(
+        probes.agrees(x.to(want.dtype), want, allowed) for x, want in zip(got, wanted, strict=True)
+    ):
         raise FarmError(f"our results for {quote(path)} differ from the model's")
     peers = [Peer(name, "", partial(runner, feeds)) for name, runner in runners.items()]
     peers += _convnet_peers(path, inputs[0].numpy(), theirs[0], options.threads)
@@ -136,6 +143,9 @@ def _telling_trials(graph: Graph, binding: Binding) -> Iterator[tuple[Probe, lis
     for probe in probes.for_model(graph, binding):
         with suppress(IndexError):
             if all(
-                map(probes.tells, wanted := evaluate(list(graph.outputs.values()), probe, binding))
+                map(
+                    probes.tells,
+                    wanted := evaluate(graph.ends, probe, binding)[len(graph.setters) :],
+                )
             ):
                 yield probe, wanted

@@ -13,7 +13,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from pydantic.fields import FieldInfo
 from pydantic_core import PydanticCustomError
 
-from rlens_tvm.ir.dtypes import BFLOAT16, FLOAT32
+from rlens_tvm.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT4, INT8
 from rlens_tvm.ir.spec import MAX_NUMBER
 from rlens_tvm.ir.target import MAX_THREADS
 from rlens_tvm.support.errors import InputError, as_bad_input, quote
@@ -39,7 +39,7 @@ _Names = Annotated[list[str], _OneOrMore]
 # Which options each kind of command or function takes.
 DEVICE = "target tracker key secret_file threads seed timeout wait"
 SEARCH = f"{DEVICE} budget policy db winograd jobs"
-MODEL = "input output shape dim precision"
+MODEL = "input output shape dim precision state weights"
 TUNE = f"{SEARCH} trials schedule const out arch require_gpu fast_math {MODEL}"
 EXPORT = f"{SEARCH} {MODEL}"
 TRAIN = f"{DEVICE} n b e rtg dna exp_name epochs imitate one_target out db learn_from start"
@@ -50,6 +50,13 @@ def _precision(given: Any) -> str:
     if (name := str(given).strip().lower()) not in meanings:
         raise PydanticCustomError("precision", "should be float32 or bfloat16")
     return meanings[name]
+
+
+def _weights(given: Any) -> str | None:
+    meanings = {name: str(dtype) for dtype in (FLOAT16, INT8, INT4) for name in dtype.spellings}
+    if given is not None and (given := meanings.get(str(given).strip().lower())) is None:
+        raise PydanticCustomError("weights", "should be float16, int8 or int4")
+    return given and str(given)
 
 
 def _target(given: Any) -> Any:
@@ -112,6 +119,10 @@ class Options(BaseModel):
     dim: _Names = option(None, "The range of a size that a model names.", "NAME=LO..HI")
     precision: Annotated[str, BeforeValidator(_precision)] = option(
         "float32", "Of a float32 model's products: float32 or bfloat16.", "TYPE"
+    )
+    state: _Names = option(None, "Outputs that become these inputs of the next run.", "IN*=OUT*")
+    weights: Annotated[str | None, BeforeValidator(_weights)] = option(
+        None, "Store a float model's weights as float16, int8 or int4.", "TYPE"
     )
 
     @classmethod

@@ -25,9 +25,9 @@ class DType(StrEnum):
     INT32 = "int32", 32, 0, "", "std::int32_t", "int", ("i32", "s32")
     INT64 = "int64", 64, 0, "", "std::int64_t", "long"
     UINT8 = "uint8", 8, 0, "", "std::uint8_t", "unsigned char", ("u8",)
-    UINT16 = "uint16", 16
-    UINT32 = "uint32", 32
-    UINT64 = "uint64", 64
+    UINT16 = "uint16", 16, 0, "", "std::uint16_t", "unsigned short"
+    UINT32 = "uint32", 32, 0, "", "std::uint32_t", "unsigned"
+    UINT64 = "uint64", 64, 0, "", "std::uint64_t", "unsigned long"
     BOOL = "bool", 8, 0, "i1", "bool", "unsigned char"  # only models have it
 
     def __new__(cls, name: str, *_: Any) -> Self:

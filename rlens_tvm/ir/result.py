@@ -95,6 +95,7 @@ class Export:
     targets: list[dict[str, Any]] = field(default_factory=list)
     dims: dict[str, list[int]] = field(default_factory=dict)
     profile: list[dict[str, Any]] = field(default_factory=list)
+    c_header: str | None = None
 
     @property
     def untuned(self) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from rlens_tvm.ir.dtypes import FLOAT32, INT8, UINT8
+from rlens_tvm.ir.dtypes import FLOAT16, FLOAT32, INT8, UINT8
 from rlens_tvm.models.codegen.loaded import LoadedModel
 from rlens_tvm.models.codegen.program import TYPICAL
 from rlens_tvm.models.frontend import probes
@@ -16,11 +16,12 @@ from rlens_tvm.models.graph.leeway import distance, leeways, longest_sum
 from rlens_tvm.models.graph.nodes import Graph, evaluate, in_order
 from rlens_tvm.models.graph.sizes import Binding
 from rlens_tvm.models.graph.torch_types import dtype_of
-from rlens_tvm.models.operators import quantized
+from rlens_tvm.models.operators import found, quantized
 from rlens_tvm.support.errors import FarmError, InputError, quote
 
 # In a quantized model or in bfloat16, a value that rounds the other way moves all after it.
 _COARSE = 0.1
+HALF = 0.02  # a runtime may round a float16 model's values after every node
 _TINY = 1e-30  # kernels flush what is far smaller to 0
 
 
@@ -29,7 +30,8 @@ def tolerance(graph: Graph, precision: str) -> float:
 
 
 def _quantizes(graph: Graph) -> bool:
-    return any(node.op is quantized.QUANTIZE for node in in_order(list(graph.outputs.values())))
+    nodes = in_order(graph.ends)
+    return any(node.op is quantized.QUANTIZE or node.attrs.get("rounds") for node in nodes)
 
 
 def typical_sizes(graph: Graph) -> dict[str, int]:
@@ -62,11 +64,16 @@ def compare(graph: Graph, model: LoadedModel, precision: str) -> dict[str, float
     return check.differences
 
 
+def _are_alike(some: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
+    return [x.shape for x in some] == [x.shape for x in others]
+
+
 class _Comparison:
     def __init__(self, graph: Graph, model: LoadedModel, precision: str) -> None:
-        self._graph, self._model, self._outputs = graph, model, list(graph.outputs.values())
+        self._graph, self._model, self._outputs = graph, model, graph.ends
         self._tolerance, self._bfloat16 = tolerance(graph, precision), precision != "float32"
-        self._original = graph.open_original()
+        draws = any(node.op is found.NOISE for node in in_order(graph.ends))
+        self._original = Graph.open_original() if draws else graph.open_original()
         self.differences: dict[str, float] = {}
 
     def until_all_tell(self, binding: Binding) -> None:
@@ -79,10 +86,11 @@ class _Comparison:
                 self._against_file(probe, binding, *results)
             is_first = False
             for name, got, want in zip(self._graph.outputs, *results, strict=True):
-                if name in left and (is_number := want.isfinite()).any():
-                    apart = float(distance(got, want)[is_number].max())
+                is_empty = not want.numel() and bool(self._graph.setters)  # for these values
+                if name in left and ((is_number := want.isfinite()).any() or is_empty):
+                    apart = 0 if is_empty else float(distance(got, want)[is_number].max())
                     self.differences[name] = max(self.differences.get(name, 0), apart)
-                if not want.numel() or probes.tells(want):
+                if probes.tells(want) or not (want.numel() or is_empty):
                     left.discard(name)
             if not left:
                 return
@@ -91,10 +99,21 @@ class _Comparison:
         self, probe: Probe, binding: Binding, what: str
     ) -> tuple[list[Tensor], list[Tensor]] | None:
         """The library's results and the model's, unless those are no inputs for it."""
+        graph = self._graph
+        for name in graph.inputs.keys() & graph.half_ports:
+            probe[graph.inputs[name]] = probe[graph.inputs[name]].half().float()
         try:
-            wanted = evaluate(self._outputs, probe, binding)
-            results = self._model(list(probe.values()))
+            wanted = evaluate(self._outputs, probe, binding)[len(graph.setters) :]
+            made = self._model.as_graph(
+                {name: probe[x] for name, x in graph.inputs.items()}, binding
+            )
         except (IndexError, ValueError):  # an index is out of range, or an integer is divided by 0
+            return None
+        results = [made[name] for name in graph.outputs]
+        for number, name in enumerate(graph.outputs):
+            if name in graph.half_ports and name not in graph.states.values():
+                wanted[number] = wanted[number].half().float()
+        if graph.setters and not _are_alike(results, wanted):  # a size hung on a rounding
             return None
         self._judge(probe, binding, results, wanted, wanted, f"the model's on {what}")
         return results, wanted
@@ -103,9 +122,11 @@ class _Comparison:
         self, probe: Probe, binding: Binding, results: Sequence[Tensor], own: Sequence[Tensor]
     ) -> None:
         """Its runtime has rough functions and plain sums, and ways of its own with a NaN."""
-        if not (theirs := self._original(list(probe.values()))):
+        theirs = self._original(list(probe.values()))
+        if not theirs or (self._graph.setters and not _are_alike(results, theirs)):
             return
-        rough = max(self._tolerance, longest_sum(self._outputs) * FLOAT32.epsilon / 2)
+        rough = longest_sum(self._outputs) * FLOAT32.epsilon / 2
+        rough = max(rough, self._tolerance, HALF * self._graph.half)
         wanted = [
             got if probes.agrees(got, want, rough, least=1e-2) else want
             for got, other in zip(results, theirs, strict=True)
@@ -134,9 +155,9 @@ class _Comparison:
             ]
         else:
             errors = list(map(distance, results, wanted))
-            for moved in leeways(self._outputs, probe, binding, own, self._bfloat16):
+            for moved in leeways(self._outputs, probe, dict(binding), own, self._bfloat16):
                 rows = zip(names, errors, wanted, moved, strict=True)
-                wrong = [name for name, *row in rows if not self._is_within(*row)]
+                wrong = [name for name, *row in rows if not self._is_within(name, *row)]
                 if not wrong:
                     break
         for number in map(names.index, wrong):
@@ -146,20 +167,24 @@ class _Comparison:
                 "so it was not written"
             )
 
-    def _is_within(self, error: Tensor, want: Tensor, moved: Tensor) -> bool:
+    def _is_within(self, name: str, error: Tensor, want: Tensor, moved: Tensor) -> bool:
         """Errors seldom all come near the rule's limit, so a deep model is held to less."""
         if not want.is_floating_point():
             return bool(((error == 0) | (moved > 0)).all())
         closer = (moved / 10).clamp(min=self._tolerance * probes.magnitude(want))
         rounding = 8 * FLOAT32.epsilon * want.abs().nan_to_num(0, 0) + _TINY
+        if name in self._graph.half_ports:
+            rounding = FLOAT16.epsilon * (want.abs().nan_to_num(0, 0) + 2.0**-14)
         return bool((error <= moved.minimum(closer) + rounding).all())
 
 
 def profile(graph: Graph, model: LoadedModel) -> list[dict[str, Any]]:
     """The time in each kind of step, the most first."""
-    for probe in probes.for_model(graph, typical_sizes(graph)):
+    sizes = typical_sizes(graph)
+    for probe in probes.for_model(graph, sizes):
         with suppress(ValueError):
-            runs = [model.time_steps(list(probe.values())) for _ in range(2)]
+            given = model.prepare({name: probe[x] for name, x in graph.inputs.items()}, sizes)
+            runs = [model.time_steps(*given) for _ in range(2)]
             counts, seconds = Counter(name for name, _ in runs[0]), Counter[str]()
             for (name, first), (_, second) in zip(*runs, strict=True):
                 seconds[name] += min(first, second)

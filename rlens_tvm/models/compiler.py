@@ -18,6 +18,7 @@ from rlens_tvm.backends.targets import NO_WHOLE_MODELS, parse_cpu_target, parse_
 from rlens_tvm.config.entries import Entry
 from rlens_tvm.config.options import Options
 from rlens_tvm.config.suites import models_among
+from rlens_tvm.ir.dtypes import DType
 from rlens_tvm.ir.target import Target
 from rlens_tvm.models.codegen.driver import Library
 from rlens_tvm.models.codegen.library import Choices, build_program
@@ -26,7 +27,9 @@ from rlens_tvm.models.frontend.selection import Selection
 from rlens_tvm.models.frontend.torch import files, importer
 from rlens_tvm.models.graph.nodes import Graph
 from rlens_tvm.models.graph.refusals import UntiedSizes
+from rlens_tvm.models.passes.narrow import rounded
 from rlens_tvm.models.passes.planner import plan
+from rlens_tvm.models.passes.state import with_states
 from rlens_tvm.policy.policies import Policies
 from rlens_tvm.search.chosen import tune_layers
 from rlens_tvm.search.records import best_known
@@ -38,7 +41,12 @@ _TIES = 8  # that are tried; each is a whole import
 def read_model(model: Any, options: Options, example_inputs: Sequence[Any] = ()) -> Graph:
     """`model` is a file, a torch module with its example inputs, or an exported program."""
     parse_cpu_target(options.target, NO_WHOLE_MODELS)
-    selection = Selection.of(options)
+    graph = _read_tied(model, Selection.of(options), example_inputs)
+    graph = rounded(graph, DType(options.weights)) if options.weights else graph
+    return with_states(graph, options.state) if options.state else graph
+
+
+def _read_tied(model: Any, selection: Selection, example_inputs: Sequence[Any]) -> Graph:
     try:
         return _read(model, selection, example_inputs)
     except UntiedSizes:

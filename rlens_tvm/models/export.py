@@ -2,14 +2,13 @@
 
 import os
 from collections import Counter
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from rlens_tvm.backends.catalog import backend_of
-from rlens_tvm.backends.linker import link, read_object, write_data_object
+from rlens_tvm.backends.linker import hidden, link, read_object, write_data_object
 from rlens_tvm.backends.targets import NO_WHOLE_MODELS, parse_cpu_target
 from rlens_tvm.config.options import EXPORT, ExportOptions, Options, prepare_folder, takes
 from rlens_tvm.config.suites import is_model
@@ -21,7 +20,7 @@ from rlens_tvm.models.codegen.driver import Library
 from rlens_tvm.models.codegen.library import build_artifact
 from rlens_tvm.models.codegen.loaded import LoadedModel, manifest_of
 from rlens_tvm.models.compiler import compile_program, read_model
-from rlens_tvm.models.export_folder import require_room, write_export
+from rlens_tvm.models.export_folder import cpp_files, require_room, write_export
 from rlens_tvm.models.graph.nodes import Graph
 from rlens_tvm.models.passes.planner import plan
 from rlens_tvm.runtime import model as runtime
@@ -29,7 +28,7 @@ from rlens_tvm.runtime.artifact import open_artifact
 from rlens_tvm.runtime.loader import why_not_here
 from rlens_tvm.search.chosen import renamed
 from rlens_tvm.support.errors import InputError, quote
-from rlens_tvm.support.files import Content, as_path, copy_file
+from rlens_tvm.support.files import Content, as_path
 from rlens_tvm.support.interrupts import interruptible
 
 
@@ -79,8 +78,16 @@ def export_with(
             "--budget 0 asks no device; name the CPU with --target instead of --tracker"
         )
     if is_path and not is_model(model):
-        if options.dim or options.precision != "float32" or targets[1:]:
-            raise InputError("--dim, --precision and several targets are for a whole model")
+        if (
+            options.dim
+            or options.precision != "float32"
+            or options.state
+            or options.weights
+            or targets[1:]
+        ):
+            raise InputError(
+                "--dim, --precision, --state, --weights and several targets are for a whole model"
+            )
         return _export_artifact(Path(model), name, folder)
     for target in targets:
         parse_cpu_target(target, NO_WHOLE_MODELS)
@@ -139,7 +146,7 @@ def _export_artifact(path: Path, name: ClassName, folder: Path) -> Export:
     if backend_of(target).on_gpu:  # its class only queues work, and needs no driver of ours
         code, layout = renamed(code, manifest.layout, str(name))
         text = header.cuda_header(name, layout, manifest.tensors, target)
-        files = write_export(folder, name, text, [code], {})
+        files = write_export(folder, name, [text], [code], {})
         return Export(**files, target=target.to_json(), targets=[target.to_json()])
     return Export(**_write_library(folder, name, build_artifact(manifest, code, str(name))))
 
@@ -150,13 +157,13 @@ def _write_library(folder: Path, name: ClassName, library: Library) -> dict[str,
     data = weights.with_suffix(".o")
     write_data_object(data, library.targets[0].arch, f"{library.prefix}_weights", weights)
     shared = link(library.objects)
+    manifest = manifest_of(library, shared, cpp_files(name)["library"])
     for_python: dict[str, Content] = {
         runtime.CODE: shared,
-        runtime.WEIGHTS: partial(copy_file, weights),
-        runtime.MANIFEST: manifest_of(library, shared).model_dump_json(indent=1).encode(),
+        runtime.MANIFEST: manifest.model_dump_json(indent=1).encode(),
     }
-    text, objects = header.cpu_header(name, library), [*library.objects, data]
-    return write_export(folder, name, text, objects, for_python) | {
+    objects = [*map(hidden, library.objects), data]  # `load` finds the weights at the end
+    return write_export(folder, name, header.cpu_headers(name, library), objects, for_python) | {
         "target": targets[0],
         "targets": targets,
         "weight_bytes": library.weights.nbytes,

@@ -26,6 +26,7 @@ class Attention(Operator):
     D: int
     S: int = 0  # left out, it is T
     G: int = 0  # and this is H
+    room: int = 0  # the keys that each head has room for, if they do not lie end to end
     causal: bool = key(flag, False)
     mask: bool = key(flag, False)
     fill: bool = key(flag, False)  # an input that takes a score's place wherever it is negative
@@ -37,12 +38,15 @@ class Attention(Operator):
         fill("G", self.G or self.H)
         if self.D > WIDEST_HEAD:
             raise InputError(f"D is limited to {WIDEST_HEAD}, not {self.D}")
+        if 0 < self.room < self.S:
+            raise InputError(f"room={self.room} cannot hold S={self.S} keys")
         if self.H % self.G:
             raise InputError(f"G={self.G} does not divide H={self.H}")
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
-        queries, keys = (self.B, self.H, self.T, self.D), (self.B, self.G, self.S, self.D)
+        queries = self.B, self.H, self.T, self.D
+        keys = self.B, self.G, self.room or self.S, self.D
         masks = dict.fromkeys(self.masks, (self.B, 1, self.T, self.S))
         shapes = {"q": queries, "k": keys, "v": keys, **masks, "out": queries}
         return tuple(Tensor(name, shape, FLOAT32) for name, shape in shapes.items())
@@ -70,7 +74,7 @@ class Attention(Operator):
 
     @property
     def is_standard(self) -> bool:
-        return not (self.fill or self.strict)
+        return not (self.fill or self.strict or self.room)
 
     def stressed(self, stress: Stress) -> tuple[int, ...]:
         return 0, 1, 2

@@ -5,12 +5,14 @@ from dataclasses import fields
 
 from rlens_tvm.ir.spec import split_spec
 from rlens_tvm.ops.attention import Attention
+from rlens_tvm.ops.blocked import Blocked
 from rlens_tvm.ops.conv2d import Conv2d
 from rlens_tvm.ops.matmul import Matmul
 from rlens_tvm.ops.softmax import Softmax
 from rlens_tvm.ops.workload import Operator
 
-OPERATORS: dict[str, type[Operator]] = {op.kind: op for op in (Matmul, Conv2d, Softmax, Attention)}
+_ALL: tuple[type[Operator], ...] = Matmul, Conv2d, Softmax, Attention, Blocked
+OPERATORS = {op.kind: op for op in _ALL}
 _SHORT = re.compile(r"^\s*matmul\s*:" + "[x×]".join([r"\s*([0-9]+)\s*"] * 3) + "(?=,|$)", re.I)
 
 

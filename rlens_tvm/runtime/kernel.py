@@ -39,7 +39,8 @@ class Kernel:
         usual = (n for n, tensor in enumerate(self._inputs) if n and tensor.name != "residual")
         self._bound = tuple(usual) if fixed is None else fixed
         self._fixed = tuple(tensors[n] for n in self._bound)
-        self._packs = ((1,) if fixed is None else fixed) if layout.packed_bytes else ()
+        weights = (n for n, t in enumerate(tensors) if n == 1 or t.name in ("scales", "zeros"))
+        self._packs = (tuple(weights) if fixed is None else fixed) if layout.packed_bytes else ()
         self._prepare(layout)
 
     def _prepare(self, layout: Layout) -> None:

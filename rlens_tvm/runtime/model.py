@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 import mmap
+import operator
 import platform
 import shutil
 import sys
@@ -26,7 +27,8 @@ from rlens_tvm.runtime.artifact import Versioned
 from rlens_tvm.support.errors import InputError, quote, suggest
 from rlens_tvm.support.files import IsOurs, locked
 
-MANIFEST, CODE, WEIGHTS = "model.json", "model.so", "model.weights"
+MANIFEST, CODE = "model.json", "model.so"
+OLD_WEIGHTS = "model.weights"  # format 1 had them in a file of their own
 _ALL_STEPS = 2**31 - 1
 
 
@@ -37,6 +39,7 @@ class ModelPort(BaseModel):
 
 
 class ModelManifest(Versioned):
+    format: int = 2
     prefix: Annotated[str, Field(pattern=r"^\w+$")]
     arch: str
     dims: dict[str, tuple[int, int]]
@@ -44,6 +47,11 @@ class ModelManifest(Versioned):
     outputs: list[ModelPort]
     code_sha256: str
     weights_crc32: int
+    weights_file: Annotated[str, Field(pattern=r"^[\w.]+$")] = OLD_WEIGHTS
+    weights_bytes: Annotated[int, Field(ge=0)] | None = None  # at its end, if not all of it
+    set_by_runs: tuple[str, ...] = ()  # the sizes that follow from values, or from the state
+    has_state: bool = False
+    has_found_sizes: bool = False
 
 
 class Instance:
@@ -57,60 +65,90 @@ class Instance:
 
     def __init__(self, manifest: ModelManifest, code: Path, weights: Path, threads: int) -> None:
         self._manifest, self._lock = manifest, threading.Lock()
-        self._weights = _read_weights(weights, manifest.weights_crc32)
-        library, pointer = ctypes.CDLL(str(code)), ctypes.c_void_p
-
-        def function(name: str, result: Any, *parameters: Any) -> Any:
-            return ctypes.CFUNCTYPE(result, *parameters)((f"{manifest.prefix}_{name}", library))
-
+        self._weights = _read_weights(weights, manifest)
+        self._code, pointer = ctypes.CDLL(str(code)), ctypes.c_void_p
         text, number = ctypes.c_char_p, ctypes.c_int
-        self._run = function("run", text, pointer, pointer, number, number)
-        self._set_dim = function("set_dim", text, pointer, number, ctypes.c_long)
-        self._step = function("step", text, pointer, number)
+        self._run = self._function("run", text, pointer, number, number)
+        self._set_dim = self._function("set_dim", text, number, ctypes.c_long)
+        self._step = self._function("step", text, number)
         self._table = pointer * (len(manifest.inputs) + len(manifest.outputs))
-        create = function("create", pointer, pointer, pointer)
-        self._self = create(self._table(), self._weights.ctypes.data)
-        weakref.finalize(self, function("destroy", None, pointer), self._self)
-        set_threads = function("set_threads", text, pointer, number, pointer, pointer)
+        self._own_ports = self._table()
+        self._self = self._function("create", pointer, pointer)(
+            self._own_ports, self._weights.ctypes.data
+        )
+        weakref.finalize(self, self._function("destroy", None), self._self)
+        set_threads = self._function("set_threads", text, number, pointer, pointer)
         if complaint := set_threads(self._self, threads, None, None):
             raise MemoryError(complaint.decode())
-        self._values = function("values", ctypes.POINTER(ctypes.c_long), pointer)(self._self)
+        self._values = self._function("values", ctypes.POINTER(ctypes.c_long))(self._self)
         ranks = (len(port.shape) for port in (*manifest.inputs, *manifest.outputs))
         self._spans = list(pairwise(accumulate(ranks, initial=len(manifest.dims))))
         self._given: object = None  # the last call's sizes
-        unread = self._table(*(1 for _ in self._spans))  # as no step runs
-        if complaint := self._run(self._self, unread, 0, 0):
+        if complaint := self._run(self._self, self._own_ports, 0, 0):
             raise InputError(complaint.decode())
+
+    def _function(self, name: str, result: Any, *after_first: Any) -> Any:
+        kind = ctypes.CFUNCTYPE(result, ctypes.c_void_p, *after_first)
+        return kind((f"{self._manifest.prefix}_{name}", self._code))
+
+    def reset(self) -> None:
+        if self._manifest.has_state:
+            with self._lock:
+                self._function("reset", None)(self._self)
+
+    def seed(self, seed: int) -> None:
+        if self._manifest.format > 1:  # no earlier model drew any numbers
+            with self._lock:
+                self._function("set_seed", None, ctypes.c_long)(self._self, seed)
 
     def run(self, inputs: Sequence[Any], dims: Sequence[int] = ()) -> list[Any]:
         """The inputs are dense and of their ports' types. Raises ValueError if they do not fit."""
         with self._lock:
             ports, outputs = self._prepare(inputs, dims)
             _require_no(self._run(self._self, ports, 0, _ALL_STEPS))
+            return self._copied_results() if outputs is None else outputs
+
+    def _copied_results(self) -> list[Any]:
+        first, outputs = len(self._manifest.inputs), []
+        for n, port in enumerate(self._manifest.outputs, first):
+            outputs.append(
+                out := self.new_output(port, tuple(self._values[slice(*self._spans[n])]))
+            )
+            ctypes.memmove(self.address(out), self._own_ports[n] or 0, out.nbytes)
         return outputs
 
-    def time_steps(self, inputs: Sequence[Any]) -> list[tuple[str, float]]:
+    def time_steps(
+        self, inputs: Sequence[Any], dims: Sequence[int] = ()
+    ) -> list[tuple[str, float]]:
         steps: list[tuple[str, float]] = []
         with self._lock:
-            ports, _outputs = self._prepare(inputs, ())
+            ports, _outputs = self._prepare(inputs, dims)
             while name := self._step(self._self, number := len(steps)):
                 start = time.perf_counter()
                 _require_no(self._run(self._self, ports, number, number + 1))
                 steps.append((name.decode(), time.perf_counter() - start))
         return steps
 
-    def _prepare(self, inputs: Sequence[Any], dims: Sequence[int]) -> tuple[Any, list[Any]]:
-        if (given := (*[array.shape for array in inputs], *dims)) != self._given:
+    def _prepare(self, inputs: Sequence[Any], dims: Sequence[int]) -> tuple[Any, list[Any] | None]:
+        """The buffers of a run, and its outputs if their shapes are known before it."""
+        manifest, given = self._manifest, (*[array.shape for array in inputs], *dims)
+        if given != self._given or manifest.has_state:
             self._given = None
             self._shapes, self._given = self._resize(inputs, dims), given
-        outputs = list(map(self.new_output, self._manifest.outputs, self._shapes))
+        if manifest.has_found_sizes:
+            own = self._own_ports[len(inputs) :]
+            return self._table(*[self.address(x) or 1 for x in inputs], *own), None
+        outputs = list(map(self.new_output, manifest.outputs, self._shapes))
         # An empty array has no address of its own, and nothing reads it.
         return self._table(*[self.address(x) or 1 for x in (*inputs, *outputs)]), outputs
 
     def _resize(self, inputs: Sequence[Any], dims: Sequence[int]) -> list[tuple[int, ...]]:
         """Gives the outputs' shapes."""
-        for number, size in enumerate(dims or self._dims(inputs)):
-            _require_no(self._set_dim(self._self, number, size))
+        sizes = zip(self._manifest.dims, dims or self._dims(inputs), strict=True)
+        for number, (name, size) in enumerate(sizes):
+            if name not in self._manifest.set_by_runs:
+                _require_no(self._set_dim(self._self, number, size))
+        _require_no(self._run(self._self, self._own_ports, 0, 0))  # a state may have grown
         shapes = [tuple(self._values[start:end]) for start, end in self._spans]
         for port, array, shape in zip(self._manifest.inputs, inputs, shapes, strict=False):
             if array.shape != shape:
@@ -143,16 +181,17 @@ def _require_no(complaint: bytes | None) -> None:
         raise ValueError(complaint.decode())
 
 
-def _read_weights(path: Path, crc32: int) -> Array:
+def _read_weights(path: Path, manifest: ModelManifest) -> Array:
     """Into large pages where there are any: every run reads all of them."""
     with path.open("rb", buffering=0) as file:
-        size = path.stat().st_size
+        whole, stated = path.stat().st_size, manifest.weights_bytes
+        file.seek(whole - (size := whole if stated is None else min(whole, stated)))
         memory = mmap.mmap(-1, max(1, size), mmap.MAP_PRIVATE)
         with suppress(OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
         file.readinto(memory)
     weights = np.frombuffer(memory, np.uint8)
-    if zlib.crc32(weights[:size].data) != crc32:
+    if zlib.crc32(weights[:size].data) != manifest.weights_crc32:
         raise InputError(f"{quote(path)} is damaged; remove it, and export again")
     return weights
 
@@ -173,6 +212,14 @@ class Model:
         self.inputs = [port.name for port in manifest.inputs]
         self.outputs = [port.name for port in manifest.outputs]
         self.dims = dict(manifest.dims)
+
+    def reset(self) -> None:
+        """Empties its state, if it has any."""
+        self._instance.reset()
+
+    def seed(self, seed: int) -> None:
+        """The calls from here on draw the same random numbers for the same seed."""
+        self._instance.seed(operator.index(seed))
 
     def __call__(self, /, *positional: Any, **named: Any) -> dict[str, Any]:
         if len(positional) > len(self.inputs):
@@ -204,7 +251,7 @@ def _instance(folder: Path, manifest: ModelManifest, threads: int) -> Instance:
         code = Path(shutil.copyfile(folder / CODE, Path(private, CODE)))
         if _sha256(code) != manifest.code_sha256:
             raise InputError(f"{quote(folder / CODE)} is damaged; remove it, and export again")
-        return Instance(manifest, code, folder / WEIGHTS, threads)
+        return Instance(manifest, code, folder / manifest.weights_file, threads)
 
 
 def _sha256(path: Path) -> str:
@@ -219,13 +266,19 @@ def _crc32(path: Path) -> int:
     return crc32
 
 
-# The code and the weights are an export's only while its manifest has their hashes. A model's own
-# external data often has the name of the weights.
+# The code is an export's only while its manifest has its hash.
 OWN_FILES: dict[str, IsOurs] = {
     MANIFEST: lambda path: _read_manifest(path.parent),
     CODE: lambda path: _sha256(path) == _read_manifest(path.parent).code_sha256,
-    WEIGHTS: lambda path: _read_manifest(path.parent).weights_crc32 == _crc32(path),
 }
+
+
+def has_old_weights(folder: Path) -> bool:
+    """A model's own external data often has that name."""
+    with suppress(OSError, InputError):
+        manifest = _read_manifest(folder)
+        return manifest.format == 1 and manifest.weights_crc32 == _crc32(folder / OLD_WEIGHTS)
+    return False
 
 
 def _read_manifest(folder: Path) -> ModelManifest:

@@ -176,7 +176,7 @@ def test_the_class_sets_its_sizes(exported):
     np.testing.assert_allclose(got.reshape(4, 20), TABLE[[7, 8, 9, 0]] @ PROJECTION, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["model.so", "model.weights", "model.json"])
+@pytest.mark.parametrize("name", ["model.so", "libTinyNet2.a", "model.json"])
 def test_a_damaged_export_is_refused(exported, tmp_path, name):
     folder = shutil.copytree(exported / "TinyNet2", tmp_path / "copy")
     (folder / name).write_bytes((folder / name).read_bytes()[:-64])
@@ -199,7 +199,7 @@ def test_a_product_whose_rows_vary_keeps_plain_tiles(shop, tmp_path, rows, famil
     program = plan(read_model(path, options))
     (choice,) = choose(program, shop.cpu("znver3"), shop.builder, options).layers.values()
     assert choice.candidate.schedule.family == family
-    assert [entry.varying for entry in layer_entries(program, "m")] == [family == "gemm"]
+    assert [entry.plain for entry in layer_entries(program, "m")] == [family == "gemm"]
 
 
 def test_the_released_format_still_loads():
@@ -255,7 +255,7 @@ def test_one_library_picks_the_best_code_that_the_cpu_can_run(qemu, tmp_path):
     targets = (word for v in (2, 4, 3) for word in ("--target", f"x86-64-v{v}"))
     row = json.loads(run_command("export", tmp_path, path, *flags, *targets).stdout)
     assert [target["mcpu"] for target in row["targets"]] == [f"x86-64-v{v}" for v in (4, 3, 2)]
-    assert (tmp_path / "Net/model.weights").read_bytes().count(TABLE.tobytes()) == 1
+    assert (tmp_path / "Net/libNet.a").read_bytes().count(TABLE.tobytes()) == 1
     source = """int main() {
       Net net;
       for (int i = 0; i < 9; i++) net.arg0(0, i) = i, net.arg1(0, i) = true;

@@ -18,7 +18,7 @@ from support import ROOT
 
 import rlens_tvm
 from rlens_tvm import InputError
-from rlens_tvm.backends import pressure
+from rlens_tvm.backends import linker, pressure
 from rlens_tvm.cli.fit import fit
 from rlens_tvm.learn import run_folder
 from rlens_tvm.models import export as exporting
@@ -126,12 +126,14 @@ def test_export_keeps_a_users_file(exported, tmp_path, monkeypatch, name, after_
 
 
 @pytest.mark.parametrize("after_an_export", [False, True])
-def test_export_keeps_the_models_own_weights(exported, tmp_path, monkeypatch, after_an_export):
+def test_export_keeps_the_models_own_weights(exported, tmp_path, after_an_export):
     if after_an_export:
         shutil.copytree(exported, tmp_path, dirs_exist_ok=True)
     model = onnx.load(exported / "model.onnx")
     onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True, location="model.weights")
-    assert_export_is_refused(tmp_path, "model.weights", monkeypatch)
+    before = contents(tmp_path)["model.weights"]
+    export(tmp_path / "model.onnx", tmp_path)
+    assert contents(tmp_path)["model.weights"] == before
 
 
 def test_export_keeps_a_library_that_the_user_has_added_to(exported, tmp_path, monkeypatch):
@@ -149,25 +151,27 @@ def test_an_export_in_format_1_is_replaced_beside_a_users_files(exported, tmp_pa
     export(scaling(tmp_path / "model.onnx", 3), tmp_path)
     assert factor_of(tmp_path) == 3
     assert mine.items() <= contents(tmp_path).items()
+    assert "model.weights" not in contents(tmp_path)
 
 
 def test_two_exports_at_once_leave_one_whole(tmp_path, monkeypatch):
     ready, writing = threading.Barrier(2, timeout=300), threading.Barrier(2, timeout=0.3)
-    cpu_header, copy_file = header.cpu_header, exporting.copy_file
+    cpu_header, copy_file = header.cpu_headers, linker.copy_file
 
     def copy_together(*given):
         copy_file(*given)
+        if given[1].parent.parent != out:
+            return
         with suppress(threading.BrokenBarrierError):  # as it must be, if they take turns
             writing.wait()
 
-    monkeypatch.setattr(header, "cpu_header", lambda *given: (cpu_header(*given), ready.wait())[0])
-    monkeypatch.setattr(exporting, "copy_file", copy_together)
+    monkeypatch.setattr(header, "cpu_headers", lambda *given: (cpu_header(*given), ready.wait())[0])
+    monkeypatch.setattr(linker, "copy_file", copy_together)
     models, out = [scaling(tmp_path / f"{n}.onnx", n) for n in (2, 3)], tmp_path / "out"
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(export, models, [out, out]))
     assert writing.broken
     assert factor_of(out) in (2, 3)
-    assert (out / "model.weights").read_bytes() in (out / "libModel.a").read_bytes()
     assert len(contents(out)) == 6
 
 

@@ -124,9 +124,12 @@ class Code(Statements):
         lines = -(-dtype.size(elements) // 64)
         self._scratch, claimed = self._scratch + lines * 16, self._scratch
         self.scratch_bytes = max(self.scratch_bytes, 4 * self._scratch.offset)
-        if dtype == FLOAT32:
-            return claimed
-        address = tirx.reinterpret(pointer_type(dtype.storage), self._address(claimed))
+        return self.retyped(claimed, dtype)
+
+    def retyped(self, pointer: Pointer, dtype: DType) -> Pointer:
+        if dtype == pointer.dtype:
+            return pointer
+        address = tirx.reinterpret(pointer_type(dtype.storage), self._address(pointer))
         return self._declare(self.let(address), dtype)
 
     def view(self, buffer: Any, at: Pointer) -> Any:

@@ -30,6 +30,8 @@ _INT16 = DType.INT16
 VPDPBUSD = Dots("vpdpbusd", UINT8, INT8, 4, "x86.avx512.vpdpbusd.{bits}")
 # pmaddubsw saturates its pairs at 16 bits, so it is exact only for small weights.
 PMADDUBSW = Dots("pmaddubsw", UINT8, INT8, 4, "x86.{pmaddwd}", accumulates=False)
+# The same, but it leaves each word as two sums of 16 bits. Products with nibbles fit there.
+PAIRS = Dots("pairs", UINT8, INT8, 4, accumulates=False)
 PMADDWD = Dots("pmaddwd", _INT16, _INT16, 2, "x86.{pmaddwd}", accumulates=False)
 SDOT = Dots("sdot", INT8, INT8, 4, "aarch64.neon.sdot.v4i32.v16i8")
 SMMLA = Dots("smmla", INT8, INT8, 8, "aarch64.neon.smmla.v4i32.v16i8", rows=2)
@@ -37,7 +39,8 @@ PLAIN = Dots("plain", _INT16, _INT16, 1)  # LLVM chooses; on AArch64 it is smlal
 VDPBF16PS = Dots("vdpbf16ps", BFLOAT16, BFLOAT16, 2, "x86.avx512bf16.dpbf16ps.{bits}")
 BFDOT = Dots("bfdot", BFLOAT16, BFLOAT16, 2, "aarch64.neon.bfdot.v4f32.v8bf16")
 
-_BY_SYMBOL = {d.symbol: d for d in (VPDPBUSD, PMADDUBSW, PMADDWD, SDOT, SMMLA, VDPBF16PS, BFDOT)}
+_INSTRUCTIONS = VPDPBUSD, PMADDUBSW, PAIRS, PMADDWD, SDOT, SMMLA, VDPBF16PS, BFDOT
+_BY_SYMBOL = {dots.symbol: dots for dots in _INSTRUCTIONS}
 _PMADDWD = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}
 _PMADDUBSW = {128: "ssse3.pmadd.ub.sw.128", 256: "avx2.pmadd.ub.sw", 512: "avx512.pmaddubs.w.512"}
 
@@ -62,6 +65,14 @@ def dots_of_halves(target: Target) -> Dots:
     return PLAIN if lacks else PMADDWD
 
 
+def dots_of_nibbles(target: Target) -> Dots | None:
+    """For values under 16 times int8."""
+    needs = {"avx512": ("avx512vnni", "avx512bw"), "avx2": ("avxvnni", "avx2")}
+    features = (*needs.get(target.isa, ("", "ssse3")), "dotprod")
+    found = zip(features, (VPDPBUSD, PAIRS, SDOT), strict=True)
+    return next((dots for feature, dots in found if feature in target.features), None)
+
+
 def define_instructions(ir: str, lanes: int) -> str:
     """Puts a definition in the place of each one's declaration."""
     declaration = rf"(?m)^declare .*@({'|'.join(_BY_SYMBOL)})\(.*$"
@@ -72,10 +83,15 @@ def _definition(dots: Dots, lanes: int) -> str:
     words, sums = f"<{lanes} x i32>", f"<{lanes} x {dots.data.wide.llvm}>"
     operand = f"<{lanes * 4 // dots.data.nbytes} x {dots.data.llvm}>"
     name = "@llvm." + dots.intrinsic.format(bits=32 * lanes, pmaddwd=_PMADDWD[32 * lanes])
+    halves, multiply = f"<{2 * lanes} x i16>", f"@llvm.x86.{_PMADDUBSW[32 * lanes]}"
     if dots.accumulates:
         body = f"%new = call {sums} {name}({sums} %old, {operand} %x, {operand} %y)"
+    elif dots == PAIRS:
+        body = f"""%pairs = call {halves} {multiply}({operand} %x, {operand} %y)
+  %before = bitcast {sums} %old to {halves}
+  %after = add {halves} %before, %pairs
+  %new = bitcast {halves} %after to {sums}"""
     elif dots == PMADDUBSW:
-        halves, multiply = f"<{2 * lanes} x i16>", f"@llvm.x86.{_PMADDUBSW[32 * lanes]}"
         body = f"""%pairs = call {halves} {multiply}({operand} %x, {operand} %y)
   %dots = call {sums} {name}({halves} %pairs, {halves} splat (i16 1))
   %new = add {sums} %old, %dots"""

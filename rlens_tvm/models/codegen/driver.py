@@ -9,6 +9,7 @@ from rlens_tvm.backends.linker import compile_c, literal, requirements
 from rlens_tvm.ir.dtypes import DType
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ir.tensor import MAX_TENSORS, MOST_SIZES
+from rlens_tvm.models.codegen.program import Program, State
 from rlens_tvm.models.codegen.views import Buffer
 from rlens_tvm.models.codegen.weights import Stored, Weights
 from rlens_tvm.models.graph import sizes
@@ -67,6 +68,9 @@ class Library:
     arguments: Sequence[Port]
     results: Sequence[Port]
     dims: Sequence[Dim]
+    states: Sequence[State]
+    advances: Mapping[Dim, Extent]
+    draws: bool  # random numbers
     packing_calls: int  # the first ones, which need not be repeated while the weights stay the same
     arena_bytes: int
     thread_bytes: int
@@ -89,23 +93,27 @@ def assemble(
     variants: Sequence[Variant],
     weights: Weights,
     ports: tuple[Sequence[Port], Sequence[Port]],
-    dims: Sequence[Dim] = (),
+    program: Program,
     packing_calls: int = 0,
 ) -> Library:
     """`ports` are the arguments and the results. The first variant that a CPU can run is used."""
-    every_port = [port for side in ports for port in side]
+    every_port, dims = [port for side in ports for port in side], program.dims
     values = _Values([dim.size for dim in dims] + [n for port in every_port for n in port.shape])
-    spaces = {port.buffer: (f"FIRST_PORT + {n}", 0) for n, port in enumerate(every_port)}
+    shapes = len(values) - sum(len(port.shape) for port in ports[1]), len(values)
+    buffers = [port.buffer for port in every_port] + [state.old.buffer for state in program.states]
+    spaces = {buffer: (f"FIRST_PORT + {n}", 0) for n, buffer in enumerate(buffers)}
     laid_out = (_table(n, variant, spaces, values) for n, variant in enumerate(variants))
     tables, arenas = zip(*laid_out, strict=True)
     port_offsets = [max(arenas)]
-    for port in every_port:
-        port_offsets.append(port_offsets[-1] + arena.aligned(port.buffer.nbytes))
+    for buffer in buffers:
+        port_offsets.append(port_offsets[-1] + arena.aligned(buffer.nbytes))
     calls = [call for variant in variants for call in variant.calls]
     thread_bytes = arena.aligned(max(call.scratch_bytes for call in calls))
-    ranges = "".join(
-        f"{{{d.low}, {d.high}, {literal(f'{quote(d.name)} must be from {d.low} to {d.high}')}}}, "
-        for d in dims
+    ranges = "".join(_dimension(dim, program, values) for dim in dims)
+    grown = [dim.size for dim in program.advances]  # a state with such a size starts empty
+    is_empty = (any(size in grown for size in state.old.shape) for state in program.states)
+    cleared = "".join(
+        f"{b.nbytes * (not e)}, " for b, e in zip(buffers[len(every_port) :], is_empty, strict=True)
     )
     formulas = "".join(f"  d[{n}] = {sizes.text(value)};\n" for n, value in enumerate(values))
     choices = (f"{{needs{n}, calls{n}, {len(v.calls)}}}" for n, v in enumerate(variants))
@@ -115,10 +123,14 @@ def assemble(
 #define MEMORY_BYTES {port_offsets.pop()}
 #define THREAD_BYTES {thread_bytes}
 #define DIMS {len(dims)}
+#define PORTS {len(every_port)}
+#define STATES {len(program.states)}
+enum {{ RESULT_SHAPES = {shapes[0]}, END_OF_SHAPES = {shapes[1]} }};
 #define VALUES {len(values) + MOST_SIZES}
 extern __attribute__((visibility("hidden"))) __typeof__(*(rlens_entry)0)
   {", ".join(dict.fromkeys(call.symbol for call in calls))};
 static const int64_t port_offsets[] = {{{", ".join(map(str, port_offsets))}}};
+static const int64_t cleared_bytes[] = {{{cleared}0}};
 static const dimension dimensions[] = {{{ranges}{{0}}}};
 static void work_out(long *d) {{
 {formulas}}}
@@ -128,7 +140,22 @@ static void work_out(long *d) {{
     objects = [compile_c(source, variants[0].target.arch)]
     objects += dict.fromkeys(code for variant in variants for code in variant.objects)
     targets, amounts = [v.target for v in variants], (packing_calls, max(arenas), thread_bytes)
-    return Library(prefix, targets, objects, weights, *ports, dims, *amounts)
+    kept = program.states, program.advances, any(call.name == "noise" for call in calls)
+    return Library(prefix, targets, objects, weights, ports[0], ports[1], dims, *kept, *amounts)
+
+
+def _dimension(dim: Dim, program: Program, values: _Values) -> str:
+    role, complaint = "FREE", f"{quote(dim.name)} must be from {dim.low} to {dim.high}"
+    if dim in program.advances:
+        role, complaint = (
+            "GROWS",
+            f"the state is full, as {quote(dim.name)} is over {dim.high}; reset it",
+        )
+    elif any(dim.size in state.old.shape for state in program.states):
+        role = "HELD"
+    following = values.number(program.advances.get(dim, dim.size))
+    fields = dim.low, dim.high, literal(complaint), "FOUND" if dim.is_found else role, following
+    return f"{{{', '.join(map(str, fields))}}}, "
 
 
 def _table(

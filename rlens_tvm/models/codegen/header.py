@@ -1,4 +1,4 @@
-"""The C++ header and the CMake package file of an export."""
+"""The headers and the CMake package file of an export."""
 
 import itertools
 from collections.abc import Sequence
@@ -25,22 +25,28 @@ _TEMPLATES = jinja2.Environment(
 _TEMPLATES.filters["literal"] = literal
 
 
-def cpu_header(name: ClassName, library: Library) -> str:
-    numbers = itertools.count(len(library.dims))  # of the ports' sizes, among an instance's values
+def cpu_headers(name: ClassName, library: Library) -> list[str]:
+    """For C++ and for C."""
+    every = *library.arguments, *library.results
+    # Where each port's sizes are, among an instance's values.
+    starts = itertools.accumulate((len(port.shape) for port in every), initial=len(library.dims))
 
     def described(port: Port) -> dict[str, Any]:
-        own = [(size, next(numbers)) for size in port.shape]
+        own = zip(port.shape, itertools.count(start := next(starts)))
         return port._asdict() | {
             "shape": (shape := list(map(sizes.largest, port.shape))),
             "size": sizes.product(shape),
-            "shown": map(sizes.text, port.shape),
+            "shown": list(map(sizes.text, port.shape)),
+            "start": start,
             "now": [f"size_now({n})" if sizes.varies(size) else size for size, n in own],
         }
 
     sides = {"arg": library.arguments, "result": library.results}
     ports = {side: list(map(described, own)) for side, own in sides.items()}
     values = {"ports": ports, "dims": library.dims, "alignment": ALIGNMENT}
-    return _render("class.h.in", name=name, library=library, **values)
+    return [
+        _render(f"{kind}.h.in", name=name, library=library, **values) for kind in ("class", "c")
+    ]
 
 
 def cuda_header(name: ClassName, layout: Layout, tensors: Sequence[Tensor], target: Target) -> str:

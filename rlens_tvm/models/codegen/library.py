@@ -75,7 +75,7 @@ def build_program(
         [Port(name, view.shape, view.dtype, view.buffer) for name, view in side.items()]
         for side in (program.arguments, program.results)
     )
-    return assemble(prefix, variants, constants.weights, (arguments, results), program.dims)
+    return assemble(prefix, variants, constants.weights, (arguments, results), program)
 
 
 def build_artifact(manifest: Manifest, code: bytes, name: str) -> Library:
@@ -85,7 +85,7 @@ def build_artifact(manifest: Manifest, code: bytes, name: str) -> Library:
     calls = _calls(layout, Call("", manifest.workload, [Place(port.buffer) for port in ports]))
     variant = Variant(replace(manifest.target, features=manifest.features), [code], calls)
     sides = ports[: -manifest.outputs], ports[-manifest.outputs :]
-    return assemble(prefix, [variant], Weights(), sides, (), len(calls) - 1)
+    return assemble(prefix, [variant], Weights(), sides, Program(), len(calls) - 1)
 
 
 def _prefix(name: str) -> str:
@@ -139,7 +139,8 @@ class _Kernel(ChosenKernel):
         layout, tensors, places = self.layout, layer.workload.tensors, list[Place | None]()
         given = [layer.data, *[layer.weights] * (layer.weights is not None)]
         given += [*(layer.more[t.name] for t in tensors[len(given) : -1]), layer.out]
-        packed = None
+        packs = layer.workload.packed_inputs if layout.packed_bytes else ()
+        fixed = dict[int, torch.Tensor]()
         for number, (operand, tensor) in enumerate(zip(given, tensors, strict=True)):
             if isinstance(operand, View):
                 step = layer.step(operand, tensor.name)
@@ -147,15 +148,15 @@ class _Kernel(ChosenKernel):
                 continue
             assert operand is not None
             values = operand.to(TORCH_TYPES[tensor.dtype]).contiguous()
-            if number == 1 and layout.packed_bytes:
-                packed = Place(
-                    constants.weights.add(torch.from_numpy(self.pack({1: values.data_ptr()})))
-                )
-                places.append(None)
-            else:
-                places.append(Place(constants.weights.add(values)))
+            if number in packs:
+                fixed[number] = values
+            places.append(None if number in packs else Place(constants.weights.add(values)))
+        packed = None
+        if fixed:
+            content = self.pack({number: values.data_ptr() for number, values in fixed.items()})
+            packed = Place(constants.weights.add(torch.from_numpy(content)))
         call = Call(layout.run, str(layer.workload), places, packed, layout.scratch_bytes)
-        call = call._replace(sizes=layer.sizes, times=layer.times)
+        call = call._replace(sizes=layer.sizes, times=layer.times * layer.when)
         return [call] if packed else _calls(layout, call)
 
 

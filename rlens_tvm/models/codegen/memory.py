@@ -10,6 +10,7 @@ from rlens_tvm.models.graph.sizes import product
 def overwritten(program: Program, able: Collection[Kind]) -> dict[Buffer, Buffer]:
     """Outputs that can take the place of a residual, which spares the caches a whole tensor."""
     needed = {view.buffer for view in (*program.arguments.values(), *program.results.values())}
+    needed.update(state.old.buffer for state in program.states)
     ports, pairs = set(needed), []
     for step in reversed(program.steps):
         if not isinstance(step, Layer):

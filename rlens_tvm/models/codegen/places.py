@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from rlens_tvm.ir.dtypes import INT64, DType
+from rlens_tvm.ir.dtypes import FLOAT16, FLOAT32, INT64, DType
 from rlens_tvm.models.codegen import routines
 from rlens_tvm.models.codegen.program import Layer, Program, Routine
 from rlens_tvm.models.codegen.terms import Formula, Literal, Lookup, Term, converted, leaves
@@ -43,6 +43,7 @@ class Places(dict[Node, Term]):
     def __init__(self, graph: Graph, bfloat16: bool, threads: int) -> None:
         self.graph, self.bfloat16, self.program = graph, bfloat16, Program(dims=graph.dims)
         self.steps, self.threads = self.program.steps, threads
+        self.extended: dict[Node, View] = {}  # states that grow in place
         self._copies: dict[tuple[Node, tuple[int, ...], DType], View] = {}
 
     def __missing__(self, constant: Node) -> Term:
@@ -51,7 +52,8 @@ class Places(dict[Node, Term]):
         return self.setdefault(constant, own)
 
     def write(self, term: Term, out: View, complaint: str = "") -> View:
-        self.steps.append(routines.write(converted(term, out.dtype), out, complaint))
+        value = converted(term, FLOAT32 if out.dtype == FLOAT16 else out.dtype)  # a store narrows
+        self.steps.append(routines.write(value, out, complaint))
         return out
 
     def view(self, node: Node) -> View:
@@ -106,6 +108,14 @@ class Places(dict[Node, Term]):
         operands: tuple[Term, ...] = (self.view(node.inputs[0]), *settings)
         check = Formula(node.op.name, operands, (INT64,) * len(operands), node.dtype)
         return self.write(check, View.like(node), f"{what}{origin} {fault}")
+
+    def set_size(self, node: Node) -> Routine:
+        dim, tensors = node.attrs["dim"], [self.dense(node.inputs[0]), View.like(node)]
+        body = (
+            f"if (!(*fault = *t0 < {dim.low} || *t0 > {dim.high})) ((long *)d)[{dim.number}] = *t0;"
+        )
+        complaint = f"the size {quote(dim.name)} left its range of {dim.low}..{dim.high}"
+        return Routine("set a size", body, tensors, 0, complaint)
 
     def numbers(self, node: Node) -> Literal | Routine:
         """For a node that the dimensions alone decide."""

@@ -1,12 +1,13 @@
 """A model as steps over buffers, before any of them has code or an address."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
 from rlens_tvm.backends.cpu.templates.paired import FEWEST_COLD_ROWS
+from rlens_tvm.ir.dtypes import FLOAT16
 from rlens_tvm.ir.stages import Stage
 from rlens_tvm.models.codegen.views import View
 from rlens_tvm.models.graph.sizes import Dim, Extent, bounds, product
@@ -21,7 +22,7 @@ class Kind(NamedTuple):
 
     workload: Operator
     varying: bool
-    plain: bool  # a run may have so few rows that a paired tile would lose
+    plain: bool  # Winograd would lose on its fewest rows, or would widen its weights
 
 
 @dataclass(eq=False)
@@ -36,11 +37,13 @@ class Layer(Generic[Op]):
     # If it has any, the kernel reads these in place of the workload's, which are typical ones.
     sizes: tuple[Extent, ...] = ()
     times: Extent = 1  # it is called for each item of a batch whose size varies
+    when: Extent = 1  # 0 at the sizes where another layer does its work
 
     @property
     def kind(self) -> Kind:
         is_few = any(bounds(size)[0] < FEWEST_COLD_ROWS for size in self.sizes)
-        return Kind(self.workload, bool(self.sizes), is_few)
+        is_half = getattr(self.workload, "b", None) == FLOAT16
+        return Kind(self.workload, bool(self.sizes), is_few or is_half)
 
     def step(self, operand: View, name: str) -> Extent:
         """The bytes from one item of the batch to the next. Filters serve every item."""
@@ -72,12 +75,23 @@ class Routine(NamedTuple):
         return self.tensors[-1]
 
 
+class State(NamedTuple):
+    """The names of an input and of the output that follows it, and where each lies."""
+
+    input: str
+    output: str
+    old: View
+    new: View
+
+
 @dataclass
 class Program:
     arguments: dict[str, View] = field(default_factory=dict)
     results: dict[str, View] = field(default_factory=dict)
     steps: list[Layer[Any] | Routine] = field(default_factory=list)
     dims: Sequence[Dim] = ()
+    states: list[State] = field(default_factory=list)
+    advances: Mapping[Dim, Extent] = field(default_factory=dict)  # sizes after a run
 
     @property
     def layers(self) -> list[Layer[Any]]:

@@ -37,7 +37,7 @@ def _mixed_scales(x: Tensor) -> Tensor:
 # Values of both signs; positive ones, for roots and logarithms; and large ones, as of pixels.
 USUAL: tuple[Change, ...] = (
     *(torch.clone, lambda x: x.abs() + 0.25, lambda x: 100 * x),
-    *(torch.clone, torch.abs),
+    *(torch.clone, torch.abs, torch.clone),
 )
 # For functions that give none of those a number.
 NARROW: tuple[Change, ...] = (
@@ -90,7 +90,7 @@ def thinned(probe: Probe) -> Probe:
 def _whole(normal: Tensor, dtype: torch.dtype, turn: int) -> Tensor:
     """The varied ones are never 0, by which a framework's division may crash."""
     if dtype == torch.bool or turn >= VARIED:
-        return ((normal > -0.5) & (turn <= VARIED)).to(dtype)
+        return ((normal > -0.5) & (turn <= VARIED) | (turn > VARIED and turn % 2 == 1)).to(dtype)
     size = (normal.abs() * (1, 2, 10)[turn]).ceil().clip(1, 30)
     return (size if turn == 1 or not dtype.is_signed else size.copysign(normal)).to(dtype)
 

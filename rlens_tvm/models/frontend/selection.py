@@ -5,7 +5,7 @@ import keyword
 import operator
 import re
 import shlex
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Any, Self
@@ -13,8 +13,9 @@ from typing import Any, Self
 from rlens_tvm.config.options import Options
 from rlens_tvm.ir.dtypes import DType
 from rlens_tvm.ir.spec import MAX_LENGTH, whole_number
-from rlens_tvm.models.graph.nodes import Node, new_input
-from rlens_tvm.models.graph.sizes import Dim, Extent, Shape, bounds
+from rlens_tvm.models.graph.nodes import SET_SIZE, Node, new_input
+from rlens_tvm.models.graph.refusals import Unsupported
+from rlens_tvm.models.graph.sizes import Dim, Extent, Shape, at, bounds, largest
 from rlens_tvm.models.graph.torch_types import CARRIED, WHAT_IS_CARRIED, type_name
 from rlens_tvm.support.errors import InputError, quote, suggest
 
@@ -95,9 +96,11 @@ class Dimensions:
         selection: Selection,
         declared: Mapping[str, Declared | None],
         usual: Mapping[str, tuple[int, int]] | None = None,
+        tensors: Collection[str] = (),  # which may give their names to sizes that a run finds
     ) -> None:
         self._shapes, self._declared, self.dims = selection.shapes, declared, list[Dim]()
         self._given: dict[str, tuple[int, int] | str] = dict(usual or {})
+        self._found: dict[Hashable, tuple[Extent, Node]] = {}
         for name in declared.keys() & self._shapes.keys():
             pairs = zip(declared[name] or (), self._shapes[name], strict=False)
             self._given |= {
@@ -107,7 +110,9 @@ class Dimensions:
         names = {*texts, *(name for text in texts if _is_formula(text) for name in _names_in(text))}
         by_lower = {name.lower(): name for name in names - {UNNAMED}}
         for name, value in selection.dims.items():
-            if not (own := name if name in names else by_lower.get(name.lower())):
+            if not (
+                own := name if name in names or name in tensors else by_lower.get(name.lower())
+            ):
                 hint = suggest(name, sorted(by_lower.values()))
                 raise InputError(f"the model has no size named {quote(name)}{hint}")
             self._given[own] = value
@@ -120,6 +125,27 @@ class Dimensions:
         for dim in (dim for dim in self.dims if dim.size not in plain):
             raise InputError(f"no input has {quote(dim.name)} itself as a size; fix it with --dim")
         return shapes
+
+    def find(
+        self, name: str, key: Hashable, count: Node, bound: Extent | None
+    ) -> tuple[Extent, Node]:
+        """A size that a run finds, and the node that sets it. Those with one `key` are one."""
+        if key not in self._found:
+            implied = None if bound is None else (0, largest(bound))
+            if isinstance(ends := self._given.get(name, implied), str) or not ends:
+                flag = shlex.quote(f"{name}=1..1024")
+                raise Unsupported(
+                    f"its size depends on values; give it a range, as in --dim {flag}"
+                )
+            room = ends[1] if bound is None else min(ends[1], at(bound, {}))
+            example = min(room, max(ends[0], 1) + 1 + len(self.dims))
+            self.dims.append(dim := Dim(name, len(self.dims), *ends, example, is_found=True))
+            self._found[key] = dim.size, Node(SET_SIZE, count.value, (), (count,), {"dim": dim})
+        return self._found[key]
+
+    @property
+    def setters(self) -> list[Node]:
+        return [node for _, node in self._found.values()]
 
     def size(self, text: str, within: Collection[str] = ()) -> Extent:
         """Raises KeyError for a name that has no range."""
@@ -202,6 +228,7 @@ def _is_formula(text: str) -> bool:
 
 def typed_input(name: str, dtype: str, shape: Shape) -> Node:
     if dtype not in map(type_name, CARRIED):
-        way_round = "--input can start from a later tensor"
-        raise InputError(f"the input {quote(name)} is {dtype}, and {WHAT_IS_CARRIED}; {way_round}")
+        raise Unsupported(
+            f"it is {dtype}, and {WHAT_IS_CARRIED}; --input can start from a later tensor"
+        )
     return new_input(quote(name), shape, DType(dtype))

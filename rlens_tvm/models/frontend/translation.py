@@ -15,7 +15,7 @@ from rlens_tvm.models.frontend import probes
 from rlens_tvm.models.frontend.probes import Probe
 from rlens_tvm.models.graph.leeway import longest_sum
 from rlens_tvm.models.graph.nodes import INPUT, SIZES, Node, evaluate
-from rlens_tvm.models.graph.refusals import Mismatch, Refusal, Unsupported
+from rlens_tvm.models.graph.refusals import Mismatch, OutOfBounds, Refusal, Unsupported
 from rlens_tvm.models.graph.sizes import varies
 from rlens_tvm.models.graph.torch_types import dtype_of, unsupported_type
 
@@ -34,6 +34,8 @@ class Call(NamedTuple):
     positional: Sequence[Any]
     named: Mapping[str, Any]
     offered: Mapping[str, Any]  # the defaults of the operator's schema, and what else is known
+    pinned: Mapping[Node, Tensor] = {}  # operands that only these values suit
+    is_random: bool = False
 
 
 def translate(translator: Translator | None, call: Call, reference: Reference) -> dict[int, Node]:
@@ -43,7 +45,12 @@ def translate(translator: Translator | None, call: Call, reference: Reference) -
     floors: dict[int, float] = {}  # from the first probe: a framework's sigmoid is coarse near 0
 
     def holds(probe: Probe, wanted: Mapping[int, Tensor]) -> bool:
-        pairs = zip(evaluate(list(found.values()), probe), found, strict=True)
+        try:
+            pairs = zip(evaluate(list(found.values()), probe), found, strict=True)
+        except OutOfBounds:
+            return True
+        if call.is_random:
+            return all(got.shape == wanted[n].shape for got, n in pairs)
         return all(probes.agrees(got, wanted[n], least=floors.get(n, 0)) for got, n in pairs)
 
     try:
@@ -61,6 +68,7 @@ def translate(translator: Translator | None, call: Call, reference: Reference) -
         cause = error if isinstance(error, Unsupported) else _cannot_run(error, call, bool(found))
         refusal = Refusal(call.what, call.operator, cause if translator else None)
         is_fixed = not any(varies(x.shape) or x.op is SIZES for x in call.operands)
+        is_fixed &= not (translator and "find" in inspect.signature(translator).parameters)
         if is_fixed and all(isinstance(x, Tensor) for x in expected.values()):
             refusal.stand_ins = {n: Node(INPUT, x, tuple(x.shape)) for n, x in expected.items()}
         raise refusal from None
@@ -82,6 +90,7 @@ def _answers(call: Call, reference: Reference) -> Iterator[tuple[Probe, Mapping[
     for turn, probe in enumerate(probes.for_node(varying)):
         if answered and turn >= (probes.VARIED if varying else 1):
             return
+        probe |= {x: value for x, value in call.pinned.items() if x in probe}
         try:
             expected = reference(probe)
         except Exception as error:
@@ -111,3 +120,8 @@ def _results(translator: Translator, call: Call, expected: Mapping[int, Tensor])
             raise unsupported_type(want.dtype)
         found[position] = node
     return found
+
+
+def slots(inputs: Sequence[Any], count: int) -> list[Any]:
+    """The first so many of a node's inputs, with None for those that it leaves out."""
+    return [*inputs, *[None] * count][:count]

@@ -32,7 +32,10 @@ def leeways(
     wanted: Sequence[Tensor],
     bfloat16: bool = False,
 ) -> Iterator[list[Tensor]]:
-    """Widens with every run, so a caller stops as soon as it has enough."""
+    """Widens with every run, so a caller stops as soon as it has enough.
+
+    `wanted` are the values of the last outputs.
+    """
     generator, moved = torch.Generator().manual_seed(0), [torch.zeros(()) for _ in wanted]
 
     def shaken(node: Node, inputs: Sequence[Tensor], value: Tensor) -> Tensor:
@@ -49,8 +52,10 @@ def leeways(
     for _ in range(_RUNS):
         yield moved
         try:
-            others = evaluate(outputs, probe, binding, shaken)
+            others = evaluate(outputs, probe, binding, shaken)[-len(wanted) :]
         except IndexError:  # a position that hangs on a rounding
+            continue
+        if [x.shape for x in others] != [x.shape for x in wanted]:  # and a size
             continue
         moved = [
             old.maximum(distance(*pair)) for old, *pair in zip(moved, others, wanted, strict=True)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from torch import Tensor
 
 from rlens_tvm.ir.dtypes import BOOL, FLOAT32, INT32, INT64, DType
 from rlens_tvm.models.graph import sizes
-from rlens_tvm.models.graph.refusals import Unsupported
+from rlens_tvm.models.graph.refusals import OutOfBounds, Unsupported
 from rlens_tvm.models.graph.rounding import Rounding, as_function, exact
 from rlens_tvm.models.graph.sizes import Binding, Dim, Extent, Shape, Size, varies
 from rlens_tvm.models.graph.torch_types import CARRIED, TORCH_TYPES, dtype_of, unsupported_type
@@ -26,6 +26,10 @@ from rlens_tvm.support.errors import InputError
 
 if TYPE_CHECKING:
     from rlens_tvm.models.codegen.places import Lowering
+
+_WIDE_UNSIGNED = torch.uint16, torch.uint32, torch.uint64
+_SIGNLESS = {"add", "subtract", "multiply", "equal", "not_equal", "where"}
+_SIGNLESS |= {f"bitwise_{name}" for name in ("and", "or", "xor", "not", "left_shift")}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -65,6 +69,16 @@ class Elementwise(Operator):
     shape: Callable[..., Shape] = lambda *shapes, **_: sizes.broadcast_shape(*shapes)
     lower: Lowering = lambda places, node: places.formula(node)
     rounding: Rounding = as_function
+
+    def compute(self, values: Sequence[Tensor], attrs: Mapping[str, Any], at: Binding) -> Tensor:
+        """torch has no arithmetic on these types. Ours is in int64 too, and then narrowed."""
+        unsigned = next((x.dtype for x in values if x.dtype in _WIDE_UNSIGNED), None)
+        if unsigned is None or "dtype" in attrs:
+            return super().compute(values, attrs, at)
+        if unsigned == torch.uint64 and self.name not in _SIGNLESS:
+            raise Unsupported("of uint64 we have only what does not depend on the order of values")
+        result = self.meaning(*(x.long() if x.dtype == unsigned else x for x in values))
+        return result.to(unsigned) if result.dtype == torch.int64 else result
 
 
 def first_shape(shape: Shape, *_: Shape, **__: Any) -> Shape:
@@ -153,6 +167,9 @@ SIZES = Operator(
     lambda places, node: places.numbers(node),
     exact,
 )
+SET_SIZE = Operator(
+    "set_size", lambda x, dim: x, first_shape, lambda places, node: places.set_size(node), exact
+)
 LOGICAL_OR = Elementwise("logical_or", torch.logical_or)
 ADD = Elementwise("add", torch.add, on_sizes=operator.add, on_truths=LOGICAL_OR)
 SUBTRACT = Elementwise("subtract", torch.subtract, on_sizes=operator.sub)
@@ -169,6 +186,24 @@ class Graph:
     # Its file, to compare a library with. That holds a copy of the weights, and may crash on
     # inputs that the library would refuse.
     open_original: Callable[[], Original] = lambda: lambda _: None
+    setters: Sequence[Node] = ()  # of the sizes that depend on values, in order
+    states: Mapping[str, str] = field(default_factory=dict)  # the output that follows an input
+    half: bool = False  # its weights are kept in float16, where that loses nothing
+    half_ports: Collection[str] = ()  # the inputs and outputs that callers hold in float16
+
+    @property
+    def ends(self) -> list[Node]:
+        """What a run computes. A node may use a size without reading its setter, so those lead."""
+        return [*self.setters, *self.outputs.values()]
+
+    def rebuilt(self, change: Callable[[Node], Node]) -> Graph:
+        """`change` gets each node with its inputs changed already."""
+        new = {node: node for node in self.inputs.values()}
+        for old in in_order(self.ends, self.inputs.values()):
+            inputs = tuple(map(new.__getitem__, old.inputs))
+            new[old] = change(replace(old, inputs=inputs) if inputs else old)
+        outputs = {name: new[node] for name, node in self.outputs.items()}
+        return replace(self, outputs=outputs, setters=[new[node] for node in self.setters])
 
 
 def in_order(outputs: Sequence[Node], given: Collection[Node] = ()) -> list[Node]:
@@ -191,13 +226,21 @@ def evaluate(
     binding: Binding | None = None,
     change: Callable[[Node, Sequence[Tensor], Tensor], Tensor] = lambda _, __, value: value,
 ) -> list[Tensor]:
-    """What torch makes of our operators, from those values. `change` sees each result first."""
+    """What torch makes of our operators, from those values. `change` sees each result first.
+
+    The sizes that depend on values are set in `binding`.
+    """
     values, order = dict(given), in_order(outputs, given)
+    binding = {} if binding is None else binding
     last_user = {source: node for node in order for source in node.inputs}
     for node in order:
         inputs = [values[source] for source in node.inputs]
         is_leaf = node.op in (CONSTANT, INPUT)
-        value = node.value if is_leaf else node.op.compute(inputs, node.attrs, binding or {})
+        value = node.value if is_leaf else node.op.compute(inputs, node.attrs, binding)
+        if node.op is SET_SIZE:
+            binding[(dim := node.attrs["dim"]).name] = int(value)
+            if not dim.low <= value <= dim.high:
+                raise OutOfBounds(dim.name)
         values[node] = change(node, inputs, value)
         for source in {s for s in node.inputs if last_user[s] is node}.difference(outputs):
             del values[source]

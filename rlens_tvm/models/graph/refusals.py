@@ -2,28 +2,23 @@
 
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from rlens_tvm.support.errors import InputError
 
-_SHOWN = 12
+_SHOWN, _MOST_ENDS = 12, 8
 # By a name in lower case, without underscores. Any other is spelt out.
 _WORDS = {
     "nonzero": "the positions of non-zero values",
-    "nonmaxsuppression": "non-maximum suppression",
-    "compress": "selection by a mask",
     "maskedselect": "selection by a mask",
     "if": "a branch",
     "cond": "a branch",
     "scan": "a loop",
     "det": "a determinant",
-    "dft": "a Fourier transform",
     "fftr2c": "a Fourier transform",
-    "stft": "a short-time Fourier transform",
     "deformconv": "deformable convolution",
     "convtranspose": "transposed convolution",
-    "roialign": "region-of-interest alignment",
     "maxroipool": "region-of-interest pooling",
 }
 
@@ -40,6 +35,10 @@ class Mismatch(Unsupported):
         return f"{super().__str__()}; {tying}"
 
 
+class OutOfBounds(IndexError):
+    """A size that depends on values has left its range."""
+
+
 class UntiedSizes(InputError):
     """A model was refused, and a Mismatch was among the causes."""
 
@@ -52,7 +51,6 @@ class Refusal(InputError):
             cause = Unsupported(f"there is no kernel for {_in_words(operator)}")
         super().__init__(f"cannot import {what}: {cause}")
         self.what, self.cause = what, cause
-        self.ends: list[str] = []  # computed tensors that it reads, at which an export could stop
         # Nodes of its results' shapes, if those are known, so that the rest can be tried too.
         self.stand_ins: dict[int, Any] = {}
 
@@ -63,7 +61,29 @@ def _in_words(operator: str) -> str:
     return _WORDS.get(spelt.replace(" ", ""), spelt)
 
 
-def all_at_once(refusals: Sequence[Refusal]) -> InputError:
+class Cut:
+    """Follows a model's nodes in order, to find where an export could stop before all refusals."""
+
+    def __init__(self, lacking: Iterable[str] = ()) -> None:
+        self._spoilt, self._ends, self._lead = set(lacking), dict[str, None](), 0
+
+    def note(self, reads: Mapping[str, bool], makes: Iterable[str], is_refused: bool) -> None:
+        """`reads` says of each tensor whether the model computes it."""
+        is_spoilt = is_refused or not self._spoilt.isdisjoint(reads)
+        self._lead += -1 if is_spoilt else 1
+        if is_spoilt:
+            self._ends |= {
+                k: None for k, is_made in reads.items() if is_made and k not in self._spoilt
+            }
+            self._spoilt.update(makes)
+
+    @property
+    def ends(self) -> list[str]:
+        """None, unless they are few and at least half of the model lies before them."""
+        return list(self._ends) if len(self._ends) <= _MOST_ENDS and self._lead >= 0 else []
+
+
+def all_at_once(refusals: Sequence[Refusal], cut: Cut) -> InputError:
     """Nodes with one reason are named once."""
     by_reason: dict[str, list[Refusal]] = {}
     for refusal in refusals:
@@ -74,7 +94,7 @@ def all_at_once(refusals: Sequence[Refusal]) -> InputError:
     ]
     if len(parts) > _SHOWN:
         parts[_SHOWN:] = [f"and {len(parts) - _SHOWN} other kinds"]
-    ends = refusals[0].ends
-    advice = f". The rest exports with --output {shlex.quote(ends[0])}" if ends else ""
+    flags = shlex.join(word for end in cut.ends for word in ("--output", end))
+    advice = f". The rest exports with {flags}" if flags else ""
     error = UntiedSizes if any(isinstance(r.cause, Mismatch) for r in refusals) else InputError
     return error(f"cannot import {'; '.join(parts)}{advice}")

@@ -10,19 +10,23 @@ import itertools
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from rlens_tvm.ir.dtypes import Array
 from rlens_tvm.models.graph.refusals import Mismatch, Unsupported
 
-Binding = Mapping[str, int]  # a dimension that it leaves out has its example's size
+Binding = MutableMapping[str, int]  # a dimension that it leaves out has its example's size
 _OPERATIONS: dict[str, Callable[[int, int], int]] = {
     "floor_div": operator.floordiv,
-    "least": min,
-    "most": max,
+    "least": lambda a, b: b + (a - b) * (a < b),  # these take arrays too
+    "most": lambda a, b: b + (a - b) * (a > b),
 }
+_LONGEST_TABLE = 1 << 16
 
 
 class Dim(NamedTuple):
@@ -31,6 +35,7 @@ class Dim(NamedTuple):
     low: int
     high: int
     example: int  # at which the model is imported
+    is_found: bool = False  # a step of the run sets it, from values
 
     @property
     def size(self) -> Extent:
@@ -103,6 +108,8 @@ class Size:
     @cached_property
     def _bounds(self) -> tuple[int, int]:
         """With no factor twice in a term, the extremes lie at the corners of the ranges."""
+        if table := _table(self):
+            return int(table[1].min()), int(table[1].max())
         # A second use of a factor in one term counts as a factor of its own.
         terms = [([(f, own[:n].count(f)) for n, f in enumerate(own)], c) for own, c in self.terms]
         ranges = {key: _factor_bounds(key[0]) for keys, _ in terms for key in keys}
@@ -126,7 +133,33 @@ def _collect(terms: Iterable[tuple[_Factors, int]]) -> Extent:
     for factors, coefficient in terms:
         sums[tuple(sorted(factors, key=repr))] += coefficient
     kept = sorted((t for t in sums.items() if t[1]), key=lambda t: (-len(t[0]), repr(t[0])))
-    return Size(tuple(kept)) if kept and kept[0][0] else sums[()]
+    if not (kept and kept[0][0]):
+        return sums[()]
+    size = Size(tuple(kept))
+    if (table := _table(size)) and not np.diff(table[1], 2).any():  # its parts cancel out
+        (dim, values), slope = table, int(table[1][1] - table[1][0])
+        return dim.size * slope + (int(values[0]) - dim.low * slope)
+    return size
+
+
+def _dims_in(size: Extent) -> set[Dim]:
+    factors = (f for own, _ in _terms(size) for f in own)
+    return {
+        d for f in factors for d in ([f] if isinstance(f, Dim) else _dims_in(f.a) | _dims_in(f.b))
+    }
+
+
+@lru_cache(256)
+def _table(size: Size) -> tuple[Dim, Array] | None:
+    """Every value of one that has parts, and follows a single dimension of a modest range."""
+    (dim, *others), factors = _dims_in(size), [f for own, _ in size.terms for f in own]
+    is_small = 1 < dim.high - dim.low <= _LONGEST_TABLE and all(
+        abs(c) < 2**31 for _, c in size.terms
+    )
+    if others or not is_small or all(isinstance(f, Dim) for f in factors):
+        return None
+    every: Any = np.arange(dim.low, dim.high + 1)
+    return dim, at(size, {dim.name: every})
 
 
 def _part(name: str, a: Extent, b: Extent) -> Extent:

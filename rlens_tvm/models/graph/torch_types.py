@@ -9,7 +9,7 @@ _BY_NAME = {str(own): own for own in vars(torch).values() if isinstance(own, tor
 TORCH_TYPES = {dtype: _BY_NAME[f"torch.{dtype}"] for dtype in DType}
 _OURS = {own: dtype for dtype, own in TORCH_TYPES.items()}
 CARRIED = {TORCH_TYPES[dtype] for dtype in DType if dtype.is_carried}
-WHAT_IS_CARRIED = "models are compiled in float32, bool, uint8 and signed integers"
+WHAT_IS_CARRIED = "models are compiled in float32, bool and integers"
 
 
 def type_name(dtype: torch.dtype) -> str:

@@ -14,7 +14,7 @@ from rlens_tvm.models import operators as ops
 from rlens_tvm.models.codegen import routines
 from rlens_tvm.models.codegen.places import Places
 from rlens_tvm.models.codegen.program import Routine
-from rlens_tvm.models.codegen.terms import Lookup
+from rlens_tvm.models.codegen.terms import Lookup, Term, converted
 from rlens_tvm.models.codegen.views import View
 from rlens_tvm.models.graph import sizes
 from rlens_tvm.models.graph.nodes import Node, Operand, Operator, constant, first_shape
@@ -69,11 +69,18 @@ def _lookup(places: Places, x: View, indices: Sequence[Node], axes: _Axes, shape
     return Lookup(base, tuple(zip(map(places.view, indices), steps, strict=True)), order)
 
 
+def _lower_take(places: Places, node: Node) -> Term:
+    table, *indices = node.inputs
+    is_half = places.graph.half and table.is_constant and ops.fits_half(table.value)
+    source = View.of(table.value.half()) if is_half else places.view(table)
+    return converted(_lookup(places, source, indices, **node.attrs), node.dtype)
+
+
 TAKE = Operator(
     "take",
     lambda x, *indices, axes, shape: x[_for_torch(indices, axes, shape)].expand(shape),
     lambda x, *indices, axes, shape: sizes.fitted(shape, *indices),
-    lambda places, n: _lookup(places, places.view(n.inputs[0]), n.inputs[1:], **n.attrs),
+    _lower_take,
     exact,
     moves=slice(1),
 )

@@ -22,7 +22,7 @@ from rlens_tvm.models.graph.nodes import Node, Operand, Operator, constant
 from rlens_tvm.models.graph.refusals import Unsupported
 from rlens_tvm.models.graph.rounding import exact
 from rlens_tvm.models.graph.sizes import Extent, Shape, changed, least, most, product, varies
-from rlens_tvm.models.graph.torch_types import dtype_of
+from rlens_tvm.models.graph.torch_types import TORCH_TYPES, dtype_of
 from rlens_tvm.models.operators import elementwise as ew
 
 _ALL = slice(None)
@@ -95,10 +95,11 @@ def _concat_shape(*parts: Shape, axis: int) -> Shape:
 
 def _lower_concat(places: Places, node: Node) -> View:
     axis, parts = node.attrs["axis"], [places[part] for part in node.inputs]
-    out = View.like(node, best_order(parts, node.shape))
+    out = places.extended.get(node) or View.like(node, best_order(parts, node.shape))
     start: Extent = 0
     for part, term in zip(node.inputs, parts, strict=True):
-        places.write(term, out.slice(axis, start, part.shape[axis]))
+        if term != (own := out.slice(axis, start, part.shape[axis])):
+            places.write(term, own)
         start += part.shape[axis]
     return out
 
@@ -125,6 +126,15 @@ def _lower_pad(places: Places, node: Node) -> View:
 
 
 PAD = Operator("pad", _padded, _pad_shape, _lower_pad, exact)
+
+
+BIT_CAST = Operator(
+    "bit_cast",
+    lambda x, dtype: x.view(TORCH_TYPES[dtype]),
+    lambda x, dtype: x,
+    lambda places, node: replace(places.view(node.inputs[0]), dtype=node.dtype),
+    exact,
+)
 
 
 def _lower_count(_: Places, node: Node) -> Routine:

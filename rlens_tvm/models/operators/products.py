@@ -1,6 +1,7 @@
 """Matrix products and attention, which tuned kernels compute."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,18 +15,32 @@ from rlens_tvm.models.codegen.views import View
 from rlens_tvm.models.graph import sizes
 from rlens_tvm.models.graph.nodes import Node, Operator, first_shape
 from rlens_tvm.models.graph.rounding import as_sum, exact
-from rlens_tvm.models.graph.sizes import Extent, Shape, bounds, largest, product, varies
+from rlens_tvm.models.graph.sizes import (
+    Extent,
+    Shape,
+    bounds,
+    largest,
+    least,
+    most,
+    product,
+    varies,
+)
 from rlens_tvm.models.operators import moves, reductions
 from rlens_tvm.ops.attention import Attention
 from rlens_tvm.ops.matmul import Matmul
 from rlens_tvm.ops.weighted_sum import CLIPPED
 
+_FEW_QUERIES = 4  # up to here a kernel with a key in each lane is the faster
 _FEW_ROWS = 4  # up to here the fastest kernels want each output's weights in one run
 
 
-def _typical(size: Extent) -> int:
+def typical(size: Extent) -> int:
     low, high = bounds(size)
     return max(low, min(high, TYPICAL))
+
+
+def fits_half(values: Tensor) -> bool:
+    return values.dtype == torch.float32 and values.half().float().equal(values)
 
 
 def number_types(
@@ -91,7 +106,7 @@ def _lower_matmul(places: Places, node: Node) -> Layer[Any] | Routine:
         weights = weights.mT if tb else weights
     else:
         weights, tb = _matrices(places, b, of_b, b.dtype, may_turn=True)
-    workload = Matmul(_typical(m), n, k, items, ta, tb, const=is_fixed, **keys)
+    workload = Matmul(typical(m), n, k, items, ta, tb, const=is_fixed, **keys)
     return Layer(workload, data, out, weights, more, (m,) * varies(m), times)
 
 
@@ -126,8 +141,29 @@ MATMUL = Operator(
 INTEGER_MATMUL = for_integers(MATMUL, trailing=0)
 
 
+def _lower_causal(places: Places, node: Node) -> Routine:
+    tensors = [places.dense(node.inputs[0]), View.like(node)]
+    return routines.call("hide_future", tensors, product(node.shape[:-1]), *node.shape[-2:])
+
+
+# Scores, with those of later keys at minus infinity. The last query sees every key.
+CAUSAL = Operator(
+    "causal",
+    lambda x: x.where(torch.ones(x.shape[-2:]).tril(x.shape[-1] - x.shape[-2]) > 0, -math.inf),
+    first_shape,
+    _lower_causal,
+    exact,
+)
+
+
 def _attention(
-    q: Tensor, k: Tensor, v: Tensor, *given: Tensor, masks: tuple[str, ...], strict: bool
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *given: Tensor,
+    masks: tuple[str, ...],
+    strict: bool,
+    causal: bool,
 ) -> Tensor:
     """As ops/attention.py defines it. `masks` names the further operands."""
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
@@ -135,18 +171,38 @@ def _attention(
     if "fill" in named:
         scores = named["fill"].where(named["fill"] < 0, scores)
     scores = scores + named.get("mask", 0)
+    scores = CAUSAL.meaning(scores) if causal else scores
     is_blind = (scores == -math.inf).all(-1, keepdim=True) & (not strict)
     return scores.softmax(-1).where(~is_blind, 0) @ v
 
 
+def _room(keys: object, values: object) -> int:
+    """The keys that each head has room for, if both lie as a state does; otherwise 0."""
+    if not (isinstance(keys, View) and isinstance(values, View)) or keys.strides != values.strides:
+        return 0
+    (_, heads, count, size), step = keys.shape, keys.strides[1]
+    if not isinstance(room := step // size, int) or not varies(count) or room < largest(count):
+        return 0
+    return room * (keys.strides == (heads * room * size, room * size, size, 1))
+
+
 def _lower_attention(places: Places, node: Node) -> Layer[Any]:
-    q, k, v, *masks = map(places.dense, node.inputs)
+    room = _room(*(places[x] for x in node.inputs[1:3]))
+    q, k, v, *masks = (
+        places.view(x) if room and n in (1, 2) else places.dense(x)
+        for n, x in enumerate(node.inputs)
+    )
     shape: Any = (*q.shape, *k.shape[1:3])
     b, h, t, d, g, s = shape
-    keys = dict.fromkeys(names := node.attrs["masks"], True) | {"strict": node.attrs["strict"]}
-    workload = Attention(max(1, bounds(b)[0]), h, _typical(t), d, _typical(s), g, **keys)
+    keys = dict.fromkeys(names := node.attrs["masks"], True)
+    keys |= {name: node.attrs[name] for name in ("strict", "causal")}
+    workload = Attention(max(1, bounds(b)[0]), h, typical(t), d, typical(s), g, room, **keys)
     more: dict[str, View | Tensor] = dict(zip(("v", *names), (v, *masks), strict=True))
-    return Layer(workload, q, View.like(node), k, more, (b, t, s) * varies((b, t, s)))
+    layer = Layer(workload, q, View.like(node), k, more, (b, t, s) * varies((b, t, s)))
+    if t != s and bounds(t)[0] <= _FEW_QUERIES < workload.T:  # it may write one token at a time
+        layer.when = least(1, most(0, t - _FEW_QUERIES))
+        places.steps.append(replace(layer, workload=replace(workload, T=1), when=1 - layer.when))
+    return layer
 
 
 # A library is checked against the graph as it was imported, so this needs no rounding of its own.

@@ -85,6 +85,12 @@ def matmul(a: Node, b: Node, zero_a: Node | None = None, zero_b: Node | None = N
     return ops.matmul(*(ops.cast(x, INT32) - ops.cast(z or Node.of(0), INT32) for x, z in pairs))
 
 
+def scaled_matmul(a: Node, b: Node, step: Node, steps: Node, *rest: Node | None) -> Node:
+    """In floats. `rest` are the two zero points and a bias."""
+    zero, zeros, bias = (*rest, None, None, None)[:3]
+    return ops.affine(ops.as_float(matmul(a, b, zero, zeros)), step * steps, bias)
+
+
 def dynamically(x: Node) -> list[Node]:
     """uint8 values over the range that the tensor has, with their scale and zero point."""
     low, high = (ops.reshape(ops.along(RANGE(x), 0, n, n + 1), []) for n in (0, 1))

@@ -38,7 +38,10 @@ def fused_attention(node: Node) -> Node | None:
     if min(weights.rank, v.rank) < 2 or node.shape[:-1] != weights.shape[:-1]:
         return None
     softmax, zeroed = _softmax_of(_matrices(weights))
-    if not softmax or not (scores := _scores(softmax.inputs[0], _STEPS)):
+    if not softmax:
+        return None
+    is_causal = (source := softmax.inputs[0]).op is ops.CAUSAL
+    if not (scores := _scores(source.inputs[0] if is_causal else source, _STEPS)):
         return None
     q, keys = scores.product.inputs
     (t, s), d = softmax.shape[-2:], q.shape[-1]
@@ -55,7 +58,7 @@ def fused_attention(node: Node) -> Node | None:
     q = q if math.isclose(gain, 1, rel_tol=1e-7) else q * gain
     joined = _joined(scores.masks, lead).items()
     masks = {name: ops.broadcast(x, [lead[0], 1, t, s]) for name, x in joined}
-    settings = {"masks": tuple(masks), "strict": zeroed is _Zeroed.NOTHING}
+    settings = {"masks": tuple(masks), "strict": zeroed is _Zeroed.NOTHING, "causal": is_causal}
     result = ops.ATTENTION(q, k, shared_v, *masks.values(), **settings)
     if zeroed is _Zeroed.NANS:  # then only a value that is not finite leaves a NaN
         result = ops.WHERE(ops.is_nan(result), ops.reduce(v * 0.0, "sum", [-2]), result)

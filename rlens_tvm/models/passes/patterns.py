@@ -10,10 +10,10 @@ from typing import Any
 from rlens_tvm.ir.dtypes import FLOAT32, INT8, UINT8
 from rlens_tvm.models import operators as ops
 from rlens_tvm.models.codegen.places import Places
-from rlens_tvm.models.graph.nodes import Elementwise, Node, Operator, constant, in_order
+from rlens_tvm.models.graph.nodes import Elementwise, Node, Operator, constant
 from rlens_tvm.models.graph.refusals import Unsupported
 from rlens_tvm.models.graph.torch_types import dtype_of
-from rlens_tvm.models.operators import quantized, windows
+from rlens_tvm.models.operators import blocked, quantized, windows
 from rlens_tvm.models.passes.attention import fused_attention, is_row_softmax
 
 _SMALL = 16  # elements of a constant that is compared by its value
@@ -22,14 +22,14 @@ _LONGEST_SUM = (2**31 - 1) // 255**2  # that fits int32 whatever the zero points
 
 def match_patterns(places: Places) -> None:
     """Nodes that do the same to the same operands also become one."""
-    graph = places.graph
-    new, seen = {node: node for node in graph.inputs.values()}, dict[Any, Node]()
-    for old in in_order(list(graph.outputs.values()), graph.inputs.values()):
-        node = replace(old, inputs=tuple(map(new.__getitem__, old.inputs))) if old.inputs else old
+    seen = dict[Any, Node]()
+
+    def change(node: Node) -> Node:
         if (key := _identity(node)) not in seen:
             seen[key] = _rewritten(node)
-        new[old] = seen[key]
-    places.graph = replace(graph, outputs={name: new[node] for name, node in graph.outputs.items()})
+        return seen[key]
+
+    places.graph = places.graph.rebuilt(change)
 
 
 def _identity(node: Node) -> Any:
@@ -198,7 +198,7 @@ _PATTERNS: dict[Operator, tuple[Callable[[Node], Node | None], ...]] = {
     ops.RESHAPE: (_one_reshape, _unflattened_softmax),
     ops.PERMUTE: (_one_permutation,),
     windows.CONV: (_on_integers, _padded_conv),
-    ops.MATMUL: (_on_integers, fused_attention),
+    ops.MATMUL: (_on_integers, blocked.of_dequantized, fused_attention),
     ops.MULTIPLY: (_gelu, _silu, _into_layer_norm),
     ops.ADD: (_into_layer_norm,),
     ops.DIVIDE: (_layer_norm,),

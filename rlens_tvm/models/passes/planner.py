@@ -3,28 +3,36 @@
 from collections import Counter
 from dataclasses import replace
 
-from rlens_tvm.ir.dtypes import BFLOAT16
+from rlens_tvm.ir.dtypes import BFLOAT16, FLOAT16
 from rlens_tvm.models.codegen.places import Places
 from rlens_tvm.models.codegen.program import Layer, Program, Routine
 from rlens_tvm.models.codegen.terms import Literal
 from rlens_tvm.models.codegen.views import View
-from rlens_tvm.models.graph.nodes import Graph, in_order
+from rlens_tvm.models.graph.nodes import Graph, Node, in_order
 from rlens_tvm.models.graph.torch_types import CARRIED
 from rlens_tvm.models.passes.bands import run_depth_first
 from rlens_tvm.models.passes.fusion import OpenLayers
+from rlens_tvm.models.passes.narrow import keep_halves
 from rlens_tvm.models.passes.patterns import match_patterns
+from rlens_tvm.models.passes.state import place_states, replace_states
 from rlens_tvm.search.chosen import COLD_BYTES
 from rlens_tvm.support.errors import InputError, quote
 
 
 def place_arguments(places: Places) -> None:
     for name, node in places.graph.inputs.items():
-        places[node] = places.program.arguments[name] = View.like(node)
+        if name not in places.graph.states:
+            places[node] = places.program.arguments[name] = _port(places, name, node)
+            places[node] = places.dense(node, None, node.dtype)
+
+
+def _port(places: Places, name: str, node: Node) -> View:
+    return View.new(node.shape, None, FLOAT16 if name in places.graph.half_ports else node.dtype)
 
 
 def lower_and_fuse(places: Places) -> None:
     """One pass, since whether a node can join a layer depends on how its operands were laid out."""
-    outputs, layers = list(places.graph.outputs.values()), OpenLayers(places)
+    outputs, layers = places.graph.ends, OpenLayers(places)
     order = in_order(outputs, places.graph.inputs.values())
     uses = Counter([*outputs, *(source for node in order for source in node.inputs)])
     for node in (node for node in order if not node.is_constant):
@@ -41,12 +49,18 @@ def lower_and_fuse(places: Places) -> None:
 def place_results(places: Places) -> None:
     program = places.program
     for name, node in places.graph.outputs.items():
+        if name in places.graph.states.values():
+            continue
         if node.value.dtype not in CARRIED or not node.value.numel():
             raise InputError(f"the output {quote(name)} is empty, or of a type that we lack")
-        view, own = places.dense(node), View.like(node)
+        view, own = places.dense(node), _port(places, name, node)
         taken = [v.buffer for v in (*program.arguments.values(), *program.results.values())]
+        taken += [state.old.buffer for state in program.states]
         # A caller's array takes the buffer's place, so that must be no larger at any size.
-        is_whole = view.offset == 0 and view.buffer.size == own.buffer.size
+        is_whole = view.offset == 0 and (view.buffer.size, view.dtype) == (
+            own.buffer.size,
+            own.dtype,
+        )
         is_free = is_whole and view.buffer not in taken and not view.is_constant
         program.results[name] = view if is_free else places.write(view, own)
 
@@ -63,8 +77,11 @@ PASSES = (
     match_patterns,  # attention, layer norm, GELU, SiLU, products of integers; twins become one
     match_patterns,  # again, for the nodes that the first round made
     place_arguments,
+    place_states,
     lower_and_fuse,  # a node joins the layer before it, or else its operator lowers it
     place_results,
+    replace_states,
+    keep_halves,
     mark_cold,
     run_depth_first,
 )

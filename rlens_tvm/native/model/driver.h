@@ -40,6 +40,10 @@ typedef struct {
 typedef struct {
   long low, high;
   const char *complaint;
+  /* The caller sets it; the same, but a state has it; it follows from the last run; a step sets it.
+   */
+  enum { FREE, HELD, GROWS, FOUND } role;
+  int following; /* the value that it takes after a run */
 } dimension;
 
 #else
@@ -54,6 +58,8 @@ typedef struct {
   void *context;
   const char *weights, *unfit;
   const variant *code;
+  int has_run; /* since its states were reset */
+  long seed;
   long values[VALUES]; /* the dimensions, the ports' shapes, and every other size that varies */
 } instance;
 
@@ -90,6 +96,35 @@ EXPORTED const char *API(set_threads)(instance *self, int threads, parallel_for 
   return NULL;
 }
 
+/* The results keep the shapes that they have. */
+static void set_sizes(instance *self, const long *sizes) {
+  long shapes[END_OF_SHAPES - RESULT_SHAPES + 1], *own = self->values + RESULT_SHAPES;
+  memcpy(shapes, own, sizeof shapes - sizeof *own);
+  EACH(i, DIMS) self->values[i] = sizes[i];
+  work_out(self->values);
+  memcpy(own, shapes, sizeof shapes - sizeof *own);
+}
+
+EXPORTED void API(reset)(instance *self) {
+  if (!self)
+    return;
+  EACH(i, STATES * self->has_run)
+  memset(self->memory + port_offsets[PORTS + i], 0, cleared_bytes[i]);
+  EACH(i, DIMS) self->values[i] *= dimensions[i].role != GROWS;
+  work_out(self->values);
+  self->has_run = 0;
+}
+
+EXPORTED void API(set_seed)(instance *self, long seed) {
+  if (self)
+    self->seed = seed;
+}
+
+/* Where a state lies, for the check of a new library. */
+EXPORTED void *API(state)(instance *self, int number) {
+  return self->memory + port_offsets[PORTS + number];
+}
+
 /* Null when there is no memory. Otherwise `ports` gets its own arguments and results. */
 EXPORTED instance *API(create)(void **ports, const void *weights) {
   instance *self = calloc(1, sizeof *self);
@@ -97,9 +132,9 @@ EXPORTED instance *API(create)(void **ports, const void *weights) {
       API(set_threads)(self, 1, NULL, NULL))
     return API(destroy)(self), NULL;
   self->weights = weights;
-  EACH(i, COUNT(port_offsets)) ports[i] = self->memory + port_offsets[i];
+  EACH(i, PORTS) ports[i] = self->memory + port_offsets[i];
   EACH(i, DIMS) self->values[i] = dimensions[i].high;
-  work_out(self->values);
+  API(reset)(self);
   rlens_cpu_words words;
   rlens_read_cpu(words);
   EACH(i, COUNT(variants)) {
@@ -118,6 +153,10 @@ EXPORTED const long *API(values)(const instance *self) { return self ? self->val
 EXPORTED const char *API(set_dim)(instance *self, int number, long size) {
   if (!self || number < 0 || number >= DIMS)
     return self ? "the model has no size of that name" : "out of memory";
+  if (dimensions[number].role >= GROWS)
+    return "that size is set by the model's runs";
+  if (dimensions[number].role == HELD && self->has_run && size != self->values[number])
+    return "the state has that size too; reset it first";
   if (size < dimensions[number].low || size > dimensions[number].high)
     return dimensions[number].complaint;
   self->values[number] = size;
@@ -137,7 +176,10 @@ static int fails(instance *self, void *const *ports, const call *c, long turn) {
   EACH(i, PACKED + 1) {
     __auto_type place = c->places + i;
     char *own[] = {[WEIGHTS] = (char *)self->weights, [ARENA] = self->memory};
-    char *start = place->space < FIRST_PORT ? own[place->space] : ports[place->space - FIRST_PORT];
+    int port = place->space - FIRST_PORT;
+    char *start = port < 0       ? own[place->space]
+                  : port < PORTS ? ports[port]
+                                 : self->memory + port_offsets[port];
     at[i] = start ? start + place->offset + v[place->shift] + turn * v[place->step] : NULL;
   }
   rlens_job job = {c->entry, at, at[PACKED], self->scratch, THREAD_BYTES, threads, c->phases};
@@ -153,10 +195,21 @@ static int fails(instance *self, void *const *ports, const call *c, long turn) {
 EXPORTED const char *API(run)(instance *self, void *const *ports, int first, int end) {
   if (!self || self->unfit)
     return self ? self->unfit : "out of memory";
-  EACH(i, COUNT(port_offsets)) if (!ports[i]) return "an argument's buffer is null";
+  EACH(i, PORTS) if (!ports[i]) return "a buffer is null";
+  EACH(i, DIMS) if (self->values[i] > dimensions[i].high) return dimensions[i].complaint;
+  work_out(self->values);
   const call *calls = self->code->calls;
-  for (const call *c = calls + first; c < calls + least(end, self->code->count); c++)
+  for (const call *c = calls + first; c < calls + least(end, self->code->count); c++) {
     EACH(turn, self->values[c->times]) if (fails(self, ports, c, turn)) return c->complaint;
+    if (*c->complaint) /* it may have set a size */
+      work_out(self->values);
+  }
+  if (first == 0 && end >= self->code->count) {
+    long following[DIMS + 1];
+    EACH(i, DIMS) following[i] = self->values[dimensions[i].following];
+    set_sizes(self, following);
+    self->has_run = 1, self->seed += 0x5851F42D4C957F2Dul; /* the next run draws other numbers */
+  }
   return NULL;
 }
 

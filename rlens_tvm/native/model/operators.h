@@ -259,3 +259,12 @@ INLINE void pool(const float *restrict in, float *restrict out, long images, lon
       POOL(channels / LANES * LANES, channels % LANES);
   }
 }
+
+INLINE void hide_future(const float *in, float *out, long rows, long queries, long keys, THREADS) {
+  SHARE(r, rows)
+  EACH(k, keys) out[r * keys + k] =
+      k > r % queries + keys - queries ? neutral(MAX) : in[r * keys + k];
+}
+
+#include "detection.h"
+#include "recurrent.h"

@@ -4,6 +4,9 @@
 /* A step's table has its tensors, and then these. */
 enum { PACKED = 16, SIZES, FAULT, SLOTS };
 
+/* Where the seed lies, from the dimensions. */
+enum { SEED = -1 };
+
 #define INLINE static inline __attribute__((always_inline))
 #define EACH(i, count) for (long i = 0; i < (count); i++)
 

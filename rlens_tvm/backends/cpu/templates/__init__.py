@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from rlens_tvm.backends.cpu.templates.blocks import Blocks
 from rlens_tvm.backends.cpu.templates.decode import Decode
 from rlens_tvm.backends.cpu.templates.depthwise import Depthwise
 from rlens_tvm.backends.cpu.templates.direct import Direct
@@ -29,4 +30,5 @@ FAMILIES: tuple[type[Template[Any]], ...] = (
     Flash,
     Decode,
     Loops,
+    Blocks,
 )

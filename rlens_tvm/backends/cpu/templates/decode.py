@@ -8,7 +8,7 @@ for each head of keys and strip of mr of the queries that share it, shared among
 
 import math
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -40,7 +40,7 @@ class _Strip(NamedTuple):
 
 @dataclass(frozen=True)
 class Decode(Tiled[Attention]):
-    family = "decode"
+    family, can_vary = "decode", True
 
     mr: int = knob(4, high=16)
     nv: int = knob(2, high=16)
@@ -77,11 +77,12 @@ class Decode(Tiled[Attention]):
         return w.B * w.G * cycles * imbalance(w.B * w.G * strips, threads)
 
     def run(self, code: Code, arguments: Arguments) -> None:
-        w, lanes, rows = self.workload, code.lanes, self.workload.sharing * self.workload.T
+        w, lanes, (batch, queries, _) = self.workload, code.lanes, self._sizes(arguments)
+        rows = w.sharing * queries
         pitches = round_up(w.D, lanes), self.block, lanes, lanes, lanes
         strip = _Strip(*(Block(code.scratch(self.mr * pitch), pitch) for pitch in pitches))
-        strips = ceil_div(rows, self.mr)
-        with code.share(w.B * w.G * strips, arguments) as task:
+        strips = code.cover(rows, self.mr)
+        with code.share(batch * w.G * strips, arguments) as task:
             group, number = code.divide(task, strips)
             for _, height in code.tiles(
                 rows, self.mr, code.minimum(self.mr, rows - number * self.mr)
@@ -89,6 +90,9 @@ class Decode(Tiled[Attention]):
                 self._use_strip(
                     code, arguments, strip, group, group * rows + number * self.mr, height
                 )
+
+    def _sizes(self, arguments: Arguments) -> Sequence[Index]:
+        return arguments.sizes or (self.workload.B, self.workload.T, self.workload.S)
 
     def _use_strip(
         self,
@@ -100,14 +104,17 @@ class Decode(Tiled[Attention]):
         height: int,
     ) -> None:
         w, (q, k, v, *_, out) = self.workload, arguments.tensors
+        _, T, S = self._sizes(arguments)
         for block, value in (
             (strip.results, 0),
             (strip.largest, online_softmax.LOWEST),
             (strip.total, 0),
         ):
             clear(code, block, height, block.row, code.constant(value))
-        for key, count in code.tiles(w.S, self.block):
-            keys = (group * w.S + key) * w.D
+        with code.loop(code.cover(S, self.block)) as number:
+            key = number * self.block
+            keys, count = (group * (w.room or S) + key) * w.D, code.minimum(self.block, S - key)
+            shift = S - T + 1 - key  # how many of this block's keys the first query sees
             for j, length in code.tiles(count, code.lanes):
                 with code.loop(height) as i:
                     if self.prefetch:
@@ -125,20 +132,20 @@ class Decode(Tiled[Attention]):
                     )
                     code.call(f"scores_{length}", partial(self._score, code, length), *sides)
             with code.loop(height) as i:
-                query = code.divide(first + i, w.T)[1]
-                corner = (code.divide(group, w.G)[0] * w.T + query) * w.S + key
+                query = code.divide(first + i, T)[1]
+                corner = (code.divide(group, w.G)[0] * T + query) * S + key
                 masks = (arguments.named[name] + corner for name in w.masks)
-                seen = code.minimum(query + w.S - w.T + 1 - key, count) if w.causal else count
-                body = partial(self._weigh, code, count)
-                code.call(f"weigh_{count}", body, strip.row(i), seen, *masks)
+                seen = code.minimum(query + shift, count) if w.causal else count
+                code.call("weigh", partial(self._weigh, code), count, strip.row(i), seen, *masks)
             for d, width in code.tiles(w.D, self.nv * code.lanes):
                 code.call(
-                    f"tile_{height}x{width}_of_{count}",
-                    partial(self._mix, code, height, width, count),
+                    f"tile_{height}x{width}",
+                    partial(self._mix, code, height, width),
+                    count,
                     strip._replace(results=strip.results._replace(start=strip.results.at(0, d))),
                     Block(v + keys + d, w.D),
-                    *(first, key) * (w.causal and w.T > 1),
-                    work=height * width * count,
+                    *(first, T, shift) * (w.causal and (w.T > 1 or bool(arguments.sizes))),
+                    work=height * width,
                 )
         with code.loop(height) as i:
             scale = online_softmax.normaliser(
@@ -166,7 +173,7 @@ class Decode(Tiled[Attention]):
         (scores,) = totals(code, [cell.value for cell in sums])
         code.store(to, scores * code.constant(online_softmax.query_scale(w)))
 
-    def _weigh(self, code: Code, count: int, row: _Strip, seen: Index, *masks: Pointer) -> None:
+    def _weigh(self, code: Code, count: Index, row: _Strip, seen: Index, *masks: Pointer) -> None:
         w, before = self.workload, code.load(row.largest.start)
         peaks, sums = code.cell(before), code.cell(code.constant(0))
         for j, length in code.tiles(count, code.lanes):
@@ -176,7 +183,7 @@ class Decode(Tiled[Attention]):
             code.store(at, score := code.let(code.select(is_seen, score, code.constant(-math.inf))))
             code.assign(peaks, code.maximum(score, peaks.value))
         peak = across(code, code.maximum, peaks.value)
-        with code.loop(ceil_div(count, code.lanes)) as vector:
+        with code.loop(code.cover(count, code.lanes)) as vector:
             at = row.scores.at(0, vector * code.lanes)
             code.store(at, weight := online_softmax.weight(code, w, code.load(at), peak))
             code.assign(sums, sums.value + weight)
@@ -190,25 +197,26 @@ class Decode(Tiled[Attention]):
         code: Code,
         height: int,
         width: int,
-        count: int,
+        count: Index,
         strip: _Strip,
         values: Block,
         first: Index = None,
-        key: Index = None,
+        queries: Index = None,
+        shift: Index = None,
     ) -> None:
-        """Given the strip's `first` row and the block's `key`, a row skips the keys hidden from it.
+        """Given the strip's `first` row, a row skips the keys hidden from it.
 
         Even a weight of 0 would spread a NaN among their values.
         """
-        w, sums = self.workload, self.microkernel.tile(code, height, width)
+        sums = self.microkernel.tile(code, height, width)
 
         def seen(query: Index) -> Index:
-            return code.maximum(code.minimum(query + w.S - w.T + 1 - key, count), 0)
+            return code.maximum(code.minimum(query + shift, count), 0)
 
-        shared = count if key is None else seen(0)
+        shared = count if first is None else seen(0)
         sums.multiply(strip.scores, values, code.steps(shared, 1), padded=False)
-        for i in range(0 if key is None else height):
-            own = code.steps(seen(code.divide(first + i, w.T)[1]) - shared, 1)
+        for i in range(0 if first is None else height):
+            own = code.steps(seen(code.divide(first + i, queries)[1]) - shared, 1)
             steps = ((shared + start, size) for start, size in own)
             sums.multiply(strip.scores, values, steps, padded=False, rows=range(i, i + 1))
         sums.add_faded(strip.results, strip.fade._replace(column=0))

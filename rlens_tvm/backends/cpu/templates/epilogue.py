@@ -18,7 +18,7 @@ _LOG2_TAIL = (
     *(-0.458969695, -1.15113673, -0.999999351),
 )
 _EXP2 = (0.00132670091, 0.00967549814, 0.0555074285, 0.24022121, 0.693146949, 1.00000007)
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low mantissa bits
+ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low mantissa bits
 
 
 class Quantization(NamedTuple):
@@ -102,7 +102,7 @@ def _requantize(code: Code, value: Vector, dtype: DType, zero: Pointer | None) -
     offset = code.broadcast(zero) if zero else code.constant(0, INT32)
     low, high = (code.constant(end) - code.as_float(offset) for end in (limits.min, limits.max))
     inside = code.minimum(code.maximum(value, low), high)
-    return code.reinterpret(INT32, inside + code.constant(_ROUNDER)) + offset
+    return code.reinterpret(INT32, inside + code.constant(ROUNDER)) + offset
 
 
 def activate(code: Code, value: Vector, act: str) -> Vector:
@@ -125,8 +125,8 @@ def activate(code: Code, value: Vector, act: str) -> Vector:
 
 def exp2(code: Code, power: Vector) -> Vector:
     """2**power, for powers from -125 to 127."""
-    shifted = code.let(power + code.constant(_ROUNDER))
-    fraction = code.let(power - (shifted - code.constant(_ROUNDER)))
+    shifted = code.let(power + code.constant(ROUNDER))
+    fraction = code.let(power - (shifted - code.constant(ROUNDER)))
     scale = code.reinterpret("uint32", shifted) * code.constant(1 << 23, "uint32")
     bits = code.reinterpret("uint32", _polynomial(code, _EXP2, fraction)) + scale
     return code.reinterpret("float32", bits)
@@ -136,7 +136,7 @@ def decay(code: Code, power: Vector) -> Vector:
     """2**power, for any power up to 0. Under -126.5 it is 0, and a NaN stays a NaN."""
     power, lowest = code.let(power), code.constant(-FLOAT32.bias)
     power = code.let(code.select(lowest > power, lowest, power))
-    rounder = code.constant(_ROUNDER + FLOAT32.bias)
+    rounder = code.constant(ROUNDER + FLOAT32.bias)
     shifted = code.let(power + rounder)
     scale = code.reinterpret("uint32", shifted) << code.constant(FLOAT32.mantissa, "uint32")
     fraction = code.let(power - (shifted - rounder))

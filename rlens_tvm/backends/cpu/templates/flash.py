@@ -102,7 +102,7 @@ class Flash(Tiled[Attention]):
         panels = code.cover(sides.T, nr)
         with code.share(sides.B * w.H * panels, arguments) as task:
             head, number = code.divide(task, panels)
-            if w.causal and panels > w.B * w.H:  # long and short by turns, to keep threads level
+            if w.causal and ceil_div(w.T, nr) > w.B * w.H:  # long and short by turns, for threads
                 half, is_odd = code.divide(number, 2)
                 number = half + is_odd * (panels - 1 - 2 * half)
             first = code.let(number * nr)
@@ -114,7 +114,8 @@ class Flash(Tiled[Attention]):
     ) -> None:
         w, kc, whole = self.workload, self.block, round_up(width, code.lanes)
         (q, k, v, *_, out), T, S = sides.arguments.tensors, sides.T, sides.S
-        own, shared = (head * T + first) * w.D, code.divide(head, w.sharing)[0] * (S * w.D)
+        own = (head * T + first) * w.D
+        shared = code.divide(head, w.sharing)[0] * ((w.room or S) * w.D)
         sides.read_queries(panel.queries, q + own, width)
         self._scale(
             code, panel.queries, whole, lambda _: code.constant(online_softmax.query_scale(w))

@@ -108,6 +108,8 @@ class Gemm(Tiled[WeightedSum]):
         """Those worth trying."""
         if not self.packs_whole_panels:
             return list(PackB) if self.product.b.column == 1 else [PackB.PANEL]
+        if super().keeps_type and self.loop is Microkernel:
+            return [PackB.FUSED]
         wide, narrow = (replace(self, pack_b=mode) for mode in (PackB.PANEL, PackB.FUSED))
         return [PackB.PANEL, PackB.FUSED][: 1 + (wide.microkernel != narrow.microkernel)]
 

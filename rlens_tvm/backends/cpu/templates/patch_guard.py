@@ -84,6 +84,15 @@ class Patching(NamedTuple):
         return self.down.products * self.across.products * self.channels
 
     @property
+    def held(self) -> int:
+        """About how many values a band keeps in scratch."""
+        each = self.terms + self.positions * min(96, self.w.K)
+        return (
+            self.down.reach(self.band) * self.width * self.channels
+            + self.band * self.grid[1] * each
+        )
+
+    @property
     def multiple(self) -> int:
         return self.down.multiple * self.across.multiple
 

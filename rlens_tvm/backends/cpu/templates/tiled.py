@@ -13,6 +13,7 @@ from rlens_tvm.backends.cpu.templates.microkernel import Microkernel, Packs
 from rlens_tvm.backends.cpu.templates.paired import Paired
 from rlens_tvm.backends.cpu.templates.words import Words
 from rlens_tvm.backends.template import CpuTemplate, HotLoop, W
+from rlens_tvm.ir.dtypes import FLOAT16
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ops.workload import Workload
 
@@ -71,7 +72,8 @@ class Tiled(CpuTemplate[W]):
 
     @property
     def keeps_type(self) -> bool:
-        return False
+        """Fixed weights that were given a narrow type of their own stay in it."""
+        return self.workload.const and getattr(self.workload, "b", None) == FLOAT16
 
     @cached_property
     def microkernel(self) -> Microkernel:

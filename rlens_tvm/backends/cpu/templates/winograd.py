@@ -64,8 +64,8 @@ class Winograd(Tiled[Conv2d]):
                         split=[1, min(threads, panels)],
                     ):
                         each = even_block(ceil_div(panels, knobs["split"]), knobs["panels"])
-                        if each > 1 or knobs["panels"] == 1:
-                            yield replace(banded, mr=mr, nv=nv, **knobs | {"panels": each})
+                        if knobs.pop("panels") == 1 or each > 1:
+                            yield replace(banded, mr=mr, nv=nv, panels=each, **knobs)
 
     def _likely_patches(self, choices: Mapping[str, Any], threads: int) -> list[Self]:
         def cycles(probe: Self) -> float:
@@ -84,7 +84,10 @@ class Winograd(Tiled[Conv2d]):
         rows, columns = self.patching.grid
         bands = [max(1, round(patches / columns)) for patches in choices["patches"]]
         bands += [min(bands[-1], ceil_div(rows, threads))]
-        return [replace(self, band=n) for n in dict.fromkeys(even_block(rows, b) for b in bands)]
+        even = dict.fromkeys(even_block(rows, most) for most in bands)
+        most = choices["scratch_in_a_model" if self.workload.cold else "scratch"]
+        every = (replace(self, band=band) for band in even)
+        return [own for own in every if own.patching.held <= most] or [replace(self, band=1)]
 
     @cached_property
     def patching(self) -> Patching:

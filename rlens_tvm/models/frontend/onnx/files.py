@@ -15,24 +15,29 @@ from rlens_tvm.ir.dtypes import Array
 from rlens_tvm.models.graph.nodes import Node
 from rlens_tvm.support.errors import InputError, quote
 
+_TYPES = "to", "dtype", "output_dtype", "precision", "softmax_precision"  # attributes that name one
 _LARGE = 1024  # bytes of a tensor that ONNX's own passes have no need to see
 
 
-def load(path: Path) -> tuple[onnx.ModelProto, dict[str, Array]]:
-    """The model without its large weights, and all its weights. ONNX's passes copy a model."""
+def load(path: Path) -> tuple[onnx.ModelProto, dict[str, Array], bool]:
+    """The model without its large weights, all its weights, and whether it had any float16.
+
+    ONNX's passes copy a model. Only the types of its inputs and outputs still say float16.
+    """
     try:
-        model, weights = _apart(path)
+        had_halves = _widen(model := read(path))
+        model, weights = _apart(model)
         if model.functions:
             model = onnx.inliner.inline_local_functions(model)
     except (DecodeError, OSError, ValueError, RuntimeError, onnx.checker.ValidationError) as error:
         raise InputError(f"cannot read {quote(path)} as an ONNX model: {error}") from None
-    return model, weights
+    return model, weights, had_halves
 
 
 def read(path: Path) -> onnx.ModelProto:
     """The model as the file has it, with any weights that other files hold."""
     model = onnx.load(path, format="protobuf", load_external_data=False)
-    for tensor in filter(external_data_helper.uses_external_data, _tensors(model)):
+    for tensor in filter(external_data_helper.uses_external_data, _parts(model, onnx.TensorProto)):
         place = external_data_helper.ExternalDataInfo(tensor)
         with (source := _weights_file(path, Path(place.location))).open("rb") as file:
             file.seek(place.offset or 0)
@@ -43,14 +48,25 @@ def read(path: Path) -> onnx.ModelProto:
     return model
 
 
-def _tensors(message: Any) -> Iterator[Any]:
-    if isinstance(message, onnx.TensorProto):
+def _parts(message: Any, kind: type) -> Iterator[Any]:
+    if isinstance(message, kind):
         yield message
-        return
-    for field, value in message.ListFields():
+    for field, value in () if isinstance(message, onnx.TensorProto) else message.ListFields():
         if field.message_type:
             for part in [value] if hasattr(value, "ListFields") else value:
-                yield from _tensors(part)
+                yield from _parts(part, kind)
+
+
+def _widen(model: onnx.ModelProto) -> bool:
+    half, tensors = onnx.TensorProto.FLOAT16, _parts(model, onnx.TensorProto)
+    for tensor in (halves := [tensor for tensor in tensors if tensor.data_type == half]):
+        wide = numpy_helper.to_array(tensor).astype("float32")
+        tensor.CopyFrom(numpy_helper.from_array(wide, tensor.name))
+    nodes = (node for node in _parts(model, onnx.NodeProto) if node.op_type != "BitCast")
+    types = [a for node in nodes for a in node.attribute if a.name in _TYPES and a.i == half]
+    for attribute in types:
+        attribute.i = onnx.TensorProto.FLOAT
+    return bool(halves or types)
 
 
 def _weights_file(model: Path, location: Path) -> Path:
@@ -68,9 +84,8 @@ def _weights_file(model: Path, location: Path) -> Path:
     return file
 
 
-def _apart(path: Path) -> tuple[onnx.ModelProto, dict[str, Array]]:
-    graph = (model := read(path)).graph
-    if not graph.output:
+def _apart(model: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str, Array]]:
+    if not (graph := model.graph).output:
         raise ValueError("it has no outputs")
     weights = {tensor.name: numpy_helper.to_array(tensor).copy() for tensor in graph.initializer}
     listed = {value.name for value in graph.input}

@@ -1,18 +1,21 @@
 """Imports an ONNX file. ONNX Runtime is the judge of every node, and folds the constant ones."""
 
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx
 import onnxruntime
 import torch
 from onnx import helper, numpy_helper
+from torch import Tensor
 
-from rlens_tvm.models.frontend.onnx import files, old_opsets
+from rlens_tvm.ir.dtypes import FLOAT16, FLOAT32
+from rlens_tvm.models import operators as ops
+from rlens_tvm.models.frontend.onnx import files, fused, old_opsets, signals
 from rlens_tvm.models.frontend.onnx.files import value_of
 from rlens_tvm.models.frontend.selection import (
     UNNAMED,
@@ -23,17 +26,28 @@ from rlens_tvm.models.frontend.selection import (
 )
 from rlens_tvm.models.frontend.translation import Call, translate
 from rlens_tvm.models.graph.nodes import Graph, Node, Original, constant
-from rlens_tvm.models.graph.refusals import Refusal, Unsupported, all_at_once
+from rlens_tvm.models.graph.refusals import Cut, Refusal, Unsupported, all_at_once
+from rlens_tvm.models.operators import indexing
 from rlens_tvm.support.errors import InputError, quote
 
 Scope = MutableMapping[str, Node]
 _IR_VERSION = 10  # of what ONNX Runtime is given, which may not know the latest
 _LATEST = [helper.make_opsetid("", onnx.defs.onnx_opset_version())]
 _INTEGER_PRODUCTS = {"MatMulInteger", "QLinearMatMul", "ConvInteger", "QLinearConv"}
+_INTEGER_PRODUCTS |= {"MatMulIntegerToFloat", "DynamicQuantizeMatMul", "QAttention", "QGemm"}
+_NIBBLES = {"int4": "int8", "uint4": "uint8"}  # what we hold them as
+_MOST_STEPS = 256  # of a Scan, each of which is imported
+_MICROSOFT = "com.microsoft"
+
+
+class _Context(NamedTuple):
+    opsets: Any
+    sizes: Dimensions
+    wanted: Collection[str]  # the tensors that anything reads
 
 
 def read_onnx(path: Path, selection: Selection) -> Graph:
-    model, weights = files.load(path)
+    model, weights, is_half = files.load(path)
     graph = model.graph
     sources = [value.name for value in graph.input if value.name not in weights]
     require_names(selection, [*sources, *(name for node in graph.node for name in node.output)])
@@ -45,27 +59,51 @@ def read_onnx(path: Path, selection: Selection) -> Graph:
     values = *described.value_info, *graph.input, *graph.output
     types = {value.name: value.type.tensor_type for value in values}
     declared = {name: _declared(types.get(name)) for name in fed}
-    sizes = Dimensions(selection, {name: shape for name, (_, shape) in declared.items()})
+    made = [name for node in needed for name in node.output]
+    sizes = Dimensions(
+        selection, {name: shape for name, (_, shape) in declared.items()}, None, made
+    )
+    halves = [name for name in (*fed, *outputs) if _declared(types.get(name))[0] == FLOAT16]
     # With no selection, an input that nothing uses keeps its place among the arguments.
     kept = (name for name in fed if name in wanted or not (selection.inputs or selection.outputs))
-    inputs = {k: typed_input(k, declared[k][0], shape) for k, shape in sizes.shapes(kept).items()}
-    nodes = {name: _constant(name, weights[name]) for name in wanted.intersection(weights)} | inputs
-    _import_all(needed, nodes, wanted, model.opset_import)
+    stored = list(weights)
+    inputs, nodes, refusals = dict[str, Node](), dict[str, Node](), list[Refusal]()
+    for name, shape in sizes.shapes(kept).items():
+        with _noting(refusals, f"the input {quote(name)}"):
+            inputs[name] = typed_input(
+                name, FLOAT32 if name in halves else declared[name][0], shape
+            )
+    for name in wanted.intersection(weights):
+        with _noting(refusals, f"the tensor {quote(name)}"):
+            nodes[name] = _constant(weights.pop(name))
+    nodes |= inputs
+    lacking = {name for name in (*fed, *stored) if name not in nodes}
+    _import_all(needed, nodes, _Context(model.opset_import, sizes, wanted), refusals, lacking)
+    for name in set(selection.dims).intersection(made).difference(d.name for d in sizes.dims):
+        raise InputError(f"--dim names the tensor {quote(name)}, whose size does not need one")
     if missing := [name for name in outputs if name not in nodes]:
         raise InputError(f"nothing in {quote(path)} makes {quote(missing[0])}")
     has_integers = any(node.op_type in _INTEGER_PRODUCTS for node in needed)
-    original = partial(_original, path, inputs, list(dict.fromkeys(outputs)), has_integers)
-    return Graph(inputs, {name: nodes[name] for name in outputs}, sizes.dims, original)
+    kinds = {k: x.value.half() if k in halves else x.value for k, x in inputs.items()}
+    original = partial(_original, path, kinds, list(dict.fromkeys(outputs)), has_integers)
+    results, is_half = {name: nodes[name] for name in outputs}, is_half or bool(halves)
+    return Graph(inputs, results, sizes.dims, original, sizes.setters, {}, is_half, halves)
+
+
+@contextmanager
+def _noting(refusals: list[Refusal], what: str) -> Iterator[None]:
+    try:
+        yield
+    except Unsupported as error:
+        refusals.append(Refusal(what, "", error))
 
 
 def _original(
-    path: Path, inputs: Mapping[str, Node], outputs: list[str], has_integers: bool
+    path: Path, inputs: Mapping[str, Tensor], outputs: list[str], has_integers: bool
 ) -> Original:
     """ONNX Runtime on the file's own nodes, in the file's own opset."""
-    settings = onnxruntime.SessionOptions()
-    if has_integers:  # only its optimiser can keep their sums from saturating
-        settings.add_session_config_entry("session.x64quantprecision", "1")
-    else:
+    settings = _unsaturated() if has_integers else onnxruntime.SessionOptions()
+    if not has_integers:
         settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:
         session = _session(_part(path, inputs, outputs), settings)
@@ -73,15 +111,17 @@ def _original(
         return lambda _: None
 
     def run(arguments: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:
-        feeds = {name: x.contiguous().numpy() for name, x in zip(inputs, arguments, strict=True)}
+        pairs = zip(inputs.items(), arguments, strict=True)
+        feeds = {name: x.to(like.dtype).contiguous().numpy() for (name, like), x in pairs}
         with suppress(Exception):
-            return list(map(torch.tensor, session.run(outputs, feeds)))
+            results = map(torch.tensor, session.run(outputs, feeds))
+            return [x.float() if x.dtype == torch.half else x for x in results]
         return None
 
     return run
 
 
-def _part(path: Path, inputs: Mapping[str, Node], outputs: Sequence[str]) -> Any:
+def _part(path: Path, inputs: Mapping[str, Tensor], outputs: Sequence[str]) -> Any:
     """The file without what `--input` and `--output` leave out."""
     graph = (model := files.read(path)).graph
     needed, wanted = _needed(graph.node, list(inputs), outputs)
@@ -94,42 +134,49 @@ def _part(path: Path, inputs: Mapping[str, Node], outputs: Sequence[str]) -> Any
             del graph.initializer[number]
     del graph.input[:], graph.output[:], graph.value_info[:]
     for name, x in inputs.items():
-        kind = files.type_of(x).tensor_type.elem_type
+        kind = helper.np_dtype_to_tensor_dtype(x.numpy().dtype)
         graph.input.append(helper.make_tensor_value_info(name, kind, None))
     graph.output.extend(map(helper.make_empty_tensor_value_info, outputs))
     return model
 
 
-def _constant(name: str, array: Any) -> Node:
+def _constant(array: Any) -> Node:
     if isinstance(array, onnx.TensorProto):
         array = numpy_helper.to_array(array).copy()
+    if wider := _NIBBLES.get(array.dtype.name):
+        (node := constant(array.astype(wider))).attrs["stored"] = array.dtype
+        return node
     try:
         return constant(array)
     except TypeError:
-        raise InputError(f"the tensor {quote(name)} is {array.dtype}, which we lack") from None
+        raise Unsupported(f"it is {array.dtype}, which we lack") from None
 
 
-def _import_all(needed: Any, nodes: Scope, wanted: set[str], opsets: Any) -> None:
+def _import_all(
+    needed: Any, nodes: Scope, context: _Context, refusals: list[Refusal], unknown: set[str]
+) -> None:
     """It goes on after a node that it must refuse, to name all of them at once."""
-    refusals, unknown = list[Refusal](), set[str]()
+    cut = Cut(unknown)
     for node in needed:
+        refused = len(refusals)
         try:
             if unknown.isdisjoint(_reads(node)):
-                nodes.update(_import(node, nodes, wanted, opsets))
-                continue
-            unknown.update(filter(None, node.output))
-            if not _is_known_kind(node, opsets):
-                raise Refusal(_describe(node), node.op_type)
+                nodes.update(_import(node, nodes, context))
+            else:
+                unknown.update(filter(None, node.output))
+                if not _is_known_kind(node, context.opsets):
+                    raise Refusal(_describe(node), node.op_type)
         except Refusal as refusal:
-            refusal.ends = [name for name in node.input if name in nodes and nodes[name].inputs]
             refusals.append(refusal)
             for number, name in enumerate(node.output):
                 if number in refusal.stand_ins:
                     nodes[name] = refusal.stand_ins[number]
                 elif name:
                     unknown.add(name)
+        reads = {name: name in nodes and bool(nodes[name].inputs) for name in _reads(node)}
+        cut.note(reads, filter(None, node.output), len(refusals) > refused)
     if refusals:
-        raise all_at_once(refusals)
+        raise all_at_once(refusals, cut)
 
 
 def _reads(node: Any) -> Iterator[str]:
@@ -167,70 +214,106 @@ def _describe(node: Any) -> str:
 
 def _is_known_kind(node: Any, opsets: Any) -> bool:
     kind = _full_name(node)
-    is_ours = kind in ("Constant", "If") or old_opsets.translator_of(kind, opsets)
+    is_ours = kind in ("Constant", "If", "Scan") or old_opsets.translator_of(kind, opsets)
     return bool(is_ours) or files.is_function(node, opsets)
 
 
-def _import(node: Any, nodes: Scope, wanted: set[str], opsets: Any) -> dict[str, Node]:
-    names = {n: name for n, name in enumerate(node.output) if name in wanted and name not in nodes}
+def _import(node: Any, nodes: Scope, context: _Context) -> dict[str, Node]:
+    names = {n: k for n, k in enumerate(node.output) if k in context.wanted and k not in nodes}
     what, kind, attributes = _describe(node), _full_name(node), files.attributes_of(node)
-    if lacking := [name for name in node.input if name and name not in nodes]:
-        raise Refusal(what, kind, Unsupported(f"nothing makes {quote(lacking[0])}"))
-    operands: Mapping[str, Node] = {name: nodes[name] for name in node.input if name}
-    if kind == "Constant" and "value" in attributes:
-        return {name: _constant(name, attributes["value"]) for name in names.values()}
-    if kind == "If" and (test := operands[node.input[0]].number) is not None:
-        branch = attributes["then_branch" if test else "else_branch"]
-        own = {tensor.name: _constant(tensor.name, tensor) for tensor in branch.initializer}
-        ends = {branch.output[n].name: name for n, name in names.items()}
-        return _import_inside(node, branch.node, ChainMap(own, nodes), ends, opsets)
     try:
-        node, operands, opsets = old_opsets.runnable(node, operands, opsets)
+        if lacking := [name for name in node.input if name and name not in nodes]:
+            raise Unsupported(f"nothing makes {quote(lacking[0])}")
+        operands: Mapping[str, Node] = {name: nodes[name] for name in node.input if name}
+        if kind == "Constant" and "value" in attributes:
+            return {name: _constant(attributes["value"]) for name in names.values()}
+        if kind == "If" and (test := operands[node.input[0]].number) is not None:
+            branch = attributes["then_branch" if test else "else_branch"]
+            results = _import_inside(node, branch, ChainMap({}, nodes), names, context)
+            return {name: results[n] for n, name in names.items()}
+        if kind == "Scan" and files.version_of(context.opsets) > 8:
+            scanned = _unrolled(node, nodes, context, **attributes)
+            return {name: scanned[n] for n, name in names.items()}
+        node, operands, opsets = old_opsets.runnable(node, operands, context.opsets)
     except Unsupported as error:
         raise Refusal(what, kind, error) from None
-    return _import_operator(what, node, operands, names, opsets)
+    return _import_operator(what, node, operands, names, context._replace(opsets=opsets))
+
+
+def _unrolled(
+    node: Any, nodes: Scope, context: _Context, body: Any, num_scan_inputs: int, **layout: Any
+) -> list[Node]:
+    def turned(x: Node, side: str, n: int) -> Node:
+        axis, is_reversed = (
+            [*layout.get(f"scan_{side}_{k}", ()), *[0] * (n + 1)][n] for k in ("axes", "directions")
+        )
+        if side == "input":
+            return ops.flip(ops.move(x, axis, 0), [0] * is_reversed)
+        return ops.move(ops.flip(x, [0] * is_reversed), 0, axis)
+
+    states, outputs = [nodes[name] for name in node.input[:-num_scan_inputs]], list[list[Node]]()
+    series = [turned(nodes[k], "input", n) for n, k in enumerate(node.input[len(states) :])]
+    if (steps := ops.fixed(series[0].shape[:1], "the number of its steps")[0]) > _MOST_STEPS:
+        raise Unsupported(f"it has over {_MOST_STEPS} steps")
+    for step in range(steps):
+        given = [*states, *(indexing.select(x, 0, step) for x in series)]
+        scope = ChainMap(dict(zip((v.name for v in body.input), given, strict=True)), nodes)
+        made = list(_import_inside(node, body, scope, range(len(body.output)), context).values())
+        states, outputs = made[: len(states)], [*outputs, made[len(states) :]]
+    stacks = (
+        ops.concat([ops.unsqueeze(x, [0]) for x in own], 0) for own in zip(*outputs, strict=True)
+    )
+    return [*states, *(turned(x, "output", n) for n, x in enumerate(stacks))]
 
 
 def _import_operator(
-    what: str, node: Any, operands: Mapping[str, Node], names: Mapping[int, str], opsets: Any
+    what: str, node: Any, operands: Mapping[str, Node], names: Mapping[int, str], context: _Context
 ) -> dict[str, Node]:
     """`names` are those of the results that are wanted, by position."""
-    translator = old_opsets.translator_of(kind := _full_name(node), opsets)
+    translator = old_opsets.translator_of(kind := _full_name(node), opsets := context.opsets)
     sessions: list[Any] = []
 
     def reference(probe: Mapping[Node, torch.Tensor]) -> dict[int, torch.Tensor]:
-        sessions[:] = sessions or [_session(_alone(node, operands, opsets))]
-        feeds = {k: probe.get(x, x.value).contiguous().numpy() for k, x in operands.items()}
+        sessions[:] = sessions or [_alone(node, operands, opsets)]
+        fed = (value.name for value in sessions[0].get_inputs())
+        feeds = {k: probe.get(operands[k], operands[k].value).contiguous().numpy() for k in fed}
         results = sessions[0].run(list(names.values()), feeds)
         return dict(zip(names, map(torch.from_numpy, results), strict=True))
 
     is_fixed = all(operand.is_constant for operand in operands.values())
-    if is_fixed and kind != "DequantizeLinear" and not _varies(node, operands):
+    if is_fixed and node.op_type != "DequantizeLinear" and not _varies(node, operands):
         with suppress(Exception):  # the translation then says what is wrong
             return {names[n]: constant(value) for n, value in reference({}).items()}
     inputs = [operands.get(name) for name in node.input]
     if not translator and (body := files.body_of(node, opsets, inputs)):
         given = {name: x for name, x in zip(body.input, inputs, strict=False) if x}
-        ends = {body.output[n]: name for n, name in names.items()}
-        return _import_inside(node, body.node, given, ends, body.opset_import)
+        results = _import_inside(
+            node, body, given, names, context._replace(opsets=body.opset_import)
+        )
+        return {name: results[n] for n, name in names.items()}
     while inputs and inputs[-1] is None:
         inputs.pop()
-    offered = _defaults(node, opsets) | {"output_count": len(node.output)}
+    offered = _defaults(node, opsets) | {"output_count": len(node.output), "name": node.output[0]}
+    offered["find"] = partial(context.sizes.find, node.output[0])
     call = Call(what, kind, list(operands.values()), inputs, files.attributes_of(node), offered)
+    pinned = fused.PINNED[kind](inputs) if kind in fused.PINNED else {}
+    call = call._replace(pinned=pinned, is_random=kind in signals.RANDOM)
     return {names[n]: x for n, x in translate(translator, call, reference).items()}
 
 
 def _import_inside(
-    outer: Any, inner: Any, scope: Scope, ends: Mapping[str, str], opsets: Any
-) -> dict[str, Node]:
-    """`ends` gives the outer node's name for each result of the inner ones."""
-    needed, wanted = _needed(inner, [], list(ends))
+    outer: Any, body: Any, scope: Scope, positions: Collection[int], context: _Context
+) -> dict[int, Node]:
+    """Those results of a function or a graph."""
+    ends = {n: getattr(body.output[n], "name", body.output[n]) for n in positions}
+    needed, wanted = _needed(body.node, [], list(ends.values()))
+    scope.update({tensor.name: _constant(tensor) for tensor in getattr(body, "initializer", ())})
     try:
         for node in needed:
-            scope.update(_import(node, scope, wanted, opsets))
+            scope.update(_import(node, scope, context._replace(wanted=wanted)))
     except Refusal as refusal:
         raise Refusal(_describe(outer), outer.op_type, refusal.cause) from None
-    return {name: scope[own] for own, name in ends.items()}
+    return {n: scope[name] for n, name in ends.items()}
 
 
 def _varies(node: Any, operands: Mapping[str, Node]) -> bool:
@@ -245,14 +328,35 @@ def _varies(node: Any, operands: Mapping[str, Node]) -> bool:
 def _defaults(node: Any, opsets: Any) -> dict[str, Any]:
     """The latest opset's serve for attributes, or whole operators, that the file's own lacks."""
     latest, own = (files.defaults_of(files.schema_of(node, o)) for o in (_LATEST, opsets))
-    return latest | own
+    return (fused.DEFAULTS if node.domain == _MICROSOFT or not latest | own else {}) | latest | own
 
 
 def _alone(node: Any, operands: Mapping[str, Node], opsets: Any) -> Any:
-    inputs = [helper.make_value_info(name, files.type_of(x)) for name, x in operands.items()]
+    """A session for that node. It can take nibbles, or mend saturation, only in constants."""
+    node, is_own = onnx.NodeProto.FromString(node.SerializeToString()), node.domain == _MICROSOFT
+    for attribute in (own for own in node.attribute if own.name == "accuracy_level"):
+        attribute.i = 0  # then it computes the product itself
+    inputs, stored = [], []
+    for name, x in operands.items():
+        if x.is_constant and (is_own or "stored" in x.attrs):
+            values = x.value.numpy()
+            stored.append(
+                numpy_helper.from_array(values.astype(x.attrs.get("stored", values.dtype)), name)
+            )
+        else:
+            inputs.append(helper.make_value_info(name, files.type_of(x)))
     outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
-    graph = helper.make_graph([node], "node", inputs, outputs)
-    return helper.make_model(graph, opset_imports=opsets)
+    graph = helper.make_graph([node], "node", inputs, outputs, stored)
+    return _session(
+        helper.make_model(graph, opset_imports=opsets), _unsaturated() if is_own else None
+    )
+
+
+def _unsaturated() -> Any:
+    """Only ONNX Runtime's optimiser can keep its sums of bytes from saturating."""
+    settings = onnxruntime.SessionOptions()
+    settings.add_session_config_entry("session.x64quantprecision", "1")
+    return settings
 
 
 def _session(model: Any, settings: Any = None) -> Any:

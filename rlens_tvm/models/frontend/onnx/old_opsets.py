@@ -12,14 +12,14 @@ import torch
 from onnx import TensorProto, helper
 
 from rlens_tvm.models import operators as ops
-from rlens_tvm.models.frontend.onnx import files, operators, resize
+from rlens_tvm.models.frontend.onnx import files, fused, operators, resize
 from rlens_tvm.models.frontend.onnx.indexing import listed
 from rlens_tvm.models.frontend.translation import Translator
 from rlens_tvm.models.graph.nodes import Node, constant
 from rlens_tvm.models.graph.refusals import Unsupported
 from rlens_tvm.models.graph.sizes import product
 
-_NEWEST = operators.TRANSLATORS
+_NEWEST = operators.TRANSLATORS | fused.TRANSLATORS
 
 
 def _over_rows(kind: str) -> Translator:
@@ -52,9 +52,24 @@ def _pad(x: Node, pads: Sequence[int], value: float, mode: str) -> Any:
     return _NEWEST["Pad"](x, constant(pads), Node.of(value), mode=mode)
 
 
+def _align_regions(
+    *inputs: Node,
+    mode: str,
+    output_height: int,
+    output_width: int,
+    sampling_ratio: int,
+    spatial_scale: float,
+) -> Any:
+    """Places count from the first pixel's corner."""
+    grid = {"output_height": output_height, "output_width": output_width}
+    more = {"sampling_ratio": sampling_ratio, "spatial_scale": spatial_scale, "mode": mode}
+    return _NEWEST["RoiAlign"](*inputs, **grid, **more, coordinate_transformation_mode="")
+
+
 # By operator, the opset that changed it, and its translator before that.
 _EARLIER: dict[str, tuple[int, Translator]] = {
     **{kind: (13, _over_rows(kind)) for kind in ("Softmax", "LogSoftmax", "Hardmax")},
+    "RoiAlign": (16, _align_regions),
     "Pad": (11, _pad),
     "Resize": (11, _resize),
     "Scatter": (11, _NEWEST["ScatterElements"]),

@@ -9,7 +9,7 @@ from onnx import TensorProto, numpy_helper
 
 from rlens_tvm.ir.dtypes import BOOL, INT8, INT16, UINT8, DType
 from rlens_tvm.models import operators as ops
-from rlens_tvm.models.frontend.onnx import files, recurrent, resize, windows
+from rlens_tvm.models.frontend.onnx import detection, files, recurrent, resize, signals, windows
 from rlens_tvm.models.frontend.onnx import indexing as onnx_indexing
 from rlens_tvm.models.frontend.onnx.einsum import einsum
 from rlens_tvm.models.frontend.onnx.indexing import listed
@@ -41,6 +41,12 @@ def _power(x: Node, exponent: Node) -> Node:
     if not is_whole and not x.dtype.is_float:
         raise Unsupported("an integer to a power that is a float needs float64")
     return ops.cast(ops.power(x, exponent), x.dtype)
+
+
+def _bit_cast(x: Node, to: int) -> Node:
+    if (dtype := _dtype(to)).bits != x.dtype.bits or dtype == BOOL:
+        raise Unsupported(f"it cannot read {x.dtype} as {dtype}")
+    return ops.BIT_CAST(x, dtype=dtype)
 
 
 def _is_infinite(x: Node, detect_negative: int, detect_positive: int) -> Node:
@@ -238,12 +244,6 @@ def _rms_norm(x: Node, scale: Node, *, axis: int, epsilon: float) -> Node:
     return x * ops.RSQRT(squares + epsilon) * scale
 
 
-def _skip_layer_norm(
-    x: Node, skip: Node, scale: Node, shift: Any = None, bias: Any = None, *, epsilon: float = 1e-12
-) -> Node:
-    return ops.layer_norm(ops.affine(x + skip, None, bias), -1, scale, shift, epsilon)
-
-
 # ONNX has these under our names, with each word in a capital.
 _ALIKE = (
     *(ops.ABS, ops.CEIL, ops.FLOOR, ops.ROUND, ops.RELU, ops.SIGMOID, ops.ERF, ops.EXP, ops.LOG),
@@ -267,6 +267,8 @@ TRANSLATORS: dict[str, Translator] = {
     **onnx_indexing.TRANSLATORS,
     **windows.TRANSLATORS,
     **recurrent.TRANSLATORS,
+    **detection.TRANSLATORS,
+    **signals.TRANSLATORS,
     "BitShift": lambda x, by, direction: _SHIFTS[direction.lower()](x, by),
     "Mod": lambda x, other, fmod: ops.divide(ops.FMOD if fmod else ops.REMAINDER, x, other),
     "Sign": lambda x: ops.WHERE(ops.is_nan(x), x, ops.SIGN(x)),
@@ -302,6 +304,7 @@ TRANSLATORS: dict[str, Translator] = {
     "Softsign": lambda x: x / (ops.ABS(x) + 1),
     "Shrink": _shrink,
     "Cast": lambda x, to: ops.cast(x, _dtype(to)),
+    "BitCast": _bit_cast,
     "CastLike": lambda x, like: ops.cast(x, like.dtype),
     "Identity": lambda x: x,
     "Dropout": _dropout,
@@ -309,7 +312,6 @@ TRANSLATORS: dict[str, Translator] = {
     "Size": lambda x: Node.of(x.elements),
     "ConstantOfShape": _filled,
     "EyeLike": _identity_matrix,
-    "Range": lambda *inputs: ops.arange(*map(ops.number, inputs), inputs[0].dtype),  # type: ignore[call-arg]
     "Reshape": _reshape,
     "Flatten": lambda x, axis: ops.reshape(x, [product(x.shape[:axis]), product(x.shape[axis:])]),
     "Squeeze": _squeeze,
@@ -364,8 +366,4 @@ TRANSLATORS: dict[str, Translator] = {
     "MeanVarianceNormalization": lambda x, axes: (
         ops.centred(x, axes) / (ops.SQRT(ops.variance(x, axes)) + 1e-9)
     ),
-    "com.microsoft.Gelu": ops.GELU,
-    "com.microsoft.BiasGelu": lambda x, bias: ops.gelu(x + bias),
-    "com.microsoft.FastGelu": lambda x, bias=None: ops.gelu(ops.affine(x, None, bias), "tanh"),
-    "com.microsoft.SkipLayerNormalization": _skip_layer_norm,
 }

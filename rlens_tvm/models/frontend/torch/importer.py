@@ -23,7 +23,7 @@ from rlens_tvm.models.frontend.torch.nodes import (
 )
 from rlens_tvm.models.graph import sizes
 from rlens_tvm.models.graph.nodes import Graph, Node, constant, evaluate
-from rlens_tvm.models.graph.refusals import Refusal, all_at_once
+from rlens_tvm.models.graph.refusals import Cut, Refusal, Unsupported, all_at_once
 from rlens_tvm.models.graph.torch_types import type_name
 from rlens_tvm.support.errors import InputError, quote
 
@@ -85,7 +85,10 @@ def _read(
     for node in (n for n in fed if n in wanted or not (selection.inputs or selection.outputs)):
         value = node.meta["val"]
         shape = [size_of(size, symbols) for size in value.shape]
-        inputs[node.name] = nodes[node] = typed_input(node.name, type_name(value.dtype), shape)
+        try:
+            inputs[node.name] = nodes[node] = typed_input(node.name, type_name(value.dtype), shape)
+        except Unsupported as error:
+            raise Refusal(f"the input {quote(node.name)}", "", error) from None
     _import_all([n for n in program.graph.nodes if n in wanted and n not in nodes], nodes, symbols)
     if several := [name for name, node in outputs.items() if not isinstance(nodes[node], Node)]:
         raise InputError(f"{quote(several[0])} is not one tensor")
@@ -95,7 +98,9 @@ def _read(
 def _import_all(needed: Sequence[fx.Node], nodes: dict[fx.Node, Any], symbols: Symbols) -> None:
     """It goes on after a node that it must refuse, to name all of them at once."""
     refusals = list[Refusal]()
+    cut = Cut()
     for node in needed:
+        refused = len(refusals)
         try:
             if all(source in nodes for source in node.all_input_nodes):
                 nodes[node] = import_node(node, nodes, symbols)
@@ -103,14 +108,14 @@ def _import_all(needed: Sequence[fx.Node], nodes: dict[fx.Node, Any], symbols: S
                 is_size = isinstance(node.meta.get("val"), torch.SymInt)
                 refusals += [Refusal(*describe(node))] * (not is_size)
         except Refusal as refusal:
-            made = (n for n in node.all_input_nodes if isinstance(nodes[n], Node))
-            refusal.ends = [source.name for source in made if nodes[source].inputs]
             refusals.append(refusal)
             if refusal.stand_ins:
                 is_one = isinstance(node.meta.get("val"), Tensor)
                 nodes[node] = refusal.stand_ins[0] if is_one else refusal.stand_ins
+        reads = {n.name: bool(getattr(nodes.get(n), "inputs", ())) for n in node.all_input_nodes}
+        cut.note(reads, [node.name], len(refusals) > refused)
     if refusals:
-        raise all_at_once(refusals)
+        raise all_at_once(refusals, cut)
 
 
 def _in_core_operators(program: ExportedProgram) -> ExportedProgram:
