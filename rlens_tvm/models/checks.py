@@ -68,6 +68,11 @@ def _are_alike(some: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
     return [x.shape for x in some] == [x.shape for x in others]
 
 
+def _is_as_near(_: str, error: Tensor, __: Tensor, moved: Tensor) -> bool:
+    """As the model is to itself. A deep one, on inputs of no meaning, magnifies each rounding."""
+    return bool(error.isfinite().all() and error.norm() <= moved.nan_to_num(0, 0).norm())
+
+
 class _Comparison:
     def __init__(self, graph: Graph, model: LoadedModel, precision: str) -> None:
         self._graph, self._model, self._outputs = graph, model, graph.ends
@@ -144,8 +149,10 @@ class _Comparison:
         source: str,
     ) -> None:
         """`own` are the graph's results, round which the leeway is found."""
-        names = list(self._graph.outputs)
+        names, errors = list(self._graph.outputs), list(map(distance, results, wanted))
+        wrong, is_within = names, self._is_within
         if _quantizes(self._graph):
+            is_within = _is_as_near
             wrong = [
                 name
                 for name, got, want in zip(names, results, wanted, strict=True)
@@ -153,13 +160,10 @@ class _Comparison:
                 if dtype_of(want.dtype) in (FLOAT32, INT8, UINT8)
                 and not probes.agrees(got, want, self._tolerance)
             ]
-        else:
-            errors = list(map(distance, results, wanted))
-            for moved in leeways(self._outputs, probe, dict(binding), own, self._bfloat16):
-                rows = zip(names, errors, wanted, moved, strict=True)
-                wrong = [name for name, *row in rows if not self._is_within(name, *row)]
-                if not wrong:
-                    break
+        for moved in leeways(self._outputs, probe, dict(binding), own, self._bfloat16):
+            rows = zip(names, errors, wanted, moved, strict=True)
+            if not (wrong := [k for k, *row in rows if k in wrong and not is_within(k, *row)]):
+                break
         for number in map(names.index, wrong):
             apart = float(distance(results[number], wanted[number]).max())
             raise FarmError(

@@ -15,7 +15,7 @@ from rlens_tvm.models.graph.nodes import Node, Operator, constant
 from rlens_tvm.models.graph.refusals import Unsupported
 from rlens_tvm.models.graph.sizes import product, varies
 from rlens_tvm.models.operators import indexing
-from rlens_tvm.ops.blocked import BLOCKS, LONGEST, Blocked
+from rlens_tvm.ops.blocked import BLOCKS, LONGEST, STEPS, Blocked
 from rlens_tvm.ops.workload import ACCURACY
 
 _USUAL_BLOCK = 32
@@ -35,6 +35,17 @@ def _weights(q: Tensor, scales: Tensor, zeros: Tensor, bits: int) -> Tensor:
     return blocks.sub_(zeros[..., None]).mul_(scales[..., None]).flatten(-2)
 
 
+def _rounding(_: Any, __: Tensor, x: Tensor, *fixed: Tensor, bits: int, rounds: bool) -> Tensor:
+    """Rounding x moves each of its values by up to half a step, in no common direction."""
+    q, scales, zeros = fixed
+    weights = _weights(q, scales, zeros, bits)
+    error = ACCURACY * x.abs() @ weights.abs().T
+    if not rounds:
+        return error
+    halves = x.unflatten(-1, (scales.shape[1], -1)).abs().amax(-1) / (2 * STEPS)
+    return error + (halves.square() @ weights.view(*scales.shape, -1).square().sum(-1).T).sqrt()
+
+
 def _lower(places: Places, node: Node) -> Layer[Any]:
     (x, *fixed), bits = node.inputs, node.attrs["bits"]
     q, scales, zeros = (own.value for own in fixed)
@@ -51,10 +62,10 @@ def _lower(places: Places, node: Node) -> Layer[Any]:
 
 BLOCKED = Operator(
     "blocked_matmul",
-    lambda x, *fixed, bits, rounds: x @ _weights(*fixed, bits).T,  # type: ignore[call-arg]
+    lambda x, q, scales, zeros, bits, rounds: x @ _weights(q, scales, zeros, bits).T,
     lambda x, q, *_, **__: [*x[:-1], q[0]],
     _lower,
-    lambda _, __, x, *fixed, bits, rounds: ACCURACY * x.abs() @ _weights(*fixed, bits).abs().T,  # type: ignore[call-arg]
+    _rounding,
     terms=ops.row_length,
     float_only=True,
 )

@@ -1,5 +1,6 @@
 """ONNX's operators for detectors, and those whose results' sizes depend on values."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,15 +8,23 @@ import torch
 from rlens_tvm.ir.dtypes import INT64
 from rlens_tvm.models import operators as ops
 from rlens_tvm.models.frontend.translation import Translator
-from rlens_tvm.models.graph.nodes import Node, constant
+from rlens_tvm.models.graph.nodes import Node, constant, evaluate
 from rlens_tvm.models.operators import found, indexing, regions
 from rlens_tvm.models.operators.found import Find
 
 
+def cast_sizes(operands: Sequence[Node]) -> dict[Node, torch.Tensor]:
+    """Those that are sizes which an exporter made floats, with their values."""
+    casts = [x for x in operands if x.op is ops.CAST and x.dtype.is_float and x.inputs[0].is_known]
+    return dict(zip(casts, evaluate(casts, {}), strict=True))
+
+
 def _range(start: Node, end: Node, step: Node, *, find: Find) -> Node:
-    known = [x.inputs[0] if x.op is ops.CAST and x.dtype.is_float else x for x in (start, end, step)]
-    if all(x.is_known for x in known):  # sizes, which an exporter may have made floats
-        first, last, gap = (int(n) if isinstance(n, float) and n.is_integer() else n for n in map(ops.number, known))
+    casts = cast_sizes([start, end, step])
+    known = [x.inputs[0] if x in casts else x for x in (start, end, step)]
+    if all(x.is_known for x in known):
+        numbers = map(ops.number, known)
+        first, last, gap = (int(n) if isinstance(n, float) and n % 1 == 0 else n for n in numbers)
         return ops.arange(first, last, gap, start.dtype)
     return found.arange(start, end, step, find)
 

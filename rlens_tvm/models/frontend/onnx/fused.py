@@ -8,7 +8,7 @@ import torch
 
 from rlens_tvm.ir.dtypes import INT32, INT64
 from rlens_tvm.models import operators as ops
-from rlens_tvm.models.frontend.onnx import fused_attention
+from rlens_tvm.models.frontend.onnx import detection, fused_attention
 from rlens_tvm.models.frontend.onnx.operators import TRANSLATORS as _ONNX
 from rlens_tvm.models.frontend.translation import Translator, slots
 from rlens_tvm.models.graph.nodes import Node
@@ -281,4 +281,5 @@ def _rows_in_range(inputs: Sequence[Node]) -> dict[Node, torch.Tensor]:
 PINNED: dict[str, Callable[[Sequence[Node]], dict[Node, torch.Tensor]]] = {
     "com.microsoft.GroupQueryAttention": fused_attention.whole_lengths,
     "com.microsoft.GatherBlockQuantized": _rows_in_range,
+    "Range": detection.cast_sizes,
 }
