@@ -58,8 +58,7 @@ def read_workloads(
     sources = sources or [str(folder / name) for name in shipped]
     entries = read_entries(source for source in sources if not is_model(source))
     if not (models := models_among(sources)):
-        changed = (name for name in MODEL.split() if getattr(options, name) not in ([], "float32"))
-        for flag in changed:
+        for flag in (k for k in MODEL.split() if getattr(options, k) not in (None, [], "float32")):
             raise InputError(f"--{flag} is for models")
         return entries
     from rlens_tvm.models.compiler import model_entries
