@@ -114,7 +114,7 @@ def _original(
         pairs = zip(inputs.items(), arguments, strict=True)
         feeds = {name: x.to(like.dtype).contiguous().numpy() for (name, like), x in pairs}
         with suppress(Exception):
-            results = map(torch.tensor, session.run(outputs, feeds))
+            results = map(_as_tensor, session.run(outputs, feeds))
             return [x.float() if x.dtype == torch.half else x for x in results]
         return None
 
@@ -138,6 +138,11 @@ def _part(path: Path, inputs: Mapping[str, Tensor], outputs: Sequence[str]) -> A
         graph.input.append(helper.make_tensor_value_info(name, kind, None))
     graph.output.extend(map(helper.make_empty_tensor_value_info, outputs))
     return model
+
+
+def _as_tensor(array: Any) -> Tensor:
+    """NumPy has two types for uint64, and torch takes only one."""
+    return torch.tensor(array.view(array.dtype.str))
 
 
 def _constant(array: Any) -> Node:
@@ -278,7 +283,7 @@ def _import_operator(
         fed = (value.name for value in sessions[0].get_inputs())
         feeds = {k: probe.get(operands[k], operands[k].value).contiguous().numpy() for k in fed}
         results = sessions[0].run(list(names.values()), feeds)
-        return dict(zip(names, map(torch.from_numpy, results), strict=True))
+        return dict(zip(names, map(_as_tensor, results), strict=True))
 
     is_fixed = all(operand.is_constant for operand in operands.values())
     if is_fixed and node.op_type != "DequantizeLinear" and not _varies(node, operands):
