@@ -27,7 +27,7 @@ endif()
 file(GLOB sources CONFIGURE_DEPENDS src/*.cc)
 add_executable(rlens-llc ${sources})
 
-set(components BitWriter CodeGen IRReader Linker Passes)
+set(components BitReader BitWriter CodeGen IRReader Linker Passes)
 foreach(backend IN LISTS RLENS_BACKENDS)
   if(NOT backend MATCHES "^(X86|AArch64)$" OR NOT backend IN_LIST LLVM_TARGETS_TO_BUILD)
     message(FATAL_ERROR "RLENS_BACKENDS names ${backend}; it takes X86 and AArch64, and this LLVM \

@@ -129,6 +129,14 @@ std::unique_ptr<Module> parseModule(const Request &R, const TargetMachine &Machi
   return Parsed;
 }
 
+std::string asBitcode(const Module &Source) {
+  std::string Bytes;
+  raw_string_ostream Stream(Bytes);
+  // The order of a value's uses decides ties in the back end, and so the ranges' numbers.
+  WriteBitcodeToFile(Source, Stream, /*ShouldPreserveUseListOrder=*/true);
+  return encodeBase64(Bytes);
+}
+
 json::Object describe(const Request &R) {
   auto Subtarget = [&](StringRef CPU, StringRef Features) {
     return std::unique_ptr<MCSubtargetInfo>(
@@ -169,8 +177,7 @@ json::Object compile(Request R) {
   Context.setDiagnosticHandler(std::make_unique<WarningWatch>(R, Reply));
   std::unique_ptr<TargetMachine> Machine = createMachine(R);
   std::unique_ptr<Module> Source = parseModule(R, *Machine, Context);
-  if (!R.Options.empty() && (!R.Optimize || isExact(*Source)))
-    setFileOptions(R);
+  setFileOptions(R);
   // LLVM would optimise for size what did not run, but that may run on the next input.
   if (R.HotCount || Source->getProfileSummary(/*IsCS=*/false))
     setOption("pgso", "false");
@@ -179,13 +186,8 @@ json::Object compile(Request R) {
   keepOnly(*Source, R);
   if (R.Verify && verifyModule(*Source, &errs()))
     fail("the optimised IR is not valid");
-  if (R.asks(BitcodeName)) {
-    std::string Bytes;
-    raw_string_ostream Stream(Bytes);
-    // The order of a value's uses decides ties in the back end, and so the ranges' numbers.
-    WriteBitcodeToFile(*Source, Stream, /*ShouldPreserveUseListOrder=*/true);
-    Reply[BitcodeName] = encodeBase64(Bytes);
-  }
+  if (R.asks(BitcodeName))
+    Reply[BitcodeName] = asBitcode(*Source);
   if (!R.Advisor && (R.Dialogue || !R.Functions.empty()))
     fail("advice needs the advisor");
   for (const auto &[Name, Given] : R.Functions)

@@ -35,6 +35,30 @@ size_t countersIn(Function &F) {
   return Count;
 }
 
+SmallVector<CallBase *> indirectCallsIn(Function &F) {
+  SmallVector<CallBase *> Calls;
+  for (Instruction &I : instructions(F))
+    if (auto *Call = dyn_cast<CallBase>(&I); Call && Call->isIndirectCall())
+      Calls.push_back(Call);
+  return Calls;
+}
+
+/// Boyer and Moore's vote for a majority.
+static void vote(CallBase &Call, Value *Base, uint64_t First) {
+  IRBuilder<> Code(&Call);
+  Type *Word = Code.getInt64Ty();
+  Value *Slots[3], *Old[3], *One = Code.getInt64(1);
+  for (int Each = 0; Each < 3; ++Each)
+    Old[Each] =
+        Code.CreateLoad(Word, Slots[Each] = Code.CreateConstGEP1_64(Word, Base, First + Each));
+  Value *Target = Code.CreatePtrToInt(Call.getCalledOperand(), Word);
+  Value *Leader = Code.CreateSelect(Code.CreateIsNull(Old[2]), Target, Old[1]);
+  Value *Vote = Code.CreateSelect(Code.CreateICmpEQ(Leader, Target), One, Code.getInt64(-1));
+  Code.CreateStore(Code.CreateAdd(Old[0], One), Slots[0]);
+  Code.CreateStore(Leader, Slots[1]);
+  Code.CreateStore(Code.CreateAdd(Old[2], Vote), Slots[2]);
+}
+
 static void instrumentFunction(Function &F, GlobalVariable &Counters, uint64_t &Next) {
   SmallVector<Instruction *> Choices = choicesIn(F);
   IRBuilder<> Code(&*F.getEntryBlock().getFirstNonPHIOrDbgOrAlloca());
@@ -44,6 +68,7 @@ static void instrumentFunction(Function &F, GlobalVariable &Counters, uint64_t &
     Code.CreateStore(Code.CreateAdd(Code.CreateLoad(Code.getInt64Ty(), Counter), Code.getInt64(1)),
                      Counter);
   };
+  Code.CreateStore(&F, Code.CreateConstGEP1_64(Code.getInt64Ty(), Base, Next + countersIn(F)));
   Count(Code.getInt64(Next++));
   for (Instruction *Choice : Choices) {
     if (isa<CondBrInst, SelectInst>(Choice)) {
@@ -60,6 +85,9 @@ static void instrumentFunction(Function &F, GlobalVariable &Counters, uint64_t &
       Count(Code.getInt64(Next++));
     }
   }
+  ++Next;
+  for (CallBase *Call : indirectCallsIn(F))
+    vote(*Call, Base, std::exchange(Next, Next + 3));
 }
 
 /// Until this constructor has run, and where there is no file, counts go to the module's own array.
@@ -94,7 +122,7 @@ static void mapCounters(Module &Source, GlobalVariable &Counters, uint64_t First
 void instrument(Module &Source, ArrayRef<Function *> Functions, uint64_t First) {
   uint64_t Total = 0;
   for (Function *F : Functions)
-    Total += countersIn(*F);
+    Total += countersIn(*F) + 1 + 3 * indirectCallsIn(*F).size();
   auto Variable = [&](Constant *Initial, StringRef Name) {
     return new GlobalVariable(Source, Initial->getType(), false, GlobalValue::PrivateLinkage,
                               Initial, Name);

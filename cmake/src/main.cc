@@ -32,9 +32,11 @@ static json::Object answer(const Request &R) {
     return optimize(R);
   if (R.Op == "link")
     return link(R);
+  if (R.Op == "split")
+    return splitModule(R);
   if (R.Op == "compile")
     return compile(R);
-  fail("unknown op " + R.Op + "; known: describe, read, optimize, link, compile");
+  fail("unknown op " + R.Op + "; known: describe, read, optimize, link, split, compile");
 }
 
 /// Reads a child's pipe to its end. Exits if the client goes away first, taking the child along.

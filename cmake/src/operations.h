@@ -18,6 +18,9 @@ std::unique_ptr<llvm::TargetMachine> createMachine(const Request &R);
 std::unique_ptr<llvm::Module> parseModule(const Request &R, const llvm::TargetMachine &Machine,
                                           llvm::LLVMContext &Context);
 
+/// In base64.
+std::string asBitcode(const llvm::Module &Source);
+
 /// The CPUs and features of an architecture, and the features that the request's CPU has.
 llvm::json::Object describe(const Request &R);
 
@@ -30,6 +33,9 @@ struct Pipeline {
   explicit Pipeline(llvm::TargetMachine &Machine, llvm::PipelineTuningOptions Tuning = {},
                     llvm::PassInstrumentationCallbacks *Hooks = nullptr);
 
+  /// Runs the passes that `Text` lists, as `opt -passes` takes them.
+  void run(llvm::StringRef Text, llvm::Module &Source);
+
   llvm::PassBuilder Builder;
   llvm::LoopAnalysisManager LoopAnalyses;
   llvm::FunctionAnalysisManager FunctionAnalyses;
@@ -41,6 +47,10 @@ llvm::json::Object optimize(const Request &R);
 
 /// Joins optimised modules as they are. Where two names clash, the earlier one keeps its own.
 llvm::json::Object link(Request R);
+
+// split.cc: link-time optimisation, as a part for each source file.
+
+llvm::json::Object splitModule(Request R);
 
 // read.cc: gives the text of a user's module, and what it defines.
 

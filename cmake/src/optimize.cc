@@ -18,6 +18,13 @@ Pipeline::Pipeline(TargetMachine &Machine, PipelineTuningOptions Tuning,
   Builder.crossRegisterProxies(LoopAnalyses, FunctionAnalyses, CallGraphAnalyses, ModuleAnalyses);
 }
 
+void Pipeline::run(StringRef Text, Module &Source) {
+  ModulePassManager Passes;
+  cantFail(Builder.parsePassPipeline(Passes, Text));
+  Passes.run(Source, ModuleAnalyses);
+  ModuleAnalyses.clear();
+}
+
 static void prepare(Function &F, bool Exported) {
   F.setDLLStorageClass(GlobalValue::DefaultStorageClass);
   if (!Exported)
@@ -47,14 +54,12 @@ json::Object optimize(const Request &R) {
   // Sinking would scramble the order in which a template wrote a loop's instructions.
   setOption("instcombine-code-sinking", R.InOrder ? "false" : "true");
   // No unrolling and no vectoriser: the schedule has decided both, and so its register count.
-  Pipeline Tools(*Machine);
-  ModulePassManager Passes;
-  cantFail(Tools.Builder.parsePassPipeline(
-      Passes, "always-inline,globaldce,function(sroa,early-cse),ipsccp,deadargelim,"
-              "function(instcombine<no-verify-fixpoint>,simplifycfg,loop-mssa(loop-rotate,licm),"
-              "loop(indvars,loop-deletion),early-cse<memssa>,instcombine<no-verify-fixpoint>,"
-              "simplifycfg),globaldce"));
-  Passes.run(*Source, Tools.ModuleAnalyses);
+  Pipeline(*Machine).run(
+      "always-inline,globaldce,function(sroa,early-cse),ipsccp,deadargelim,"
+      "function(instcombine<no-verify-fixpoint>,simplifycfg,loop-mssa(loop-rotate,licm),"
+      "loop(indvars,loop-deletion),early-cse<memssa>,instcombine<no-verify-fixpoint>,"
+      "simplifycfg),globaldce",
+      *Source);
   return json::Object{{"ir", to_string(*Source)}};
 }
 

@@ -23,7 +23,7 @@ StringRef sourceName(const Function &F) { return F.getName().split('.').first; }
 bool isLeftOut(const Function &F, const Request &R) {
   return R.Only && !F.isDeclarationForLinker() && !F.hasFnAttribute(Attribute::Naked) &&
          !(R.Optimize && F.isWeakForLinker()) && !is_contained(*R.Only, F.getName()) &&
-         !is_contained(*R.Only, sourceName(F));
+         !is_contained(*R.Only, nameOf(F)) && !is_contained(*R.Only, sourceName(F));
 }
 
 class Optimizer {
@@ -33,9 +33,7 @@ public:
 
   /// After the first clean-up and before any inlining, a function is as its source alone makes it.
   void meet(Module &Source) {
-    bool Exact = isExact(Source);
-    if (Exact)
-      pinRounding(Source, Machine);
+    pinRounding(Source, Machine);
     SmallVector<Function *> Counted;
     json::Array Sources, Stale;
     for (Function &F : Source) {
@@ -44,33 +42,45 @@ public:
       Counted.push_back(&F);
       std::string Hash = fingerprint(F);
       size_t Counters = countersIn(F);
-      json::Object Report{{"name", F.getName().str()}, {"hash", Hash}, {"counters", Counters}};
-      auto Named = [&](const SourceAdvice &A) { return A.Name == F.getName(); };
+      json::Object Report{{"name", nameOf(F).str()},
+                          {"hash", Hash},
+                          {"counters", Counters},
+                          {"indirect", indirectCallsIn(F).size()},
+                          {"file", fileOf(F)}};
+      auto Named = [&](const SourceAdvice &A) {
+        return A.Name == nameOf(F) && (fileOf(F).empty() || A.File == fileOf(F));
+      };
       auto Found = find_if(R.Sources, [&](const SourceAdvice &A) {
         return Named(A) && A.Hash == Hash && (A.Counts.empty() || A.Counts.size() == Counters);
       });
-      // A quick compile optimises nothing, so any source may take counts there, for its heat.
-      if (Found != R.Sources.end() && (Exact || R.Quick))
+      if (Found != R.Sources.end())
         Advised[F.getName()] = &*Found;
       else if (any_of(R.Sources, Named))
-        Stale.push_back(F.getName().str());
+        Stale.push_back(nameOf(F).str());
       if (const SourceAdvice *Given = Advised.lookup(F.getName()); Given && !Given->Counts.empty())
         setWeights(F, Given->Counts);
       if (R.asks(SourcesName) && F.getEntryCount()) {
         Report["heat"] = heatOf(F);
-        Report["demangled"] = json::fixUTF8(demangle(F.getName()));
+        Report["demangled"] = json::fixUTF8(demangle(nameOf(F)));
         describeSites(F, Report);
       }
       Sources.push_back(std::move(Report));
     }
     Reply["sources"] = std::move(Sources);
     Reply["stale"] = std::move(Stale);
-    Reply["exact"] = Exact;
+    // A width would let LLVM reorder a sum, and the option that forbids it holds for pragmas too.
+    bool TakesWidths = !asksToReorder(Source);
+    setOption("hints-allow-reordering", TakesWidths ? "false" : "true");
     for (Function *F : Counted)
       if (const SourceAdvice *Given = Advised.lookup(F->getName()))
-        advise(*F, *Given);
+        advise(*F, *Given, TakesWidths);
     if (R.CountFrom)
       instrument(Source, Counted, *R.CountFrom);
+    for (Function *F : Counted)
+      if (F->hasAvailableExternallyLinkage() && F->hasFnAttribute(LargeAttribute) &&
+          !F->hasFnAttribute(Attribute::AlwaysInline) &&
+          F->getEntryCount().value_or(0) <= R.HotCount / 10)
+        F->deleteBody();
     findIdle(Source);
     Stopped = R.Quick;
   }
@@ -98,7 +108,7 @@ public:
     if (Current && !Preserved.areAllPreserved())
       for (const auto &[Name, Part] : SkippablePasses)
         if (Pass.contains(Part) && json::isUTF8(Current->getName()))
-          Changed[Current->getName().str()].insert(Name);
+          Changed[nameOf(*Current).str()].insert(Name);
     Current = nullptr;
   }
 
@@ -110,7 +120,11 @@ public:
       if (!Given || F.isDeclarationForLinker())
         continue;
       std::string Hash = fingerprint(F) + "-" + Machine.getTargetCPU().str();
-      Emitted.push_back(json::Object{{"name", Given->Name}, {"hash", Hash}, {"heat", heatOf(F)}});
+      Emitted.push_back(json::Object{{"name", Given->Name},
+                                     {"file", Given->File},
+                                     {"symbol", F.getName().str()},
+                                     {"hash", Hash},
+                                     {"heat", heatOf(F)}});
       // On a line of its own, its speed does not depend on the size of what is linked before it.
       if (!F.hasSection())
         F.setAlignment(std::max(Align(64), F.getAlign().valueOrOne()));
@@ -122,7 +136,7 @@ public:
         Reply.getArray("stale")->push_back(Given->Name);
       }
       if (!Own.RegAlloc.empty() || !Own.Switches.empty())
-        R.Functions[Given->Name] = std::move(Own);
+        R.Functions[F.getName().str()] = std::move(Own);
     }
     Reply["emitted"] = std::move(Emitted);
     json::Object ByFunction;
@@ -132,12 +146,11 @@ public:
   }
 
 private:
-  void advise(Function &F, const SourceAdvice &Given) {
-    adviseSites(F, Given);
+  void advise(Function &F, const SourceAdvice &Given, bool TakesWidths) {
+    adviseSites(F, Given, TakesWidths);
+    promoteCalls(F, Given);
     if (Given.VectorBits && !F.hasFnAttribute("prefer-vector-width"))
       F.addFnAttr("prefer-vector-width", utostr(Given.VectorBits));
-    if (!Given.Loops.empty() && !std::exchange(LoopsAdvised, true))
-      setOption("hints-allow-reordering", "false");
   }
 
   /// What will be a trap needs no optimising, unless a function that is kept may inline it.
@@ -162,7 +175,7 @@ private:
   StringSet<> Idle;
   const Function *Current = nullptr;
   std::map<std::string, std::set<std::string>> Changed;
-  bool Stopped = false, LoopsAdvised = false;
+  bool Stopped = false;
 };
 
 struct MeetPass : RequiredPassInfoMixin<MeetPass> {

@@ -8,6 +8,22 @@
 
 namespace rlens {
 
+// What marks the functions of a link-time build. The first is rlens-cc's: its source's name, a
+// slash, and its flags. A part's copy of a large function is of use only if that is hot.
+constexpr llvm::StringLiteral UnitAttribute = "rlens-unit", NameAttribute = "rlens-name",
+                              LargeAttribute = "rlens-large";
+
+/// Empty outside a link-time build.
+inline std::string fileOf(const llvm::Function &F) {
+  return F.getFnAttribute(UnitAttribute).getValueAsString().split('/').first.str();
+}
+
+/// The name that its source gave it.
+inline llvm::StringRef nameOf(const llvm::Function &F) {
+  llvm::Attribute Name = F.getFnAttribute(NameAttribute);
+  return Name.isValid() ? Name.getValueAsString() : F.getName();
+}
+
 // fingerprint.cc: tells whether a function is still the one that some advice was found for.
 
 /// A hash of what the function does. Its folder, its line numbers, debug information and the rest
@@ -16,19 +32,23 @@ std::string fingerprint(const llvm::Function &F);
 
 // rounding.cc: keeps floating-point results the same under any advice.
 
-/// Whether the source leaves LLVM no freedom over results, as -ffast-math and some pragmas do.
-bool isExact(llvm::Module &Source);
+/// Whether a pragma asks for vectors in a loop of floats, which lets LLVM reorder its sums.
+bool asksToReorder(llvm::Module &Source);
 
 /// LLVM rounds `a * b + c` and libm's functions in one way when it sees constants, and the running
-/// code may in another. Inlining and unrolling show it new constants, so this settles each now.
+/// code may in another. Inlining and unrolling show it new constants, so this settles each now,
+/// unless flags such as -ffast-math leave that to LLVM.
 void pinRounding(llvm::Module &Source, const llvm::TargetMachine &Machine);
 
 // counts.cc: the code that takes counts from a run, and their way back into the IR.
 //
 // A function's counts are its calls, and then, for each branch, switch and select in order, how
-// often each of its ways was taken.
+// often each of its ways was taken. In a run's file they are followed by its address, and by three
+// words for each indirect call: its runs, the target of most of them if there is one, and its lead.
 
 size_t countersIn(llvm::Function &F);
+
+llvm::SmallVector<llvm::CallBase *> indirectCallsIn(llvm::Function &F);
 
 /// Makes the functions count, one after another from counter `First` of the file that the variable
 /// RLENS_COUNTS names. The file is mapped, so it needs no library and outlives any kind of exit.
@@ -48,7 +68,10 @@ double heatOf(llvm::Function &F);
 void describeSites(llvm::Function &F, llvm::json::Object &Report);
 
 /// Advice for a site that cannot take it is left out: another function's edit may be the cause.
-void adviseSites(llvm::Function &F, const SourceAdvice &Given);
+void adviseSites(llvm::Function &F, const SourceAdvice &Given, bool TakesWidths);
+
+/// Tests for each indirect call's usual target, and calls that directly, if the module has it.
+void promoteCalls(llvm::Function &F, const SourceAdvice &Given);
 
 /// Asks the code generator to start every loop on a multiple of `Bytes`.
 void alignLoops(llvm::Function &F, int Bytes);

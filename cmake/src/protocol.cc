@@ -112,6 +112,12 @@ static bool fromJSON(const json::Value &Value, CallHint &Hint, json::Path Path) 
                     need("inline", Hint.Inline));
 }
 
+static bool fromJSON(const json::Value &Value, TargetHint &Hint, json::Path Path) {
+  return readFields(Value, Path, need("callee", Hint.Callee), need("site", Hint.Site),
+                    need("share", Hint.Share)) &&
+         requireRange("share", Hint.Share, 1, 100);
+}
+
 static bool fromJSON(const json::Value &Value, LoopHint &Hint, json::Path Path) {
   return readFields(Value, Path, need("loop", Hint.Loop), may("unroll", Hint.Unroll),
                     may("width", Hint.Width), may("interleave", Hint.Interleave)) &&
@@ -122,10 +128,10 @@ static bool fromJSON(const json::Value &Value, LoopHint &Hint, json::Path Path) 
 
 static bool fromJSON(const json::Value &Value, SourceAdvice &A, json::Path Path) {
   if (!readFields(Value, Path, need("name", A.Name), need("hash", A.Hash), may("counts", A.Counts),
-                  may("calls", A.Calls), may("loops", A.Loops), may("skip", A.Skip),
-                  may("vector_bits", A.VectorBits), may("align_loops", A.AlignLoops),
-                  may("switches", A.BackEnd.Switches), may(RegAllocPass, A.BackEnd.RegAlloc),
-                  may("optimized", A.Optimized)))
+                  may("file", A.File), may("targets", A.Targets), may("calls", A.Calls),
+                  may("loops", A.Loops), may("skip", A.Skip), may("vector_bits", A.VectorBits),
+                  may("align_loops", A.AlignLoops), may("switches", A.BackEnd.Switches),
+                  may(RegAllocPass, A.BackEnd.RegAlloc), may("optimized", A.Optimized)))
     return false;
   for (const std::string &Pass : A.Skip)
     requireKnown("pass", Pass, SmallVector<StringRef>(make_first_range(SkippablePasses)));
@@ -160,7 +166,7 @@ static bool fromJSON(const json::Value &Value, Request &R, json::Path Path) {
                   may("flags", R.Flags), may("optimize", R.Optimize), may("quick", R.Quick),
                   may("align_branches", R.AlignBranches), may("sources", R.Sources),
                   may("hot_count", R.HotCount), may("count_from", R.CountFrom), may("only", R.Only),
-                  may("options", R.Options), may("core", R.Core)))
+                  may("options", R.Options), may("core", R.Core), may("paths", R.Paths)))
     return false;
   if (Encoded)
     R.IR = decoded(*Encoded);

@@ -50,6 +50,12 @@ struct CallHint {
   bool Inline = false;
 };
 
+/// The function that an indirect call mostly reaches, and in what percentage of its runs.
+struct TargetHint {
+  std::string Callee;
+  int Site = 0, Share = 0;
+};
+
 /// A 0 leaves the choice to LLVM.
 struct LoopHint {
   int Loop = 0, Unroll = 0, Width = 0, Interleave = 0;
@@ -57,9 +63,10 @@ struct LoopHint {
 
 /// What a request says about one function of a program, from before the optimiser on.
 struct SourceAdvice {
-  std::string Name, Hash;
+  std::string File, Name, Hash;
   std::vector<uint64_t> Counts;
   std::vector<CallHint> Calls;
+  std::vector<TargetHint> Targets;
   std::vector<LoopHint> Loops;
   std::vector<std::string> Skip;
   int VectorBits = 0, AlignLoops = 0;
@@ -80,7 +87,7 @@ struct Request {
   std::string IR;
   std::vector<std::string> Exports;
   bool InOrder = false;
-  std::vector<std::string> Linked;
+  std::vector<std::string> Linked, Paths;
   std::map<std::string, Advice> Functions;
   std::vector<std::string> Ask;
   std::string Allocator = "greedy";

@@ -18,13 +18,10 @@ static bool isLoose(const Instruction &I) {
   return Operation && Operation->getFastMathFlags().any();
 }
 
-bool isExact(Module &Source) {
+bool asksToReorder(Module &Source) {
   for (Function &F : Source) {
-    if (any_of(instructions(F), isLoose))
-      return false;
     if (none_of(instructions(F), [](Instruction &I) { return I.hasMetadata("llvm.loop"); }))
       continue;
-    // A pragma that asks for vectors also lets LLVM reorder the loop's sums.
     DominatorTree Dominators(F);
     LoopInfo Info(Dominators);
     for (Loop *L : Info.getLoopsInPreorder())
@@ -33,9 +30,9 @@ bool isExact(Module &Source) {
           any_of(L->blocks(), [](BasicBlock *Block) {
             return any_of(*Block, [](Instruction &I) { return isa<FPMathOperator>(I); });
           }))
-        return false;
+        return true;
   }
-  return true;
+  return false;
 }
 
 static void pinProduct(CallBase &Call, const TargetLowering &Lowering) {
@@ -63,9 +60,11 @@ void pinRounding(Module &Source, const TargetMachine &Machine) {
       continue;
     for (User *Use : make_early_inc_range(Callee.users())) {
       auto *Call = dyn_cast<CallBase>(Use);
-      if (Call && IsProduct)
+      if (!Call || isLoose(*Call))
+        continue;
+      if (IsProduct)
         pinProduct(*Call, *Machine.getSubtargetImpl(*Call->getFunction())->getTargetLowering());
-      else if (Call && none_of(Call->args(), IsaPred<Constant>))
+      else if (none_of(Call->args(), IsaPred<Constant>))
         Call->addFnAttr(Attribute::NoBuiltin);
     }
   }

@@ -7,6 +7,8 @@
 #include "llvm/IR/Dominators.h"
 #include "llvm/IR/InstIterator.h"
 #include "llvm/IR/IntrinsicInst.h"
+#include "llvm/IR/MDBuilder.h"
+#include "llvm/Transforms/Utils/CallPromotionUtils.h"
 #include "llvm/Transforms/Utils/LoopUtils.h"
 
 using namespace llvm;
@@ -62,8 +64,8 @@ bool isOpen(CallBase &Call) {
   Function &Callee = *Call.getCalledFunction(), &Caller = *Call.getCaller();
   return !Call.hasFnAttr(Attribute::AlwaysInline) && !Call.hasFnAttr(Attribute::NoInline) &&
          !Call.isMustTailCall() && !Callee.isInterposable() && !Callee.isPresplitCoroutine() &&
-         !Callee.hasAvailableExternallyLinkage() && !Caller.hasOptNone() &&
-         AttributeFuncs::areInlineCompatible(Caller, Callee) &&
+         (!Callee.hasAvailableExternallyLinkage() || Callee.hasFnAttribute(NameAttribute)) &&
+         !Caller.hasOptNone() && AttributeFuncs::areInlineCompatible(Caller, Callee) &&
          Callee.getFnAttribute("target-features") == Caller.getFnAttribute("target-features") &&
          // Each of these would use more stack the longer the program runs.
          none_of(instructions(Callee),
@@ -87,7 +89,7 @@ bool isOpen(const Loop &L) {
 template <typename Visit> void eachCall(Function &F, Visit Do) {
   StringMap<int> Seen;
   for (CallBase *Call : callsIn(F)) {
-    StringRef Callee = Call->getCalledFunction()->getName();
+    StringRef Callee = nameOf(*Call->getCalledFunction());
     Do(*Call, Callee, Seen[Callee]++);
   }
 }
@@ -137,7 +139,7 @@ void describeSites(Function &F, json::Object &Report) {
   Report["loops"] = std::move(Loops);
 }
 
-void adviseSites(Function &F, const SourceAdvice &Given) {
+void adviseSites(Function &F, const SourceAdvice &Given, bool TakesWidths) {
   eachCall(F, [&](CallBase &Call, StringRef Callee, int Site) {
     for (const CallHint &Hint : Given.Calls)
       if (Hint.Callee == Callee && Hint.Site == Site && isOpen(Call))
@@ -148,12 +150,28 @@ void adviseSites(Function &F, const SourceAdvice &Given) {
   for (const LoopHint &Hint : Given.Loops) {
     if (unsigned(Hint.Loop) >= InOrder.size() || !isOpen(*InOrder[Hint.Loop]))
       continue;
-    std::pair<const char *, int> Options[] = {{"llvm.loop.unroll.count", Hint.Unroll},
-                                              {"llvm.loop.vectorize.width", Hint.Width},
-                                              {"llvm.loop.interleave.count", Hint.Interleave}};
+    std::pair<const char *, int> Options[] = {
+        {"llvm.loop.unroll.count", Hint.Unroll},
+        {"llvm.loop.vectorize.width", Hint.Width * TakesWidths},
+        {"llvm.loop.interleave.count", Hint.Interleave}};
     for (auto [Name, Value] : Options)
       if (Value)
         addStringMetadataToLoop(InOrder[Hint.Loop], Name, Value);
+  }
+}
+
+void promoteCalls(Function &F, const SourceAdvice &Given) {
+  SmallVector<CallBase *> Calls = indirectCallsIn(F);
+  for (const TargetHint &Hint : Given.Targets) {
+    auto Target = find_if(*F.getParent(), [&](Function &Each) {
+      return !Each.isDeclaration() && nameOf(Each) == Hint.Callee;
+    });
+    CallBase *Call = unsigned(Hint.Site) < Calls.size() ? Calls[Hint.Site] : nullptr;
+    if (Call && Target != F.getParent()->end() &&
+        Target->getFunctionType() == Call->getFunctionType() && isLegalToPromote(*Call, &*Target))
+      promoteCallWithIfThenElse(
+          *Call, &*Target,
+          MDBuilder(F.getContext()).createBranchWeights(10 * Hint.Share, 1001 - 10 * Hint.Share));
   }
 }
 

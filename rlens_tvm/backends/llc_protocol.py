@@ -39,10 +39,17 @@ class Source(NamedTuple):
     name: str
     hash: str
     counters: int
+    indirect: int = 0  # calls through a pointer
+    file: str = ""  # only a link-time build says
     heat: float = 0.0
     demangled: str = ""
     calls: tuple[Call, ...] = ()
     loops: tuple[Loop, ...] = ()
+
+    @property
+    def words(self) -> int:
+        """In a run's file: its counts, its address, and three for each indirect call."""
+        return self.counters + 1 + 3 * self.indirect
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
@@ -55,19 +62,20 @@ class Optimized(NamedTuple):
     """A function with advice that is still there after inlining."""
 
     name: str
+    file: str
+    symbol: str  # a link-time build may have added to its name
     hash: str
     heat: float
 
 
 class Compilation:
-    """The reply to `compile`. The fields from `exact` on are the optimiser's, if it ran."""
+    """The reply to `compile`. The fields from `stale` on are the optimiser's, if it ran."""
 
     def __init__(self, reply: dict[str, Any]) -> None:
         self.code = binascii.a2b_base64(reply["code"])
         self.reports: dict[str, dict[str, Any]] = reply["functions"]  # as JSON, by function
         self.warned: bool = reply.get("warned", False)  # of something in the source
         self.bitcode: str = reply.get("bitcode", "")  # in base64, if it was asked for
-        self.exact: bool = reply.get("exact", True)
         self.stale: list[str] = reply.get("stale", [])  # the functions whose advice no longer fits
         self.sources = [Source.from_json(source) for source in reply.get("sources", ())]
         self.emitted = [Optimized(**function) for function in reply.get("emitted", ())]
@@ -97,8 +105,12 @@ def request_for(op: str, fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def compile_once(fields: dict[str, Any], timeout: float | None = None) -> Compilation:
+    return Compilation(ask_once("compile", fields, timeout))
+
+
+def ask_once(op: str, fields: dict[str, Any], timeout: float | None = None) -> dict[str, Any]:
     """In a process of its own, where `Llc` keeps its processes. It raises the same errors."""
-    line = json.dumps(request_for("compile", fields)).encode()
+    line = json.dumps(request_for(op, fields)).encode()
     try:
         done = subprocess.run([LLC], input=line, capture_output=True, timeout=timeout, check=False)
     except subprocess.TimeoutExpired:
@@ -108,4 +120,4 @@ def compile_once(fields: dict[str, Any], timeout: float | None = None) -> Compil
     _greeting, reply = map(json.loads, done.stdout.splitlines())
     if "error" in reply:
         raise WorkerError(reply["error"].rpartition("\n")[2] or "rlens-llc failed")
-    return Compilation(reply)
+    return dict(reply)

@@ -1,8 +1,10 @@
 """`bench` for whole programs: the tuned build beside each of its parts, clang's flags and GCC."""
 
+import shlex
 import shutil
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+import subprocess
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -28,10 +30,11 @@ from rlens_tvm.support.errors import FarmError, InputError, quote
 from rlens_tvm.support.toolchain import HOST, clang
 
 Row = dict[str, Any]
-BUILDS = "tuned", "counts", "allocator", "flags", "clang", "gcc"
+BUILDS = "tuned", "counts", "allocator", "no_lto", "flags", "clang", "clang_pgo", "gcc"
 _FLAGS = ["-O2", "-fno-slp-vectorize", "-fno-vectorize", "-fno-unroll-loops", "-falign-loops=32"]
 _FLAGS += ["-mllvm -inline-threshold=1000"]
 _X86_FLAGS = ["-mprefer-vector-width=512", "-mbranches-within-32B-boundaries"]
+_PROFILING = "clang-22", "clang++-22", "llvm-profdata-22", "ld.lld-22"
 _CHOOSING_PAIRS, _PAIRS = 8, 30
 _ALLOCATORS_SHARE = 0.25  # of the budget; it has about that share of the changes to try
 
@@ -76,16 +79,20 @@ def _race(context: TuningContext, task: Task, runner: ProgramRunner) -> Row:
 
         ours = our_compilers(Path(folder, "bin"))
         builds["tuned"] = built("tuned", ours | {"RLENS_HINTS": hints_file})
-        drivers = clang(HOST), [*clang(HOST), "--driver-mode=g++"]
-        builds["clang"] = by_peer("clang", *drivers)
+        drivers = clang(HOST), [*clang(HOST), "--driver-mode=g++"]  # these cannot link bitcode
+        builds["clang"] = by_peer("clang", *drivers, "-fno-lto")
+        if runner.project.is_link_time:
+            builds["no_lto"] = built("no-lto", our_compilers(Path(folder, "plain-bin"), "-fno-lto"))
+        if all(tools := list(map(shutil.which, _PROFILING))):
+            builds["clang_pgo"] = _with_own_profile(program.run, Path(folder), by_peer, *tools)
         flagged = {
-            flags: by_peer(f"flags{number}", *drivers, f"{flags} -Qunused-arguments")
+            flags: by_peer(f"flags{number}", *drivers, f"{flags} -fno-lto -Qunused-arguments")
             for number, flags in enumerate(_FLAGS + _X86_FLAGS * (HOST == "x86_64"))
         }
         best = max(flagged, key=lambda f: _time(runner, flagged[f], _CHOOSING_PAIRS).speedup)
         builds["flags"] = flagged[best]
         if (gcc := shutil.which("gcc")) and (gxx := shutil.which("g++")):
-            builds["gcc"] = by_peer("gcc", [gcc], [gxx])
+            builds["gcc"] = by_peer("gcc", [gcc], [gxx], "-fno-lto")
         figures: Row = {}
         for field, command in (("builds", program.run), ("other_builds", program.other_run)):
             for name in (name for name in BUILDS if name in builds and command):
@@ -94,6 +101,18 @@ def _race(context: TuningContext, task: Task, runner: ProgramRunner) -> Row:
                 figure = dict.fromkeys(figure) if is_noisy(timing.ratios) else figure
                 figures.setdefault(field, {})[name] = figure
     return {**row, **figures, "best_flags": best}
+
+
+def _with_own_profile(run: str, folder: Path, build: Callable[..., Files], *tools: Any) -> Files:
+    """clang's best: ThinLTO, with a profile of the same run."""
+    c, cxx, merge, _ = tools
+    flags, raw = "-flto=thin -fuse-ld=lld -Qunused-arguments -fprofile", folder / "profiles"
+    build("counting", [c], [cxx], f"{flags}-generate={shlex.quote(str(raw))}")
+    subprocess.run(
+        ["/bin/sh", "-c", run], cwd=folder / "counting", capture_output=True, check=False
+    )
+    subprocess.run([merge, "merge", raw, "-o", profile := folder / "merged.profdata"], check=True)
+    return build("profiled", [c], [cxx], f"{flags}-use={shlex.quote(str(profile))}")
 
 
 def _time(

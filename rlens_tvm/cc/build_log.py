@@ -8,15 +8,13 @@ import json
 import os
 import subprocess
 import time
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from rlens_tvm.backends.llc_protocol import Compilation
 from rlens_tvm.cc.clang_jobs import Compile, output_of, source_name
-from rlens_tvm.support.toolchain import ZIG
+from rlens_tvm.cc.link_inputs import ARCHIVE, ELF, inputs_of, output_place, read_input
 
-ARCHIVE, ELF, BITCODE = b"!<arch>\n", b"\x7fELF", b"BC\xc0\xde"
 SETTINGS = "settings"
 _SYSTEM = "/usr/lib", "/lib"
 _NATIVE = "-march=native", "-mcpu=native", "-mtune=native"
@@ -34,9 +32,11 @@ def for_device(words: list[str], record: str) -> list[str]:
     return [*settings["first"], *own]
 
 
-def record_compile(record: str, job: Compile, bitcode: bytes, compiled: Compilation) -> None:
-    facts: dict[str, Any] = {"file": os.path.basename(job.source), "request": job.request}
-    facts["sources"] = [source[:3] for source in compiled.sources]
+def record_compile(
+    record: str, file: str, request: dict[str, Any], bitcode: bytes, compiled: Compilation
+) -> None:
+    facts: dict[str, Any] = {"file": file, "request": request}
+    facts["sources"] = [[*source[:4], source.file or file] for source in compiled.sources]
     name = digest(compiled.code)
     _keep(record, f"{name}.bc", bitcode)
     _keep(record, f"{name}.unit", json.dumps(facts).encode())
@@ -56,18 +56,10 @@ def record_unadvised(record: str, job: list[str], counted: Compile | None) -> No
 
 
 def record_link(record: str, command: list[str]) -> None:
-    folders = [word[2:] or after for word, after in pairwise(command) if word[:2] == "-L"]
-    at = len(command) - command[::-1].index("-o")
-    inputs = {}
-    for place, word in enumerate(command[1:], 1):
-        paths = [word]
-        if word.startswith("-l"):
-            kinds = ("a",) if {"-static", "-Bstatic"} & {*command[:place]} else ("so", "a")
-            names = [word[3:]] if word[2:3] == ":" else [f"lib{word[2:]}.{kind}" for kind in kinds]
-            paths = [os.path.join(folder, name) for folder in folders for name in names]
-        path = os.path.realpath(next(filter(os.path.isfile, paths), "/"))
-        if place != at and os.path.isfile(path) and not path.startswith(_SYSTEM):
-            name = digest(content := _read_input(path, record))
+    at, inputs = output_place(command), {}
+    for place, path in inputs_of(command).items():
+        if not path.startswith(_SYSTEM):
+            name = digest(content := read_input(path))
             is_object = content.startswith(ELF) and content[16:18] == b"\1\0"
             is_ours = os.path.exists(os.path.join(record, name))  # such as a shared library
             if is_object or is_ours or content.startswith(ARCHIVE):
@@ -78,15 +70,6 @@ def record_link(record: str, command: list[str]) -> None:
         facts: dict[str, Any] = {"command": command, "folder": os.getcwd(), "inputs": inputs}
         facts |= {"output": at, "made": made}
         _keep(record, f"{time.time_ns()}-{made}.link", json.dumps(facts).encode())
-
-
-def _read_input(path: str, record: str) -> bytes:
-    """A thin archive, as meson makes them, only names its members. This takes them in."""
-    if not (content := Path(path).read_bytes()).startswith(b"!<thin>"):
-        return content
-    whole = os.path.join(record, f"{time.time_ns()}-{os.getpid()}.a")
-    subprocess.run([ZIG, "ar", "qcL", whole, path], check=False)
-    return Path(whole).read_bytes()
 
 
 def _keep(record: str, name: str, content: bytes) -> None:

@@ -4,6 +4,7 @@ clang reads the flags. A job is ours only if each of its own flags is known eith
 alone or to have a counterpart in rlens-llc, so a flag that we have never heard of is never lost.
 """
 
+import json
 import os
 import re
 import subprocess
@@ -24,7 +25,7 @@ _WITH_VALUE = """
     -stack-protector-buffer-size -o -x
 """.split()  # noqa: SIM905
 _PLAIN = """
-    -cc1 -emit-obj -S -O1 -O2 -O3 -disable-free -clear-ast-before-backend -disable-llvm-verifier
+    -cc1 -emit-obj -S -disable-free -clear-ast-before-backend -disable-llvm-verifier
     -discard-value-names -pic-is-pie -fhalf-no-semantic-interposition -fmath-errno -ffp-contract=on
     -ffp-contract=off -fno-rounding-math -mconstructor-aliases -enable-tlsdesc -gkey-instructions
     -debugger-tuning=gdb -gno-column-info -sys-header-deps -module-file-deps -MP -nostdsysteminc
@@ -35,7 +36,11 @@ _PLAIN = """
     -fno-threadsafe-statics -fno-implicit-modules -fcolor-diagnostics -fno-inline -fms-extensions
     -fno-inline-functions -fno-caret-diagnostics -fno-show-column -fconst-strings -ftrigraphs
     -fshort-enums -disable-red-zone -fdwarf2-cfi-asm -faddrsig -ffunction-sections -fdata-sections
-    -vectorize-loops -vectorize-slp -funroll-loops -fno-unroll-loops
+    -vectorize-loops -vectorize-slp -funroll-loops -fno-unroll-loops -emit-llvm-bc
+    -O1 -O2 -O3 -Os -Oz -flto=full -flto=thin -flto-unit
+    -ffast-math -ffinite-math-only -funsafe-math-optimizations -menable-no-infs
+    -menable-no-nans -fapprox-func -fno-signed-zeros -mreassociate -freciprocal-math
+    -ffp-contract=fast -fopenmp -fopenmp-simd
 """.split()  # noqa: SIM905
 _STARTS = tuple(
     """
@@ -43,10 +48,14 @@ _STARTS = tuple(
     -fdebug-compilation-dir= -fcoverage-compilation-dir= -fdebug-prefix-map= -fmacro-prefix-map=
     -fcoverage-prefix-map= -fgnuc-version= -fvisibility= -fno-builtin -fcf-protection= -ftls-model=
     -fmessage-length= -fdiagnostics- -fno-diagnostics- -mprefer-vector-width= -ftemplate-depth=
-    -fconstexpr- -fstrict-flex-arrays= -ftrivial-auto-var-init=
+    -fconstexpr- -fstrict-flex-arrays= -ftrivial-auto-var-init= -complex-range= -fcx-
+    -fdenormal-fp-math -fopenmp-version=
     """.split()  # noqa: SIM905
 )
 _LANGUAGES = "c", "c++", "cpp-output", "c++-cpp-output"
+_LEVELS = {"-O1": 1, "-O2": 2, "-O3": 3, "-Os": 2, "-Oz": 2}  # the IR itself says to be small
+_LINK_TIME = {"-flto=full", "-flto=thin"}
+OTHERS = "(other bitcode)"  # stands for the source of what rlens-cc did not mark
 
 
 class Compile(NamedTuple):
@@ -56,6 +65,7 @@ class Compile(NamedTuple):
     source: str
     output: str
     request: dict[str, Any]  # the fields that tell rlens-llc what clang's flags say
+    waits_for_link: bool = False  # then that bitcode is its whole output
 
 
 def list_jobs(command: list[str], folder: str = "") -> tuple[list[list[str]], str]:
@@ -103,7 +113,7 @@ def source_name(job: list[str]) -> str:
 
 def makes_code(job: list[str]) -> bool:
     """Whether it compiles or assembles one source. An object for -flto counts as code."""
-    is_code = {"-emit-obj", "-S", "-cc1as", "-flto=full", "-flto=thin"}.intersection(job)
+    is_code = {"-emit-obj", "-S", "-cc1as", *_LINK_TIME}.intersection(job)
     return job[1].startswith("-cc1") and bool(is_code) and not {"-E", "-fsyntax-only"} & {*job}
 
 
@@ -112,9 +122,13 @@ def as_ours(job: list[str], languages: tuple[str, ...] = _LANGUAGES) -> Compile 
     # clang may yet have to do the job itself, and a pipe can be read only once.
     if not flags or not os.path.isfile(source) or flags.get("-x", [""])[-1] not in languages:
         return None
-    levels = [int(flag[2]) for flag in flags if flag in ("-O1", "-O2", "-O3")]
-    action, *others = flags.keys() & {"-emit-obj", "-S"} or [""]
-    if len(levels) != 1 or not action or others or flags.get("-dependency-file") == ["-"]:
+    levels = [level for flag, level in _LEVELS.items() if flag in flags]
+    is_link_time = not _LINK_TIME.isdisjoint(flags)
+    actions = {"-emit-llvm-bc"} if is_link_time else {"-emit-obj", "-S"}
+    action, *others = flags.keys() & {"-emit-obj", "-S", "-emit-llvm-bc"} or [""]
+    if len(levels) != 1 or action not in actions or others:
+        return None
+    if flags.get("-dependency-file") == ["-"]:
         return None
     request = {
         **_machine(job),
@@ -132,7 +146,20 @@ def as_ours(job: list[str], languages: tuple[str, ...] = _LANGUAGES) -> Compile 
             "call_sites": any(flag.startswith("-debug-info-kind=") for flag in flags),
         },
     }
-    return Compile(_front_end(job), source, flags["-o"][-1], request)
+    # Every function carries this to the link, which may be of many files with many flags.
+    mark = f"rlens-unit={_printable(os.path.basename(source))}/{json.dumps(request)}"
+    front_end = _front_end(job, *["-default-function-attr", mark] * is_link_time)
+    return Compile(front_end, source, flags["-o"][-1], request, is_link_time)
+
+
+def marked_unit(mark: str) -> tuple[str, dict[str, Any]]:
+    """A source's name and its request."""
+    file, _, request = mark.partition("/")
+    return file, json.loads(request)
+
+
+def _printable(name: str) -> str:
+    return os.fsencode(name).decode(errors="replace")
 
 
 def as_counted(job: list[str]) -> Compile | None:
@@ -149,6 +176,8 @@ def _machine(job: list[str]) -> dict[str, Any]:
     return {key: ",".join(each if key == "features" else each[-1:]) for key, each in given.items()}
 
 
-def _front_end(job: list[str]) -> list[str]:
-    flags = (word for word in job[:-1] if word not in ("-emit-obj", "-S", "-emit-llvm-bc"))
-    return [*flags, "-emit-llvm-bc", "-disable-llvm-passes", "-o", "-", job[-1]]
+def _front_end(job: list[str], *more: str) -> list[str]:
+    """With no summary in its bitcode, a linker merges it with the rest."""
+    dropped = {"-emit-obj", "-S", "-emit-llvm-bc", "-flto-unit", *_LINK_TIME}
+    flags = (word for word in job[:-1] if word not in dropped)
+    return [*flags, *more, "-emit-llvm-bc", "-disable-llvm-passes", "-o", "-", job[-1]]

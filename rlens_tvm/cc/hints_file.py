@@ -1,7 +1,7 @@
 """The hints file that `tune` writes and rlens-cc reads. docs/programs.md describes it."""
 
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from rlens_tvm.support.errors import InputError, quote, require_format, suggest
@@ -9,16 +9,18 @@ from rlens_tvm.support.errors import InputError, quote, require_format, suggest
 FORMAT = 1
 MAX_BYTES = 16 << 20
 Table = Mapping[str, Any]
+_OWN_BACK_END: Table = {"switches": {}, "regalloc": [], "optimized": "", "align_loops": 0}
 
 
 class FunctionHints(NamedTuple):
-    """But for `file` and the spelling of `counts`, these are rlens-llc's `sources`."""
+    """But for the spelling of `counts`, these are rlens-llc's `sources`."""
 
     file: str  # the source's name, without its folder
     name: str
     hash: str
     skip: Sequence[str] = []
     calls: Sequence[Table] = []
+    targets: Sequence[Table] = []
     loops: Sequence[Table] = []
     vector_bits: int = 0
     align_loops: int = 0
@@ -43,11 +45,17 @@ class ProgramHints(NamedTuple):
     function: Sequence[FunctionHints] = []
     options: Table = {}  # noqa: RUF012
 
-    def request_for(self, file: str) -> dict[str, Any]:
-        """What to tell rlens-llc when it compiles a source of that name."""
-        sources = [each.to_json() for each in self.function if each.file == file]
+    def request_for(self, file: str, held: Container[tuple[str, str]] = ()) -> dict[str, Any]:
+        """What to tell rlens-llc when it compiles a source of that name.
+
+        A link-time build also has those functions of other sources in it, to inline.
+        """
+        sources = [
+            (each if each.file == file else each._replace(**_OWN_BACK_END)).to_json()
+            for each in self.function
+            if each.file == file or (each.file, each.name) in held
+        ]
         for source in sources:
-            del source["file"]
             source["counts"] = [int(count) for count in source.get("counts", "").split()]
         whole = {"hot_count": self.hot_count, "align_branches": self.align_branches}
         return {"sources": sources, "options": self.options, **whole} if sources else {}

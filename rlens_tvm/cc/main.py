@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import NoReturn
 
 from rlens_tvm.cc.overwrites import may_overwrite, overwritten_input
-from rlens_tvm.support.toolchain import HOST, clang, foreign_headers
+from rlens_tvm.support.toolchain import HOST, ZIG, clang, foreign_headers
 
 # clang acts on these outside its jobs.
 _DRIVER_ONLY = ("-MJ", "-gen-", "-fproc-stat", "-ccc-", "-print-", "--print-", "-save-", "--save-")
@@ -20,6 +20,15 @@ def main_c() -> NoReturn:
 
 def main_cxx() -> NoReturn:
     _main(["--driver-mode=g++"])
+
+
+def main_ar() -> NoReturn:
+    """LLVM's archiver, which can index bitcode."""
+    os.execv(ZIG, [ZIG, "ar", *sys.argv[1:]])
+
+
+def main_ranlib() -> NoReturn:
+    os.execv(ZIG, [ZIG, "ranlib", *sys.argv[1:]])
 
 
 def _main(mode: list[str]) -> NoReturn:

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rlens_tvm.backends.llc_protocol import Compilation, compile_once
-from rlens_tvm.policy.whole_files import BY_CPU
 
 if TYPE_CHECKING:
     from rlens_tvm.ir.decisions import Hints
@@ -24,8 +23,6 @@ def compile_with_policy(name: str, request: dict[str, Any], *, thorough: bool = 
     """`name` is "stock", "learned" or a checked file. If `thorough`, any spill is asked about."""
     if name.lower() == "stock":
         return Advised(compile_once(request))
-    if request["flags"]["level"] > 1:  # -O1 asks for a quick compile
-        request = request | BY_CPU.get(request["cpu"], {})
     compiled = compile_once(request | {"ask": ["bitcode"]})
     asked = [function for function, share in compiled.spilling.items() if share >= _STRAINED]
     if thorough:

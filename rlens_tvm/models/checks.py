@@ -1,5 +1,6 @@
 """Runs a new library here: against the model that it came from, and to see where its time goes."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -179,6 +180,8 @@ class _Comparison:
         rounding = 8 * FLOAT32.epsilon * want.abs().nan_to_num(0, 0) + _TINY
         if name in self._graph.half_ports:
             rounding = FLOAT16.epsilon * (want.abs().nan_to_num(0, 0) + 2.0**-14)
+        if error.norm() <= moved.norm() / 4 < math.inf:  # a few outputs may still come near
+            closer = moved
         return bool((error <= moved.minimum(closer) + rounding).all())
 
 

@@ -7,7 +7,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from rlens_tvm.cc.build_log import ARCHIVE, BITCODE, ELF
+from rlens_tvm.cc.link_inputs import ARCHIVE, BITCODE, ELF
 
 # The first slash of an absolute path: one that follows no name or variable, or else a flag.
 _START = r"/(?:(?<![\w.+@)}/*-]/)|(?<=-[ILBo]/)|(?<=-isystem/)|(?<=-iquote/)|(?<=-include/))"

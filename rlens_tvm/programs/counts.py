@@ -14,6 +14,7 @@ from rlens_tvm.support.errors import InputError, WorkerError, quote
 
 Key = tuple[str, str, str]
 HOT_SHARE = 0.99  # of all counts is in blocks that are hot, as in LLVM's own profiles
+LEAD = 0.3  # of an indirect call's runs, by which its usual target must outnumber all others
 SMALLEST_SHARE = 1e-4  # of the work; a function with less is left out of the hints file
 
 
@@ -28,26 +29,37 @@ class Profile(NamedTuple):
 
 
 def take_profile(runner: ProgramRunner) -> Profile:
-    units, counted = runner.project.units, dict[Key, np.ndarray]()
-    numbers, ran = iter(_count(runner)), dict[str, list[str]]()
-    for name, unit in units.items():
+    units, counted, called = runner.project.units, dict[Key, np.ndarray](), dict[Key, np.ndarray]()
+    numbers, names = iter(_count(runner)), dict[int, str]()
+    for unit in units.values():
         for source in unit.sources:
-            own = np.fromiter(numbers, np.float64, source.counters)
+            own, (address,), votes = np.split(
+                np.fromiter(numbers, np.int64, source.words), [source.counters, source.counters + 1]
+            )
             if own.any():
-                key = unit.file, source.name, source.hash
-                counted[key] = counted.get(key, 0) + own
-                ran.setdefault(name, []).append(source.name)
+                key = unit.key(source)
+                counted[key] = counted.get(key, 0) + own.astype(float)
+                names[address], votes = source.name, votes.reshape(-1, 3)
+                called[key] = max(called.get(key, votes), votes, key=lambda own: own[:, 0].sum())
+    ran = {
+        name: own
+        for name, unit in units.items()
+        if (own := [source.name for source in unit.sources if unit.key(source) in counted])
+    }
     if not counted:
         raise InputError(f"{quote(runner.program.run)} runs no code that rlens-cc compiled")
     ordered = np.sort(np.concatenate(list(counted.values())))[::-1]
     hot = int(ordered[np.searchsorted(ordered.cumsum(), HOT_SHARE * ordered.sum())])
-    functions = [FunctionHints(*key, counts=_spelled(own)) for key, own in counted.items()]
+    functions = [
+        FunctionHints(*key, counts=_spelled(own), targets=_targets(called[key], names, hot))
+        for key, own in counted.items()
+    ]
     hints = ProgramHints(max(1, hot), function=functions)
 
     survey = {"quick": True, "only": [], "ask": ["sources"]}
     asked = {unit: own | survey for unit, own in runner.requests(hints, ran).items()}
     sources = {
-        (units[unit].file, source.name, source.hash): source
+        units[unit].key(source): source
         for unit, compiled in runner.compile(asked).items()
         for source in compiled.sources
     }
@@ -55,6 +67,15 @@ def take_profile(runner: ProgramRunner) -> Profile:
     least = SMALLEST_SHARE * sum(heat.values())
     kept = sorted((f for f in functions if heat[f.key] >= least), key=lambda f: -heat[f.key])
     return Profile(hints._replace(function=kept), {f.key: sources[f.key] for f in kept}, ran)
+
+
+def _targets(votes: np.ndarray, names: dict[int, str], hot: int) -> list[dict[str, Any]]:
+    """Of the indirect calls that are hot, and mostly reach one function."""
+    return [
+        {"site": site, "callee": names[address], "share": int(50 + 50 * lead / runs)}
+        for site, (runs, address, lead) in enumerate(votes)
+        if runs >= max(1, hot / 10) and lead >= LEAD * runs and address in names
+    ]
 
 
 def unadvised_heat(runner: ProgramRunner) -> dict[str, float | None]:
@@ -80,15 +101,14 @@ def _heat_of(runner: ProgramRunner, requests: dict[str, dict[str, Any]]) -> dict
     compiled, total = {}, 0
     for part, request in requests.items():
         compiled[part] = compile_once(request | {"count_from": total})
-        total += sum(source.counters for source in compiled[part].sources)
-    # Unoptimised, code for -ffast-math may print other digits.
+        total += sum(source.words for source in compiled[part].sources)
     done = runner.run([runner.link(compiled)], counters=total, any_output=True)
     if isinstance(done, Failure):
         raise WorkerError(done.reason)
     numbers, heat = iter(done.counts), {}
     for part, request in requests.items():
         counts = [
-            {"name": s.name, "hash": s.hash, "counts": list(islice(numbers, s.counters))}
+            {"name": s.name, "hash": s.hash, "counts": list(islice(numbers, s.words))[: s.counters]}
             for s in compiled[part].sources
         ]
         survey = {"sources": counts, "hot_count": 1, "only": [], "ask": ["sources"]}
@@ -98,14 +118,15 @@ def _heat_of(runner: ProgramRunner, requests: dict[str, dict[str, Any]]) -> dict
 
 def _count(runner: ProgramRunner) -> list[int]:
     units = runner.project.units
-    sizes = (sum(source.counters for source in unit.sources) for unit in units.values())
+    sizes = (sum(source.words for source in unit.sources) for unit in units.values())
     *starts, total = accumulate(sizes, initial=0)
     # Unoptimised code is much quicker to make, but some programs link or fit only when optimised.
+    # Under -ffast-math it may print other digits.
     for quick in (True, False):
         fields = {"optimize": True, "quick": quick}
         asked = {unit: fields | {"count_from": n} for unit, n in zip(units, starts, strict=True)}
         try:
-            done = runner.run([runner.link(runner.compile(asked))], counters=total)
+            done = runner.run([runner.link(runner.compile(asked))], counters=total, any_output=True)
         except WorkerError as error:
             reason = str(error)
             continue

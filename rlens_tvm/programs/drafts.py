@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from rlens_tvm.backends.llc_protocol import Compilation
 from rlens_tvm.cc.build_log import digest
-from rlens_tvm.cc.hints_file import ProgramHints
+from rlens_tvm.cc.hints_file import FunctionHints, ProgramHints
 from rlens_tvm.ir.cpu import core_of
 from rlens_tvm.ir.timing import Failure
 from rlens_tvm.programs.counts import Key, take_profile
@@ -14,7 +14,11 @@ from rlens_tvm.programs.runner import ProgramRunner
 
 
 class Drafts:
-    """Takes the program's profile. `shares` and `units` are of what is left after inlining."""
+    """Takes the program's profile.
+
+    A function that is left after inlining has one of the `shares`, and of the `places`: its unit
+    and its symbol.
+    """
 
     def __init__(self, runner: ProgramRunner) -> None:
         self._runner, self.profile = runner, take_profile(runner)
@@ -25,19 +29,21 @@ class Drafts:
         if isinstance(runner.run([runner.link(counted)]), Failure):
             self._only, counted = None, self.compile(self.profile.hints)
         self.compile_seconds = time.monotonic() - began
-        heat, self.units = dict[Key, float](), dict[Key, str]()
+        heat, self.places = dict[Key, float](), dict[Key, tuple[str, str]]()
         for unit, compiled in counted.items():
             own = runner.project.units[unit]
-            keys = {source.name: (own.file, source.name, source.hash) for source in own.sources}
+            keys = {(source.file, source.name): own.key(source) for source in own.sources}
             for function in compiled.emitted:
-                heat[keys[function.name]], self.units[keys[function.name]] = function.heat, unit
+                key = keys[function.file, function.name]
+                if function.file == own.file or key not in heat:  # and not only a copy of it
+                    heat[key], self.places[key] = function.heat, (unit, function.symbol)
         self.shares = {key: each / (sum(heat.values()) or 1) for key, each in heat.items()}
 
     @property
     def bare(self) -> ProgramHints:
         """The functions that ran, with neither counts nor advice."""
         counted = self.profile.hints
-        return counted._replace(function=[f._replace(counts="") for f in counted.function])
+        return counted._replace(function=[FunctionHints(*f.key) for f in counted.function])
 
     def requests(self, hints: ProgramHints) -> dict[str, dict[str, object]]:
         core = {"core": core_of(self._runner.pool.device.cpu)}

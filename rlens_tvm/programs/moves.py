@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from rlens_tvm.backends.llc_protocol import Loop, Source
 from rlens_tvm.cc.hints_file import FunctionHints, ProgramHints
-from rlens_tvm.policy.whole_files import TOGETHER
+from rlens_tvm.policy.actions import ORDERS
 from rlens_tvm.programs.counts import Key, Profile
 
 HOT = 0.015  # the share of the work from which a function or a loop gets trials of its own
@@ -19,9 +19,19 @@ _SWITCHES = (
     *("tail-dup-placement=false", "misched-prera-direction=topdown", "split-spill-mode=size"),
     *("greedy-reverse-local-assignment=true", "sink-insts-to-avoid-spills=true"),
     *("enable-ext-tsp-block-placement=true", "next-use-spills=tight"),
+    *(f"misched={order}" for order in ORDERS),
 )
 _X86_SWITCHES = "x86-cmov-converter=false", "pre-RA-sched=list-ilp"
-_OPTIONS = TOGETHER, {"inline-threshold": "1500"}
+_TOGETHER = {  # each of these gains too little to be seen alone
+    "inline-threshold": "450",
+    "inlinehint-threshold": "800",
+    "unroll-threshold-aggressive": "600",
+    "force-precise-rotation-cost": "true",
+    "tail-dup-size": "12",
+    "tail-dup-placement-aggressive-threshold": "24",
+    "slp-threshold": "12",
+}
+_OPTIONS = _TOGETHER, {"inline-threshold": "1500"}
 _X86_OPTIONS = ({"x86-pad-max-prefix-size": "5"},)
 _VECTORISERS = {"slp", "vectorize"}
 
@@ -73,6 +83,8 @@ def list_moves(
         if own >= HOT:
             toggle = partial(_toggled, function.counts)
             moves.append(Move(key, "the other choice on counts", toggle))
+            if function.targets:
+                moves.append(Move(key, "keep calls indirect", partial(_with_field, "targets", [])))
         moves += _for_calls(key, source, profile.heat, remain)
         for loop in (loop for loop in source.loops if loop.heat / profile.heat >= HOT):
             for field, value, kind in _for_loop(loop):

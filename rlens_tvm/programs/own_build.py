@@ -16,6 +16,7 @@ from rlens_tvm.programs.copies import FolderCopy, is_plain
 from rlens_tvm.programs.debian import source_package
 from rlens_tvm.support.errors import InputError, quote
 from rlens_tvm.support.process import python_path
+from rlens_tvm.support.toolchain import ZIG
 
 MAX_FILES_BYTES = 256 << 20
 _CAUSE = "error:|ERROR:|CMake Error|undefined reference"
@@ -25,15 +26,17 @@ _OURS = "RLENS_HINTS", "RLENS_POLICY", "RLENS_RECORD"
 def write_compilers(folder: Path, c: list[str], cxx: list[str], last: str = "") -> dict[str, str]:
     """Commands of one word, which any build system takes. `last` follows the build's own flags."""
     folder.mkdir(parents=True)
-    for name, command in (("rlens-cc", c), ("rlens-c++", cxx)):
-        (folder / name).write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@" {last}\n')
+    scripts = {"rlens-cc": (c, last), "rlens-c++": (cxx, last)}
+    scripts |= {f"rlens-llvm-{tool}": ([ZIG, tool], "") for tool in ("ar", "ranlib")}
+    for name, (command, end) in scripts.items():
+        (folder / name).write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@" {end}\n')
         (folder / name).chmod(0o755)
     path = f"{folder}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
     start = f"{folder}/" * is_plain(folder)  # builds split $CC into words
     return {"CC": f"{start}rlens-cc", "CXX": f"{start}rlens-c++", "PATH": path}
 
 
-def our_compilers(folder: Path) -> dict[str, str]:
+def our_compilers(folder: Path, last: str = "") -> dict[str, str]:
     """This copy of rlens-cc, whether or not it is installed or on the path."""
     start = "import sys; sys.path[:0] = {!r}; sys.argv[0] = 'rlens-cc'; import {} as cc; cc.{}()"
     path = list(filter(None, python_path().split(os.pathsep)))
@@ -41,7 +44,7 @@ def our_compilers(folder: Path) -> dict[str, str]:
         [sys.executable, "-P", "-c", start.format(path, "rlens_tvm.cc.main", main)]
         for main in ("main_c", "main_cxx")
     )
-    return write_compilers(folder, c, cxx)
+    return write_compilers(folder, c, cxx, last)
 
 
 def build_copy(program: Program, copy: Path, variables: Mapping[str, str]) -> None:

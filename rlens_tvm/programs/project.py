@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 from rlens_tvm.backends.linker import archive
 from rlens_tvm.backends.llc_protocol import Source, compile_once, encode
-from rlens_tvm.cc.build_log import ARCHIVE, ELF, SETTINGS, digest
+from rlens_tvm.cc.build_log import SETTINGS, digest
 from rlens_tvm.cc.driver import NO_ADVICE
+from rlens_tvm.cc.link_inputs import ARCHIVE, ELF, is_lto, members
 from rlens_tvm.farm.commands import Files
 from rlens_tvm.ops.program import Program
 from rlens_tvm.programs.own_build import build_copy, needed_files, our_compilers
@@ -23,11 +24,14 @@ LIBRARIES = ".rlens-lib"  # where the build's shared libraries go on a device
 
 
 class Unit(NamedTuple):
-    """One source file, as the front end left it."""
+    """One source file, as the front end left it, or as a part of a link-time build."""
 
     file: str
     request: dict[str, Any]
-    sources: list[Source]
+    sources: list[Source]  # each with its file
+
+    def key(self, source: Source) -> tuple[str, str, str]:
+        return source.file or self.file, source.name, source.hash
 
 
 class Unadvised(NamedTuple):
@@ -93,6 +97,10 @@ class Project:
         )
         self.fingerprint = digest(str((program.build, program.run, self.data.name, code)).encode())
 
+    @property
+    def is_link_time(self) -> bool:
+        return any(is_lto(link.command) for link in self._links.values())
+
     def link(self, objects: Mapping[str, bytes], padding: int = 0) -> dict[str, bytes]:
         """The products with those units' objects changed, and all code moved by `padding` bytes."""
 
@@ -103,7 +111,7 @@ class Project:
                 return self._run(self._links[part], {int(n): remade(p) for n, p in inputs}, padding)
             content = objects.get(part) or self._content(part)
             if content.startswith(ARCHIVE) and objects.keys() & self._parts(part):
-                return archive([objects.get(digest(m), m) for m in _members(content)])
+                return archive([objects.get(digest(m), m) for m in members(content)])
             return content
 
         return {name: remade(link.made) for name, link in self._products.items()}
@@ -138,7 +146,7 @@ class Project:
             for inner in set(self._links[part].inputs.values()) - {part}:
                 yield from self._parts(inner)
         elif (content := self._content(part)).startswith(ARCHIVE):
-            yield from map(digest, _members(content))
+            yield from map(digest, members(content))
 
     def _unit(self, part: str) -> Unit:
         facts = json.loads(self._content(f"{part}.unit"))
@@ -166,16 +174,6 @@ class Project:
 
     def _content(self, name: str) -> bytes:
         return (self._record / name).read_bytes()
-
-
-def _members(content: bytes) -> Iterator[bytes]:
-    """An archive's files, without its tables of symbols and of long names."""
-    at = len(ARCHIVE)
-    while at + 60 <= len(content):
-        name, size = content[at : at + 16].rstrip(), int(content[at + 48 : at + 58])
-        if name not in (b"/", b"//", b"/SYM64/"):
-            yield content[at + 60 : at + 60 + size]
-        at += 60 + size + size % 2
 
 
 @cache

@@ -77,7 +77,10 @@ class ProgramRunner:
         self, hints: ProgramHints, only: Mapping[str, list[str]] | None = None
     ) -> dict[str, dict[str, Any]]:
         """With `only`, a draft: each unit's other functions are left as traps, to save time."""
-        advice = {name: hints.request_for(unit.file) for name, unit in self.project.units.items()}
+        advice = {
+            name: hints.request_for(unit.file, {(s.file, s.name) for s in unit.sources})
+            for name, unit in self.project.units.items()
+        }
         return {
             name: own | {"optimize": True} | ({"only": only[name]} if only else {})
             for name, own in advice.items()

@@ -118,16 +118,16 @@ class ProgramSearch:
         return code, outcome, without_stale_ranges(hints, compiled)
 
     def _try_policy(self, key: Key) -> Trial | None:
-        unit = self._drafts.units[key]
+        unit, symbol = self._drafts.places[key]
         request = self._drafts.requests(self.hints)[unit] | {"ask": ["bitcode"]}
         try:
             compiled = self._runner.compile({unit: request})[unit]
         except WorkerError:
             return None
-        hashes = {function.name: function.hash for function in compiled.emitted}
-        if key[1] not in compiled.spilling or key[1] not in hashes:
+        hashes = {function.symbol: function.hash for function in compiled.emitted}
+        if symbol not in compiled.spilling or symbol not in hashes:
             return None
-        policy = self._policy_for(key[1], unit, compiled.bitcode)
+        policy = self._policy_for(symbol, unit, compiled.bitcode)
         if not (proposed := policy.act()) or not proposed.functions:
             return None
         advice = proposed.functions[0]
@@ -135,7 +135,7 @@ class ProgramSearch:
         function = next(f for f in self.hints.function if f.key == key)._replace(
             switches=given["switches"],
             regalloc=given["regalloc"],
-            optimized=hashes[key[1]] if advice.regalloc else "",
+            optimized=hashes[symbol] if advice.regalloc else "",
         )
         words = [f"{name}={value}" for name, value in advice.switches]
         if advice.regalloc:

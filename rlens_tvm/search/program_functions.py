@@ -75,14 +75,15 @@ def hot_functions(
 ) -> list[FixedKernel[Runner]]:
     """As rlens-cc meets them with no hints file. The counts only choose among them."""
     drafts, found = Drafts(program), list[FixedKernel[Runner]]()
-    shares, units = drafts.shares, drafts.units
+    shares = drafts.shares
     for key in sorted(shares, key=lambda key: -shares[key])[:MAX_FUNCTIONS]:
         if found and shares[key] < SMALLEST_SHARE:
             break
-        (stock,) = program.compile({units[key]: {"optimize": True, "ask": ["bitcode"]}}).values()
-        runner = FunctionRunner(program, tools, target, units[key], stock.bitcode, key[1])
+        unit, symbol = drafts.places[key]
+        (stock,) = program.compile({unit: {"optimize": True, "ask": ["bitcode"]}}).values()
+        runner = FunctionRunner(program, tools, target, unit, stock.bitcode, symbol)
         built = runner.build(Candidate(PROGRAM))
-        if isinstance(built, BuiltForCpu) and key[1] in built.functions:
+        if isinstance(built, BuiltForCpu) and symbol in built.functions:
             found.append(FixedKernel(runner, PROGRAM))
     if not found:
         raise InputError(f"every hot function of {quote(program.program.name)} is inlined away")

@@ -55,7 +55,7 @@ def _distance(workload: Operator, spec: str) -> float:
     for name in (field.name for field in fields(workload)):
         own, theirs = getattr(workload, name), getattr(other, name)
         if type(own) is int:
-            total += abs(math.log2(own / theirs))
+            total += abs(math.log2(max(1, own) / max(1, theirs)))
         elif own != theirs:
             total += 0.1 if name in _EPILOGUE else math.inf if name == "dtype" else 1
     return total

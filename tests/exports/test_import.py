@@ -18,7 +18,7 @@ from rlens_tvm.models import operators as ops
 from rlens_tvm.models.codegen import memory
 from rlens_tvm.models.codegen.views import Buffer
 from rlens_tvm.models.compiler import read_model
-from rlens_tvm.models.frontend.onnx import operators as onnx_operators
+from rlens_tvm.models.frontend.onnx import old_opsets
 from rlens_tvm.models.frontend.torch import aten
 from rlens_tvm.models.passes.planner import plan
 
@@ -255,9 +255,8 @@ def test_a_keras_model_needs_no_copy(shop, tmp_path):
     ("refused", "named"),
     [
         (node("Pad", "x,sides", "y", mode="mirror"), "mode=mirror"),
-        (node("NonZero", "x", "y"), "non-zero values"),
-        (node("Cast", "x", "y", to=10), "float16"),
-        (node("RandomNormalLike", "x", "y"), "RandomNormalLike"),
+        (node("Unique", "x", "y"), "Unique"),
+        (node("Cast", "x", "y", to=11), "float64"),
         (node("Invented", "x", "y"), "Invented"),
     ],
 )
@@ -290,7 +289,7 @@ def test_an_argument_that_a_translator_lacks_must_have_its_default(monkeypatch):
 
 
 def test_so_must_an_attribute(monkeypatch, tmp_path):
-    monkeypatch.setitem(onnx_operators.TRANSLATORS, "Softmax", lambda x: ops.softmax(x, -1))
+    monkeypatch.setitem(old_opsets._NEWEST, "Softmax", lambda x: ops.softmax(x, -1))
     read(onnx_file(tmp_path / "m.onnx", [node("Softmax", "x", "y", axis=-1)], {"x": IMAGE}))
     with pytest.raises(InputError, match="axis=3 is not supported"):
         read(onnx_file(tmp_path / "m.onnx", [node("Softmax", "x", "y", axis=3)], {"x": IMAGE}))

@@ -4,6 +4,7 @@ import math
 import re
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -168,6 +169,11 @@ def test_a_long_mean_and_a_long_norm_are_exported(shop, tmp_path):
     assert model([torch.full([24_000_000], 0.7)])[0] == pytest.approx(0.7 * 24e6**0.5, rel=1e-6)
 
 
+def standing_in(function):
+    """For a library of one output."""
+    return SimpleNamespace(as_graph=lambda given, _: {"output0": function(*given.values())})
+
+
 def test_exports_check_finds_a_winograd_with_no_guard(shop, monkeypatch):
     def lower(*given, **more):
         lowered = real(*given, **more)
@@ -191,16 +197,16 @@ def test_exports_check_finds_a_winograd_with_no_guard(shop, monkeypatch):
 )
 def test_exports_check_judges_each_output_against_its_own_size(fault, found):
     function, x = lambda x: x * 10.0 ** -torch.arange(8), torch.zeros(2, 8)
-    checks.compare(graph := graph_of(function, x), lambda xs: [function(*xs)], "float32")
+    checks.compare(graph := graph_of(function, x), standing_in(function), "float32")
     with pytest.raises(rlens_tvm.FarmError, match=found):
-        checks.compare(graph, lambda xs: [fault(function(*xs))], "float32")
+        checks.compare(graph, standing_in(lambda x: fault(function(x))), "float32")
 
 
 def test_exports_check_also_asks_the_users_own_file():
     graph = graph_of(torch.tanh, torch.zeros(9))
     misread = Graph(graph.inputs, graph.outputs, (), lambda: lambda xs: [xs[0].sigmoid()])
     with pytest.raises(rlens_tvm.FarmError, match="the file"):
-        checks.compare(misread, lambda xs: [xs[0].tanh()], "float32")
+        checks.compare(misread, standing_in(torch.tanh), "float32")
 
 
 def test_an_output_is_checked_in_its_domain_or_nothing_is_written(tmp_path):

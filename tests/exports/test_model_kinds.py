@@ -89,7 +89,7 @@ def test_a_decoder_with_its_cache_writes_torchs_tokens(shop, tmp_path, form):
     )
     example = sentence(1, 3)[0], torch.randn(1, 2, 5, 8), torch.randn(1, 2, 5, 8)
     graph = read(saved(tmp_path, form, model, example, axes), "new=1..16", "past=0..64")
-    assert [w.G for w in kinds_of(graph) if w.kind == "attention"] == [2]
+    assert [w.G for w in kinds_of(graph) if w.kind == "attention"] == [2, 2]  # few queries, many
     library, empty = loaded(shop, graph), torch.empty(1, 2, 0, 8)
     ours = theirs = [sentence(1, 9)[0], empty, empty]
     for _ in range(20):

@@ -124,14 +124,14 @@ def test_resize_and_the_places_of_maxima_match_onnx_runtime(shop, tmp_path, mode
 
 def test_all_that_is_in_the_way_is_named_at_once_with_a_way_round(tmp_path):
     nodes = [
-        node("MatMul", "x,w", "hidden state"),
+        node("MatMul", "x,w", "product"),
+        *(node("Relu", a, b) for a, b in (("product", "a"), ("a", "b"), ("b", "hidden state"))),
         node("Det", "hidden state", "d"),
-        node("NonZero", "d", "n"),
-        node("Cast", "n", "c", to=1),
-        node("RandomUniformLike", "c", "y"),
+        node("Unique", "d", "n"),
+        node("Invented", "n", "y"),
     ]
     path = onnx_file(tmp_path / "m.onnx", nodes, {"x": [3, 4, 5]}, {"w": weights(5, 4)})
-    kinds = "a determinant.*non-zero values.*random uniform like"
+    kinds = "a determinant.*Unique.*Invented.*"
     with pytest.raises(InputError, match=f"{kinds}. The rest exports with --output 'hidden state'"):
         read_model(path, Options())
     assert list(read_model(path, Options.checked(output="hidden state")).outputs) == [

@@ -81,9 +81,22 @@ def test_weights_of_four_bits_may_stay_packed(shop, cpu):
     assert isinstance(shop.harness(spec).check(built.binary, expect(parse_workload(spec), 0)), str)
 
 
+@pytest.mark.parametrize("taps", ["R=5,S=5", "R=5,S=3", "R=4,S=4"])
+def test_winograds_weights_never_outgrow_their_words(shop, taps):
+    spec = f"conv2d:N=1,C=2,H=9,W=9,K=8,{taps},dtype=int8,const=1,zero_b=1"
+    x, w, *rest = random_inputs(spec)
+    w[:], rest[-1][:] = 127, -128
+    fast, plain = (
+        shop.load(spec, build(shop, spec, schedule, "x86-64-v3"))(x, w, *rest)
+        for schedule in ("narrow_winograd:m=4,n=4,mr=2,nv=1", "narrow_direct:mr=2,nv=1")
+    )
+    np.testing.assert_array_equal(fast, plain)
+
+
 @pytest.mark.parametrize("cpu", SETS | ARM_SETS)
 @pytest.mark.parametrize(
-    "shape", ["matmul:M=128,N=384,K=384", "conv2d:N=1,C=64,H=28,W=28,K=64,R=5,S=5,layout=nhwc"]
+    "shape",
+    ["matmul:M=128,N=384,K=384", "conv2d:N=1,C=64,H=28,W=28,K=64,R=5,S=5,dilation=2,layout=nhwc"],
 )
 def test_default_loops_use_the_instruction_and_do_not_spill(shop, cpu, shape):
     dtype, instruction = (SETS | ARM_SETS)[cpu]

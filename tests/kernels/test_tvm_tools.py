@@ -1,5 +1,6 @@
 """Our kernels and our farm, as TVM's own tools use them."""
 
+import logging
 import shutil
 import subprocess
 import sys
@@ -149,7 +150,9 @@ def test_the_runner_outlives_a_crash_and_a_lost_device_on_a_closed_farm(farm, tm
         assert runner.run([good])[0].result().run_secs[0] > 0
 
 
-def test_metaschedule_tunes_through_the_runner_on_several_threads(tmp_path, device):
+def test_metaschedule_tunes_through_the_runner_on_several_threads(tmp_path, device, monkeypatch):
+    # TVM needs each handler to have a name, and pytest's have none.
+    monkeypatch.setattr(logging.getLogger("tvm.s_tir.meta_schedule"), "handlers", [])
     a, threads = te.placeholder((32, 32)), min(2, device.cores)
     function = te.create_prim_func([a, topi.matmul(a, a)])
     target = tvm.target.Target({"kind": "llvm", "num-cores": threads})

@@ -51,8 +51,8 @@ def advised(path, name, *flags, **advice):
     return compile_once(request | {"sources": sources}).code.decode()
 
 
-def write_hints(demo, **advice):
-    sources = compile_once(request_for(demo / "words.c")).sources
+def write_hints(demo, *flags, **advice):
+    sources = compile_once(request_for(demo / "words.c", *flags)).sources
     functions = [FunctionHints("words.c", s.name, s.hash, **advice) for s in sources]
     (path := demo.parent / "demo.hints").write_text(
         format_hints(ProgramHints(function=functions), [])
@@ -112,9 +112,7 @@ def test_assembly_is_in_the_syntax_asked_for(demo):
     assert all(".intel_syntax" in (demo / name).read_text() for name in ("main.s", "words.s"))
 
 
-@pytest.mark.parametrize(
-    "flags", ["-O0", "-Os", "-O2 -ffast-math", "-O2 -mcmodel=large", "-O2 -pg"]
-)
+@pytest.mark.parametrize("flags", ["-O0", "-O2 -frounding-math", "-O2 -mcmodel=large", "-O2 -pg"])
 def test_what_is_not_ours_goes_to_clang_whole(demo, flags):
     succeed(demo, CC, *flags.split(), "-c", "words.c", "-o", "ours.o")
     succeed(demo, *clang(HOST), *flags.split(), "-c", "words.c")
@@ -152,20 +150,23 @@ def test_the_policy_hints_a_spilling_tile_unless_it_is_switched_off(tmp_path):
     assert "RLENS_POLICY 'lerned'" in call(tmp_path, *words, "x", RLENS_POLICY="lerned").stderr
 
 
-def test_one_compile_suits_the_core_and_leaves_loose_code_alone(tmp_path):
-    def code(policy, *flags, pragma=""):
-        (path := tmp_path / "f.c").write_text(
-            "void f(float *restrict a, float *b) { a[0] += b[0], a[1] += b[1]; }\n"
-            f"float g(float *a) {{\n{pragma}\nreturn a[0] + a[1] + a[2]; }}"
-        )
-        request = request_for(path, *flags)
-        done = compile_with_policy("learned", request).compiled if policy is None else None
-        return (done or compile_once(request | policy)).code
+def test_with_no_hints_file_code_that_does_not_spill_is_stock(demo):
+    for cpu in ("cascadelake", "znver5"):
+        request = request_for(demo / "words.c", f"-march={cpu}")
+        assert compile_with_policy("learned", request).compiled.code == compile_once(request).code
 
-    assert code(None, "-march=cascadelake") == code({"align_branches": True}, "-march=cascadelake")
-    assert code(None, "-march=znver5") != code({}, "-march=znver5")
-    loose = {"pragma": "#pragma clang fp reassociate(on)"}
-    assert code(None, "-march=znver5", **loose) == code({}, "-march=znver5", **loose)
+
+@pytest.mark.parametrize(
+    "flags",
+    ["-ffast-math", "-Ofast", "-ffp-contract=fast", "-ffinite-math-only", "-fopenmp", "-Os"],
+)
+def test_release_builds_take_advice(demo, flags):
+    hints, words = write_hints(demo, flags, align_loops=64), ("-O2", flags, "-w", "-S", "words.c")
+    assert not succeed(demo, CC, *words, "-o", "advised.s", RLENS_HINTS=hints).stderr
+    succeed(demo, CC, *words)
+    advised, stock = ((demo / name).read_text() for name in ("advised.s", "words.s"))
+    assert advised.count(".p2align\t6") > stock.count(".p2align\t6")
+    assert ("addps" in stock) == ("fast-" in flags or flags == "-Ofast")
 
 
 def test_with_no_advice_the_code_is_stock_llvms(demo):
@@ -198,7 +199,7 @@ def test_each_kind_of_advice_takes_effect(tmp_path):
     assert ("xmm" in code("four"), "xmm" in code("four", skip=["slp"])) == (True, False)
 
 
-def test_a_width_never_reorders_a_sum_and_loose_code_takes_no_advice(demo):
+def test_a_width_never_reorders_a_sum_that_no_pragma_lets_go(demo):
     hint = {"loops": [{"loop": 0, "width": 8}]}
     assert "addps" not in advised(demo / "words.c", "weight", **hint)
     loose = (
@@ -211,7 +212,12 @@ def test_a_width_never_reorders_a_sum_and_loose_code_takes_no_advice(demo):
     )
     (demo / "words.c").write_text(loose)
     assert "addps" in (stock := advised(demo / "words.c", "weight"))
-    assert advised(demo / "words.c", "weight", skip=["vectorize"]) == stock
+    assert advised(demo / "words.c", "weight", skip=["vectorize"]) != stock
+    (demo / "words.c").write_text(
+        f"{loose} float sum(float *x) {{ float s = 0; for (int i = 0; i < 999; i++) s += x[i];"
+        "return s; }"
+    )
+    assert "addps" not in advised(demo / "words.c", "sum", **hint).split("\nsum:")[1]
 
 
 def test_inlining_a_constant_does_not_change_how_a_product_rounds(tmp_path):
@@ -321,9 +327,7 @@ def test_an_output_may_be_named_twice_and_be_there_already(demo):
     succeed(demo, CC, "-O2", "-x", "c", "-c", "/dev/null", "-o", "/dev/null")
 
 
-@pytest.mark.parametrize(
-    "flags", ["-O2 -flto -c", "-O2 -ffast-math", "-Os -c", "-c", "-O2 -c -save-temps"]
-)
+@pytest.mark.parametrize("flags", ["-flto -c", "-O2 -frounding-math", "-c", "-O2 -c -save-temps"])
 def test_hints_that_cannot_be_taken_get_one_warning(demo, flags):
     hints = write_hints(demo, align_loops=64)
     done = succeed(demo, CC, *flags.split(), "main.c", "words.c", RLENS_HINTS=hints)
@@ -333,5 +337,5 @@ def test_hints_that_cannot_be_taken_get_one_warning(demo, flags):
 
 def test_there_is_no_warning_where_no_advice_is_missed(demo):
     hints = write_hints(demo, align_loops=64)
-    for words in ("-Os -c main.c", "-Os -E words.c", "-fsyntax-only words.c"):
+    for words in ("-O0 -c main.c", "-Os -E words.c", "-fsyntax-only words.c"):
         assert not succeed(demo, CC, *words.split(), RLENS_HINTS=hints).stderr

@@ -21,8 +21,8 @@ from rlens_tvm.config.suites import read_entries
 from rlens_tvm.farm.commands import Files
 from rlens_tvm.farm.commands import run_command as run_on_device
 from rlens_tvm.ir.timing import Clock, Fault, Round, Timing
+from rlens_tvm.learn import scores
 from rlens_tvm.learn.evaluation import evaluate_each, summarise
-from rlens_tvm.policy import whole_files
 from rlens_tvm.programs import verdicts
 from rlens_tvm.programs.copies import build_folder
 from rlens_tvm.programs.counts import take_profile
@@ -212,6 +212,17 @@ def test_a_trial_reaches_the_code_however_it_was_linked(opened, build):
     assert runner.run([runner.link(runner.compile(wrong))]).fault == Fault.WRONG
 
 
+def test_a_library_with_fast_math_shows_its_hot_functions_and_keeps_hints(demo, monkeypatch):
+    plant(monkeypatch, {"'counts'": 1.1})
+    monkeypatch.setattr(verdicts, "PADDINGS", verdicts.PADDINGS[:6])
+    build = "$CC -O2 -ffast-math -c words.c && $CC -O2 main.c words.o -o bench"
+    config = demo / "demo.toml"
+    config.write_text(config.read_text().replace("make bench", build))
+    (result,) = rlens_tvm.autotune(config, trials=1, out=demo.parent / "out", quiet=True)
+    assert (result.functions[1]["name"], result.notes[1:]) == ("distance", [])
+    assert "weight" in {f.name for f in read_hints(result.hints_file).function}
+
+
 def test_other_output_fails_a_trial(opened):
     runner = opened()
     assert "output differs" in runner.time(Files({"bench": b"echo 1"}), runner.stock, 2).reason
@@ -222,7 +233,7 @@ def test_other_output_fails_a_trial(opened):
     [
         ({"build": "$CC -O2 absent.c"}, "failed with status 1: .*absent.c"),
         ({"build": "make CC=gcc"}, r"linked nothing with \$CC"),
-        ({"build": "make CFLAGS="}, "needs -O1, -O2 or -O3"),
+        ({"build": "make CFLAGS="}, "needs -O1 to -O3"),
         ({"files": ("bench", "../record")}, "leaves no '../record'"),
         ({"run": "./bench sample.txt; echo $$"}, "differs from run to run"),
         ({"run": "./bench sample.txt; ./absent"}, "status 127: .*absent"),
@@ -264,9 +275,10 @@ def test_train_and_evaluate_take_a_program(demo, monkeypatch):
     assert stored(demo.parent / "trials.db", "workload", "runs") == [("demo:distance",)]
     assert set(stored(demo.parent / "trials.db", "speedup")) == {(1.25,)}
 
-    # One compile leaves this program as it is, unless it has something to change in whole files.
-    for cpu in ("x86-64", "generic"):
-        monkeypatch.setitem(whole_files.BY_CPU, cpu, {"options": {"inline-threshold": "-100"}})
+    # One compile leaves a program that does not spill as it is.
+    changed = {"options": {"inline-threshold": "-100"}}
+    real = scores.compile_with_policy
+    monkeypatch.setattr(scores, "compile_with_policy", lambda name, own: real(name, own | changed))
     entries = read_entries([demo / "demo.toml"])
     rows = list(evaluate_each(entries, Options(trials=1), [str(policy), "stock"], 1))
     assert [(row["workload"], row["speedup"]) for row in rows] == [("demo", 1.25), ("demo", 1)]
@@ -287,10 +299,12 @@ def test_bench_times_each_part_and_each_peer(demo, monkeypatch):
     plant(monkeypatch, {"'counts'": 1.1})
     options = Options(trials=1, out=demo.parent / "out")
     (row,) = bench.bench_programs(read_entries([demo / "demo.toml"]), options)
-    assert (list(row["builds"]), row["best_flags"]) == (list(bench.BUILDS), "-O1")
+    absent = {"no_lto", *["clang_pgo"] * (not all(map(shutil.which, bench._PROFILING)))}
+    builds = [name for name in bench.BUILDS if name not in absent]
+    assert (list(row["builds"]), row["best_flags"]) == (builds, "-O1")
     # Only the builds that this process compiles have the planted gain, once for each file.
     ratios = {name: round(figure["ratio"], 6) for name, figure in row["builds"].items()}
-    assert ratios == dict.fromkeys(bench.BUILDS, 1) | {"counts": 1.21}
+    assert ratios == dict.fromkeys(builds, 1) | {"counts": 1.21}
     other = {"builds": {"counts": {"ratio": 4}, "gcc": {"ratio": None}}}
     means = bench.means([row, other])["builds"]
     assert (means["counts"]["ratio"], means["gcc"]["ratio"]) == (pytest.approx(2.2), None)
@@ -383,8 +397,7 @@ def test_a_tmpdir_with_a_space_will_do(demo, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("library", "said"),
     [
-        ("$CC -O2 -ffast-math", r"100% of the work is in files that took no advice: words.c \(100"),
-        pytest.param("$CC -O2 -flto", r"took no advice: words.c \(100", marks=pytest.mark.long),
+        ("$CC -O0", r"100% of the work is in files that took no advice: words.c \(100"),
         pytest.param("gcc -O2", "could not be counted.*: words.o", marks=pytest.mark.long),
     ],
 )

@@ -1,6 +1,6 @@
 # make -f corpus.mk NAME=zlib, in the package's source, builds `driver` and its two inputs.
 # Each package has its sources, its flags, the headers that its own build would make, and an input.
-OPTIMISE = -O3 -march=native -w
+OPTIMISE = -O3 -march=native -w $(CFLAGS)
 
 zlib := adler32.c compress.c crc32.c deflate.c inffast.c inflate.c inftrees.c trees.c uncompr.c zutil.c
 zlib.input := text 400
@@ -136,7 +136,7 @@ COMPILER := $(if $(filter %.cc,$(DRIVER)),$(CXX),$(CC))
 all: driver first.in
 
 driver: $(SOURCES:=.o)
-	$(COMPILER) $^ -lm -pthread -o $@
+	$(COMPILER) $(OPTIMISE) $^ -lm -pthread -o $@
 
 $(SOURCES:=.o): %.o: % | headers
 	$(COMPILER) $(OPTIMISE) -I. $($(NAME).flags) -c $< -o $@

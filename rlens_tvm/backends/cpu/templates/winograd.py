@@ -24,6 +24,7 @@ from rlens_tvm.ops.conv2d import Conv2d
 from rlens_tvm.ops.workload import Workload
 
 _MOST_TAPS = 256
+_LARGEST_BYTE = 255  # less its zero point; a transformed one must fit in int16
 
 
 @dataclass(frozen=True)
@@ -91,13 +92,16 @@ class Winograd(Tiled[Conv2d]):
 
     @cached_property
     def patching(self) -> Patching:
-        """A patch is smaller than the knobs say where points are lacking, or sums may overflow."""
+        """A patch is smaller than the knobs say where points are lacking, or integers overflow."""
         w = self.workload
         m, n = self.m, self.n or self.m
         while True:
             down, across = map(Form.near, (m, n), (w.R, w.S), w.stride, [w.is_quantized] * 2)
             p = Patching(w, down, across, min(self.band, ceil_div(w.OH, down.m)))
-            if not w.is_quantized or w.largest_sum * (p.multiple & -p.multiple) < 2**31:
+            if not w.is_quantized or (
+                w.largest_sum * (p.multiple & -p.multiple) < 2**31
+                and _LARGEST_BYTE * down.weight_growth * across.weight_growth < 2**15
+            ):
                 return p
             m, n = (down.m - 1, across.m) if down.m > across.m else (down.m, across.m - 1)
 

@@ -102,6 +102,11 @@ class Form(NamedTuple):
         return math.lcm(*map(round, self.divisors.values())) if self.exact else 1
 
     @property
+    def weight_growth(self) -> float:
+        """The most that an exact form's transform multiplies a weight's size by."""
+        return sum(max(self.pairs, default=0) ** n for n in range(self.points + 1 - self.m))
+
+    @property
     def amplification(self) -> float:
         return _amplification(self)
 
