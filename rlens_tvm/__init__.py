@@ -7,12 +7,16 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
+from rlens_tvm.support.registration import register_environment
+
 # After `pip install .`, a Python started in the checkout finds this folder first, which lacks the
 # compiled parts. This lets it go on to the installed ones.
 if not os.path.exists(os.path.join(os.path.dirname(__file__), "rlens-llc")):
     import pkgutil
 
     __path__ = pkgutil.extend_path(__path__, __name__)
+
+register_environment()
 
 if TYPE_CHECKING:
     from rlens_tvm.api import autotune

@@ -6,7 +6,7 @@ from importlib import resources
 from typing import Any
 
 from rlens_tvm.config.entries import Entry
-from rlens_tvm.config.options import MODEL, TUNE, Options, takes
+from rlens_tvm.config.options import MODEL, TUNE, Options, TuneOptions, takes
 from rlens_tvm.config.suites import (
     Source,
     as_sources,
@@ -22,7 +22,7 @@ from rlens_tvm.support.interrupts import interruptible
 from rlens_tvm.views.notebook import Results
 
 
-@takes(Options, TUNE)
+@takes(TuneOptions, TUNE)
 def autotune(workload: Any = None, *, quiet: bool = False, options: Options) -> Any:
     """The `tune` command as a function; its keywords are the command's flags.
 

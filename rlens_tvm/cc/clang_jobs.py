@@ -37,7 +37,7 @@ _PLAIN = """
     -fno-inline-functions -fno-caret-diagnostics -fno-show-column -fconst-strings -ftrigraphs
     -fshort-enums -disable-red-zone -fdwarf2-cfi-asm -faddrsig -ffunction-sections -fdata-sections
     -vectorize-loops -vectorize-slp -funroll-loops -fno-unroll-loops -emit-llvm-bc
-    -O1 -O2 -O3 -Os -Oz -flto=full -flto=thin -flto-unit
+    -O1 -O2 -O3 -Ofast -Os -Oz -flto=full -flto=thin -flto-unit
     -ffast-math -ffinite-math-only -funsafe-math-optimizations -menable-no-infs
     -menable-no-nans -fapprox-func -fno-signed-zeros -mreassociate -freciprocal-math
     -ffp-contract=fast -fopenmp -fopenmp-simd
@@ -53,7 +53,7 @@ _STARTS = tuple(
     """.split()  # noqa: SIM905
 )
 _LANGUAGES = "c", "c++", "cpp-output", "c++-cpp-output"
-_LEVELS = {"-O1": 1, "-O2": 2, "-O3": 3, "-Os": 2, "-Oz": 2}  # the IR itself says to be small
+_LEVELS = {"-O1": 1, "-O2": 2, "-O3": 3, "-Ofast": 3, "-Os": 2, "-Oz": 2}  # the IR has the rest
 _LINK_TIME = {"-flto=full", "-flto=thin"}
 OTHERS = "(other bitcode)"  # stands for the source of what rlens-cc did not mark
 

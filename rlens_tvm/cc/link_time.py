@@ -106,7 +106,7 @@ class SplitLink:
         level = max(1, int((self._option("O") or "2")[0]))
         usual = {**base, "cpu": self._option("mcpu=") or base["cpu"], "flags": {"level": level}}
         file, request = marked_unit(unit) if unit else (OTHERS, usual)
-        flags = request["flags"]
+        flags: Any = request["flags"]
         flags["pic"] = flags.get("pic", True) or not {"-shared", "-pie"}.isdisjoint(self._command)
         flags["function_sections"] = flags["data_sections"] = True  # as lld has them
         names = {(own or OTHERS, name) for own, name in functions}

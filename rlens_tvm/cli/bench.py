@@ -6,11 +6,11 @@ from typing import Annotated
 from typer import Argument, Option
 
 from rlens_tvm.cli.command import Json, print_json, with_flags
-from rlens_tvm.config.options import SEARCH, ModelOptions, Options
+from rlens_tvm.config.options import SEARCH, Options, TuneOptions
 from rlens_tvm.support.errors import InputError
 
 
-@with_flags(ModelOptions, f"{SEARCH} trials out arch fast_math shape dim precision")
+@with_flags(TuneOptions, f"{SEARCH} trials out arch fast_math shape dim precision")
 def bench(
     suites: Annotated[
         list[str] | None,

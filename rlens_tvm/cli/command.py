@@ -69,7 +69,7 @@ def show_results(coming: Iterable[Result], as_json: bool) -> int:
             if as_json:
                 print_json(result.to_json())
     finally:
-        if not as_json and any(result.device["arch"] for result in results):
+        if not as_json and any(result.device["arch"] or result.artifact for result in results):
             print_results(results)
     errors = dict.fromkeys(result.error for result in results if result.error)
     for error in errors:

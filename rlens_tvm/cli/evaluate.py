@@ -8,7 +8,7 @@ from rlens_tvm.cli.command import Json, print_json, with_flags
 from rlens_tvm.config.options import DEVICE, Options
 
 
-@with_flags(Options, f"{DEVICE} trials", trials=1)
+@with_flags(Options, f"{DEVICE} trials db", trials=1)
 def evaluate(
     config: Annotated[
         list[str] | None, Argument(help="Config files or suites; the test families by default.")
@@ -23,7 +23,8 @@ def evaluate(
 ) -> int:
     """Score hint policies against stock LLVM, with each schedule fixed. 1 trial is one compile."""
     from rlens_tvm.api import read_workloads
-    from rlens_tvm.learn.evaluation import evaluate_each, summarise
+    from rlens_tvm.learn.evaluation import evaluate_each
+    from rlens_tvm.views.study import summarise
     from rlens_tvm.views.tables import print_scores
 
     rows = []
@@ -36,5 +37,5 @@ def evaluate(
         for group in summarise(rows):
             print_json(group)
     else:
-        print_scores(summarise(rows))
+        print_scores(summarise(rows, distinct=True))
     return 0

@@ -1,6 +1,18 @@
 """rlens-tvm COMMAND, and python -m rlens_tvm.COMMAND"""
 
-from rlens_tvm.cli import bench, compile, devices, evaluate, export, fit, merge, report, train, tune
+from rlens_tvm.cli import (
+    bench,
+    compile,
+    devices,
+    evaluate,
+    export,
+    fit,
+    merge,
+    report,
+    study,
+    train,
+    tune,
+)
 from rlens_tvm.cli.command import Commands, Group, run
 
 COMMANDS: Commands = {
@@ -8,6 +20,7 @@ COMMANDS: Commands = {
     "compile": compile.compile,
     "train": train.train,
     "evaluate": evaluate.evaluate,
+    "study": study.study,
     "export": export.export,
     "devices": Group("Run and examine a farm.", devices.COMMANDS),
     "merge": merge.merge,

@@ -10,7 +10,7 @@ def report(
     db: Annotated[Path, Option(metavar="FILE", help="The store to read.")],
     out: Annotated[Path, Option(metavar="FILE.html", help="The page to write.")],
 ) -> int:
-    """Draw a store's results, searches and hot loops as one self-contained HTML page."""
+    """Draw a store's study, results, searches and hot loops as one self-contained HTML page."""
     from rlens_tvm.store.report import write_report
 
     write_report(db, out)

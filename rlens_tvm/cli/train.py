@@ -19,12 +19,13 @@ def train(
     options: TrainingOptions,
 ) -> int:
     """Train a hint policy by policy gradient. The same command resumes a stopped run."""
+    from rlens_tvm.config.suites import read_entries
     from rlens_tvm.learn.experiment import train_all
     from rlens_tvm.policy.rewards import find_reward
     from rlens_tvm.views.progress import print_iteration
 
     show = print_json if as_json else print_iteration
-    paths = train_all(config or [], find_reward(reward), options, show)
+    paths = train_all(read_entries(config or []), find_reward(reward), options, show)
     for path in () if as_json else paths:
         print(path)
     return 0

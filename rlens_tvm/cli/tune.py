@@ -5,10 +5,10 @@ from typing import Annotated
 from typer import Argument
 
 from rlens_tvm.cli.command import Json, show_results, with_flags
-from rlens_tvm.config.options import TUNE, Options
+from rlens_tvm.config.options import TUNE, Options, TuneOptions
 
 
-@with_flags(Options, TUNE)
+@with_flags(TuneOptions, TUNE)
 def tune(
     workloads: Annotated[
         list[str] | None,

@@ -31,7 +31,7 @@ class Entry(NamedTuple):
     family: str = ""
     tile: bool = False
     model: str = ""  # that it is a layer of; a model's layers share one budget
-    repeats: int = 1  # in that model
+    repeats: int = 1  # in that model, or in its suite
     plain: bool = False  # as with --no-winograd
 
 
@@ -39,6 +39,11 @@ def split_programs(entries: Sequence[Entry]) -> tuple[list[Entry], list[Entry]]:
     """The whole programs, and the rest, for a command that reports on them in another way."""
     programs = [entry for entry in entries if isinstance(entry.workload, Program)]
     return programs, [entry for entry in entries if entry not in programs]
+
+
+def evenly_spaced(entries: Sequence[Entry], most: int) -> list[Entry]:
+    count = min(most, len(entries))
+    return [entries[number * len(entries) // count] for number in range(count)]
 
 
 def _lower_keys(table: Any) -> Any:

@@ -40,7 +40,7 @@ _Names = Annotated[list[str], _OneOrMore]
 DEVICE = "target tracker key secret_file threads seed timeout wait"
 SEARCH = f"{DEVICE} budget policy db winograd jobs"
 MODEL = "input output shape dim precision state weights"
-TUNE = f"{SEARCH} trials schedule const out arch require_gpu fast_math {MODEL}"
+TUNE = f"{SEARCH} total trials schedule const out arch require_gpu fast_math {MODEL}"
 EXPORT = f"{SEARCH} {MODEL}"
 TRAIN = f"{DEVICE} n b e rtg dna exp_name epochs imitate one_target out db learn_from start"
 
@@ -78,6 +78,7 @@ class Options(BaseModel):
     budget: _Seconds | None = option(
         None, "Seconds for each workload or model; 30 unless --trials is given.", "SECONDS"
     )
+    total: _Seconds | None = option(None, "Seconds for all the workloads together.", "SECONDS")
     trials: _Count | None = option(None, "Trials for each workload.", "N")
     policy: str | Path = option(
         "learned", "Who chooses hints: learned, stock, a baseline or a file.", "NAME"
@@ -137,6 +138,8 @@ class Options(BaseModel):
             raise InputError(f"{flag} {problem}, not {quote(first['input'])}") from None
         if cls.needs_key and bool(options.tracker) != bool(options.key):
             raise InputError("--tracker and --key go together: give both, or neither")
+        if options.total and options.budget is not None:
+            raise InputError("give --budget for each workload or --total for all, and not both")
         return options
 
     @property
@@ -148,8 +151,10 @@ class Options(BaseModel):
         return self.db or self.out / "trials.db"
 
 
-class ModelOptions(Options):
-    budget: _Budget | None = option(None, "Seconds for each workload or model; 30.", "SECONDS")
+class TuneOptions(Options):
+    budget: _Budget | None = option(
+        None, "Seconds for each workload or model; 30. With 0, nothing is tuned.", "SECONDS"
+    )
 
 
 class ExportOptions(Options):

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -88,7 +89,7 @@ def as_source(given: object) -> Source:
 
 
 def read_entries(sources: Iterable[Source]) -> list[Entry]:
-    """Every workload that `sources` name, each once, in order."""
+    """Every workload that `sources` name, each once and with its repeats, in order."""
     entries: list[Entry] = []
     for source in sources:
         if isinstance(source, Workload):
@@ -104,7 +105,7 @@ def read_entries(sources: Iterable[Source]) -> list[Entry]:
             entries.append(Entry(UserSchedule(os.fspath(source))))
         else:
             raise InputError(f"there is no schedule file {quote(source)}")
-    return list(dict.fromkeys(entries))
+    return [entry._replace(repeats=count) for entry, count in Counter(entries).items()]
 
 
 def _read_list(path: Path) -> list[Entry]:

@@ -17,7 +17,7 @@ from rlens_tvm.backends.cpu.compute.prim_func import read_compute
 from rlens_tvm.backends.cpu.targets import offline_target
 from rlens_tvm.backends.targets import parse_cpu_target
 from rlens_tvm.config.entries import Entry
-from rlens_tvm.config.options import SEARCH, ModelOptions, Options, takes
+from rlens_tvm.config.options import SEARCH, Options, TuneOptions, takes
 from rlens_tvm.interop import tvm_module
 from rlens_tvm.ops.compute import Compute
 from rlens_tvm.policy.policies import Policies
@@ -33,7 +33,7 @@ _NHWC = {
 }
 
 
-@takes(ModelOptions, f"{SEARCH} trials out", target="")
+@takes(TuneOptions, f"{SEARCH} trials out", target="")
 def relax_pipeline(*, quiet: bool = False, options: Options) -> Any:
     """A `relax_pipeline` for `tvm.compile`. It takes the keywords of `autotune`.
 

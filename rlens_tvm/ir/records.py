@@ -6,6 +6,9 @@ from typing import NamedTuple
 from rlens_tvm.ir.result import Result
 from rlens_tvm.ir.timing import Trial
 
+ITERATION, SCORE, SUITE = "iteration", "score", "suite"  # the kinds of a store's notes
+TRAINING = "training"  # the policy of the runs that hold its timings
+
 
 @dataclass(frozen=True)
 class RunKey:

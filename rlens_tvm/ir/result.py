@@ -43,6 +43,7 @@ class Result:
     candidates: list[dict[str, Any]] | None = None
     notes: list[str] = field(default_factory=list)
     error: str | None = None
+    repeats: int = 1
     loops: dict[str, Any] = field(default_factory=dict, repr=False)
 
     def to_json(self) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """The gymnasium environment: choose a function's switches, look again, then hint its ranges."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -31,6 +31,11 @@ class HintEnv(gymnasium.Env[Arrays, Array]):
     An action holds a choice for each switch, and then one of each kind of hint for each range, as
     policy/actions.py lists them. A choice that is not below the observation's `legal` is 0.
     """
+
+    feature_names: Mapping[str, Sequence[str]] = {
+        "function": tuple(observation.FUNCTION_FEATURES),
+        "ranges": tuple(observation.RANGE_FEATURES),
+    }
 
     def __init__(
         self, kernels: Sequence[Hintable], reward: Reward, time: Timer, close: Callable[[], None]

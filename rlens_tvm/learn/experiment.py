@@ -7,9 +7,11 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from rlens_tvm.backends.built import short_hash
 from rlens_tvm.config.entries import Entry
 from rlens_tvm.config.options import DEVICE, TRAIN, Options, TrainingOptions, takes
 from rlens_tvm.config.suites import Source, as_sources, read_entries
+from rlens_tvm.ir.records import ITERATION
 from rlens_tvm.ir.result import SCHEMA
 from rlens_tvm.ir.timing import Failure
 from rlens_tvm.learn import run_folder
@@ -31,7 +33,7 @@ from rlens_tvm.views.progress import print_iteration
 Show = Callable[[dict[str, Any]], None]
 
 
-@takes(Options, f"{DEVICE} db")
+@takes(Options, f"{DEVICE} db schedule")
 def make_env(
     workloads: Source | Sequence[Source], reward: str | Score = "cycles", *, options: Options
 ) -> HintEnv:
@@ -41,6 +43,11 @@ def make_env(
     """
     entries = read_entries(as_sources(workloads))
     return _open_env(entries, find_reward(reward), options, options.db)[0]
+
+
+def registered_env(workload: Source | Sequence[Source], **keywords: Any) -> HintEnv:
+    """What `gymnasium.make` calls."""
+    return make_env(workload, **keywords)
 
 
 def _open_env(
@@ -80,11 +87,12 @@ def train_policy(
     """
     show: Show = (lambda _: None) if quiet else print_iteration
     with interruptible():
-        return train_all(as_sources(config), find_reward(reward), options, show, quiet=quiet)
+        entries = read_entries(as_sources(config))
+        return train_all(entries, find_reward(reward), options, show, quiet=quiet)
 
 
 def train_all(
-    sources: Sequence[Source],
+    entries: Sequence[Entry],
     reward: Reward,
     options: TrainingOptions,
     show: Show,
@@ -92,7 +100,7 @@ def train_all(
     quiet: bool = False,
 ) -> list[Path]:
     """Shows the figures of every iteration that was still to do, and gives the policy files."""
-    entries, start = read_entries(sources), _starting_policy(reward, options)
+    start = _starting_policy(reward, options)
     plays = bool(options.n and entries)
     own_file = options.out / options.exp_name / f"measurements{SUFFIX}"
     for folder in options.folders.values():
@@ -148,7 +156,7 @@ def _play(
     show: Show,
 ) -> None:
     env, trial_cache = _open_env(entries, reward, options, options.store if reward.timed else None)
-    with closing(env):
+    with closing(env), closing(Store(options.store)) as store:
         from rlens_tvm.learn.policy_gradient import Method, train
 
         method = Method(options.b, options.epochs, options.rtg, not options.dna, options.imitate)
@@ -171,5 +179,8 @@ def _play(
                     trial_cache.policy = f"learned:{checkpoint.fingerprint}"
                     figures, checkpoint = next(iterations)
                     row = {"schema": SCHEMA, "exp_name": options.exp_name, "seed": seed, **figures}
+                    run = short_hash(f"{settings} {folder.parent.absolute()}")
+                    facts = {**row, "reward": reward.name, "settings": run}
+                    store.note(ITERATION, [run, seed, row["iteration"]], facts)
                     run_folder.save_iteration(folder, checkpoint, row)
                     show({**row, "policy": str(folder / run_folder.POLICY)})

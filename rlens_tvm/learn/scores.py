@@ -12,7 +12,7 @@ from rlens_tvm.cc.build_log import digest
 from rlens_tvm.cc.one_compile import compile_with_policy
 from rlens_tvm.farm.request import Effort
 from rlens_tvm.farm.statistics import sign_interval, steadiest, unless_noisy
-from rlens_tvm.ir.decisions import STOCK, Hints
+from rlens_tvm.ir.decisions import STOCK, Hints, RangeHint
 from rlens_tvm.ir.timing import Failure, Timing
 from rlens_tvm.policy.base import Policy
 from rlens_tvm.programs.runner import CORES, ProgramRunner
@@ -72,7 +72,19 @@ def _first_try(kernel: FixedKernel[Runner], hints: Hints) -> dict[str, Any]:
     whole = _retimed(kernel, hints)
     bare = Hints.of(*(replace(advice, regalloc=()) for advice in hints.functions))
     has_ranges = any(advice.regalloc for advice in hints.functions)
+    whole = whole | {"actions": _actions(hints)}
     return whole | {"without_ranges": (_retimed(kernel, bare) if has_ranges else whole)["speedup"]}
+
+
+def _actions(hints: Hints) -> list[str]:
+    """Its switches, and the kinds of hint that any range has."""
+    found = {f"allocator={hints.allocator}"} - {f"allocator={STOCK.allocator}"}
+    for advice in hints.functions:
+        found |= {f"{name}={value}" for name, value in advice.switches if name != "order-moves"}
+        for hint in advice.regalloc:
+            unasked = RangeHint(hint.live_range)._asdict().items()
+            found |= {f"{name} of ranges" for name, _ in hint._asdict().items() - unasked}
+    return sorted(found)
 
 
 def _retimed(kernel: FixedKernel[Runner], hints: Hints) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from rlens_tvm.config.options import Options
 from rlens_tvm.farm.request import Effort
 from rlens_tvm.farm.statistics import is_steady, steadiest
 from rlens_tvm.ir.decisions import Hints
+from rlens_tvm.ir.records import TRAINING
 from rlens_tvm.ir.timing import Failure, Tie, Timing, Trial
 from rlens_tvm.search.fixed_kernel import FixedKernel
 from rlens_tvm.search.publisher import run_key
@@ -41,7 +42,7 @@ class TrialCache:
         run, trials = 0, []
         if self._store:
             device, fixed = kernel.runner.pool.device, {"schedule": str(kernel.schedule)}
-            key = run_key(kernel.runner, device, self._options, "training", fixed)
+            key = run_key(kernel.runner, device, self._options, TRAINING, fixed)
             trials = list(filter(is_steady, self._store.trials(run := self._store.run(key))))
         outcomes = {t.code_hash: t.outcome for t in trials if not isinstance(t.outcome, Tie)}
         return self._known.setdefault(kernel, (run, outcomes))

@@ -69,7 +69,7 @@ def _are_alike(some: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
     return [x.shape for x in some] == [x.shape for x in others]
 
 
-def _is_as_near(_: str, error: Tensor, __: Tensor, moved: Tensor) -> bool:
+def _is_as_near(name: str, error: Tensor, want: Tensor, moved: Tensor) -> bool:
     """As the model is to itself. A deep one, on inputs of no meaning, magnifies each rounding."""
     return bool(error.isfinite().all() and error.norm() <= moved.nan_to_num(0, 0).norm())
 

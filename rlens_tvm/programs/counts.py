@@ -42,9 +42,9 @@ def take_profile(runner: ProgramRunner) -> Profile:
                 names[address], votes = source.name, votes.reshape(-1, 3)
                 called[key] = max(called.get(key, votes), votes, key=lambda own: own[:, 0].sum())
     ran = {
-        name: own
+        name: symbols
         for name, unit in units.items()
-        if (own := [source.name for source in unit.sources if unit.key(source) in counted])
+        if (symbols := [source.name for source in unit.sources if unit.key(source) in counted])
     }
     if not counted:
         raise InputError(f"{quote(runner.program.run)} runs no code that rlens-cc compiled")

@@ -1,7 +1,7 @@
 """One kernel with its schedule fixed, on which only hints vary."""
 
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Generic, TypeVar
 
 from rlens_tvm.backends.built import Built
@@ -12,6 +12,8 @@ from rlens_tvm.ir.decisions import STOCK, Advice, Hints, Schedule
 from rlens_tvm.ir.measurement import Measurement
 from rlens_tvm.ir.report import Report
 from rlens_tvm.ir.timing import Failure, Timing
+from rlens_tvm.policy import one_pass
+from rlens_tvm.policy.checkpoint import Checkpoint
 from rlens_tvm.search.runner import Candidate, CandidateBuilder, Runner
 from rlens_tvm.support.errors import InputError
 
@@ -46,6 +48,12 @@ class FixedKernel(Generic[Candidates]):
         """What `advisor` settles on in one compile, as `compile` would run it."""
         lowered, runner = self.stock.lowered, self.runner
         return runner.tools.llc.converse(lowered.ir, lowered.target, advisor, **runner.fields)[1]
+
+    def one_compile(self, policy: Checkpoint | None) -> Hints:
+        """The policy's advice with no timing, if the hot loop spills."""
+        if not (policy and self.stock.registers.hot_spills):
+            return STOCK
+        return self.consult(partial(one_pass.advise, policy))
 
     def time(self: "FixedKernel[Runner]", hints: Hints, effort: Effort) -> Timing | Failure:
         return self.runner.time(Candidate(self.schedule, hints), Candidate(self.schedule), effort)

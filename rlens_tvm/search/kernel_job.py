@@ -8,6 +8,7 @@ from typing import Any
 
 from rlens_tvm.backends import catalog
 from rlens_tvm.backends.builder import Builder
+from rlens_tvm.backends.built import Built
 from rlens_tvm.config.options import Options
 from rlens_tvm.farm.harness import Harness
 from rlens_tvm.farm.pool import Pool
@@ -19,7 +20,6 @@ from rlens_tvm.ir.timing import Failure, Timing, Trial
 from rlens_tvm.ops.compute import Compute
 from rlens_tvm.ops.reference import MAX_REDUCTION
 from rlens_tvm.ops.workload import Workload
-from rlens_tvm.policy import one_pass
 from rlens_tvm.search import finals
 from rlens_tvm.search.fixed_kernel import FixedKernel
 from rlens_tvm.search.job import NOTHING_ELSE, Job, Progress, Task, TuningContext, WorkloadKind
@@ -68,6 +68,7 @@ class KernelJob(Job):
         search, context = self._search, self._context
         if context.device.emulated:
             only = Candidate(self._task.fixed or search.default.schedule)
+            only = self._one_compile(only) if isinstance(self._runner.build(only), Built) else only
             if failure := self._runner.stress(only):
                 return self._failed(failure)
             notes = ["the device is emulated: checked, but not timed"]
@@ -101,15 +102,13 @@ class KernelJob(Job):
 
     def _advised(self, leader: Candidate) -> list[Candidate]:
         """The policy's one compile, for a loop that spills and had no trial left for hints."""
-        policy, kernel = (
-            self._context.policies.checkpoint,
-            FixedKernel(self._runner, leader.schedule),
-        )
         had_hints = any(t.schedule == leader.schedule and t.hints is not None for t in self._trials)
-        if not policy or had_hints or self._task.fixed or not kernel.stock.registers.hot_spills:
-            return []
-        hints = kernel.consult(partial(one_pass.advise, policy))
-        return [Candidate(leader.schedule, hints)] if hints else []
+        advised = leader.stock if had_hints or self._task.fixed else self._one_compile(leader)
+        return [advised] * bool(advised.hints)
+
+    def _one_compile(self, stock: Candidate) -> Candidate:
+        kernel = FixedKernel(self._runner, stock.schedule)
+        return stock._replace(hints=kernel.one_compile(self._context.policies.checkpoint))
 
     def _decide(self, finalists: list[Candidate]) -> tuple[finals.Verdict | Failure, list[str]]:
         """A winner that breaks the rule on accuracy gives way, with a note, to another schedule."""

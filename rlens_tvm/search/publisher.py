@@ -55,7 +55,7 @@ def speedups(schedule: Gain | NoFigure, hints: Gain | NoFigure) -> dict[str, Any
 @dataclass(frozen=True)
 class Publisher:
     bench: CandidateBuilder
-    device: Device
+    device: Device | None
     options: Options
     fixed: Schedule | None = None
 
@@ -69,8 +69,9 @@ class Publisher:
             fields |= {"measured": True, "clock": timing.clock.value, "seconds": timing.seconds}
             fields["cycles"] = timing.cycles and round(timing.cycles)
             fields["gflops"] = workload.flops / timing.seconds / 1e9 or None
-        device = {name: getattr(self.device, name) for name in ("key", "arch", "cpu", "emulated")}
-        processor = (backend := backend_of(target)).processor(self.device)
+        device = {k: getattr(self.device, k, None) for k in ("key", "arch", "cpu", "emulated")}
+        backend = backend_of(target)
+        processor = self.device and backend.processor(self.device)
         device[backend.chip.lower()] = processor and processor.name
         fields |= {"threads": self.options.threads, "target": target.to_json(), "device": device}
         return Result(status=status, workload=str(workload), **fields)
@@ -119,7 +120,8 @@ class Publisher:
 
     def _folder(self) -> Path:
         workload, target, options = self.bench.workload, self.bench.target, self.options
-        name = f"{workload}-{self.device.key}-{target.mcpu}-t{options.threads}"
+        key = self.device.key if self.device else "no-device"
+        name = f"{workload}-{key}-{target.mcpu}-t{options.threads}"
         readable = re.sub(r"[^A-Za-z0-9_]+", "-", name.replace("=", ""))[-150:].strip("-")
         # The readable part drops characters, so it alone could stand for two kernels.
         hidden = target.arch, target.mattr, getattr(workload, "arguments", ()), None

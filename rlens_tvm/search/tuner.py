@@ -8,7 +8,9 @@ import time
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
+from functools import partial
 
+from rlens_tvm.backends.base import Backend, UnfitDevice
 from rlens_tvm.backends.catalog import backend_of
 from rlens_tvm.config.entries import Entry
 from rlens_tvm.config.options import Options, prepare_folder
@@ -20,7 +22,9 @@ from rlens_tvm.ir.result import Result as PlainResult
 from rlens_tvm.policy.policies import POLICIES
 from rlens_tvm.search import budgets
 from rlens_tvm.search.comparison import LibraryComparison
+from rlens_tvm.search.finished_suite import FinishedSuite
 from rlens_tvm.search.job import Task, TuningContext
+from rlens_tvm.search.no_device import build_each
 from rlens_tvm.search.tasks import (
     kind_of,
     open_builder,
@@ -37,6 +41,7 @@ from rlens_tvm.views.notebook import Result
 from rlens_tvm.views.progress import RunView
 
 _MOST_JOBS = 8  # unless asked; each holds a copy of TVM
+_Plan = tuple[list[Task], Iterator[TuningContext]]  # each task's limits are set as its turn comes
 
 
 def tune_each(
@@ -51,7 +56,33 @@ def tune_each(
 
     With `keep_trials` each holds its trials, to draw them, and so memory grows with the run.
     """
-    backend = require_sense(entries, options)
+    if options.budget == 0:
+        yield from (Result._of(result, []) for result in build_each(entries, options))
+        return
+    began, backend = time.monotonic(), require_sense(entries, options)
+    policy = POLICIES[backend.kind](options.policy).name
+    suite, results = FinishedSuite(entries, options, backend.kind, policy), list[Result]()
+    if stored := suite.results():
+        yield from (Result._of(result, []) for result in stored)
+        return
+    settings = {"quiet": quiet, "for_bench": for_bench, "keep_trials": keep_trials}
+    with closing(_on_devices(entries, options, backend, began, **settings)) as coming:
+        for result in coming:
+            results += [result] * bool(options.total)
+            yield result
+    suite.keep(results)
+
+
+def _on_devices(
+    entries: Sequence[Entry],
+    options: Options,
+    backend: Backend,
+    began: float,
+    *,
+    quiet: bool,
+    for_bench: bool,
+    keep_trials: bool,
+) -> Generator[Result, None, None]:
     policies = POLICIES[backend.kind](options.policy)
     must_run = for_bench or options.require_gpu or bool(options.tracker)
     with ExitStack() as stack:
@@ -71,7 +102,10 @@ def tune_each(
                 missing += [_not_tuned(entry, key, options, str(error)) for entry in entries]
                 continue
             stack.callback(pool.close)
-            tasks = prepare(entries, options, pool.device, builder, must_run=must_run)
+            try:
+                tasks = prepare(entries, options, pool.device, builder, must_run=must_run)
+            except UnfitDevice as error:
+                raise UnfitDevice(f"{error}; --budget 0 builds for it with no device") from None
             ready.append((pool, tasks))
             for task in tasks:
                 policies.require_fit(task.target)
@@ -104,7 +138,8 @@ def tune_each(
             compares = compare if pool.device.is_this_machine and not for_bench else None
             with closing(Store(options.store)) as store, closing(pool):
                 context = TuningContext(options, store, builder, pool, pool.device, own, compares)
-                for result in _tune_key(context, *_with_budgets(tasks, options, quiet), view):
+                planned = _in_total if options.total else _with_budgets
+                for result in _tune_key(*planned(context, tasks, began, quiet), view):
                     yield result if keep_trials else replace(result, _history=())
 
         def interrupt() -> None:
@@ -117,20 +152,17 @@ def tune_each(
 
 
 def _tune_key(
-    context: TuningContext, tasks: list[Task], seconds: dict[Entry, float], view: RunView
+    tasks: list[Task], contexts: Iterator[TuningContext], view: RunView
 ) -> Iterator[Result]:
-    options, pool = context.options, context.pool
-
-    def pause() -> None:
-        pool.require_open()
-        time.sleep(0.2)
-
-    for number, task in enumerate(tasks, start=1):
+    for number, (task, context) in enumerate(zip(tasks, contexts, strict=True), start=1):
+        options, pool = context.options, context.pool
         settings = pool.key, task.target, task.fixed, context.policies.name, options.threads
-        alone = only_tuner(options.store, str(task.workload), (settings, options.seed), pause)
+        alone = only_tuner(
+            options.store, str(task.workload), (settings, options.seed), partial(_pause, pool)
+        )
         with alone, pool.turns.working():
-            result = _tune_one(_for_layer(context, task, seconds), task, view)
-        yield result
+            result = _tune_one(context, task, view)
+        yield replace(result, repeats=task.entry.repeats)
         if result.status == "interrupted":
             return
         if result.status == "device_lost":
@@ -139,10 +171,24 @@ def _tune_key(
             return
 
 
-def _with_budgets(
-    tasks: list[Task], options: Options, quiet: bool
-) -> tuple[list[Task], dict[Entry, float]]:
-    """The tasks that get any time, and the seconds of those that are a model's layers."""
+def _pause(pool: Pool) -> None:
+    pool.require_open()
+    time.sleep(0.2)
+
+
+def _in_total(context: TuningContext, tasks: list[Task], began: float, _: bool) -> _Plan:
+    """A row that gets no time still has its default schedule checked and timed."""
+    for task in (task for task in tasks if task.workload.language not in ("template", "stages")):
+        raise InputError(f"--total cannot weigh {quote(task.workload)}; give it a --budget")
+    options, rows = context.options, [(task.workload, task.entry.repeats) for task in tasks]
+    total = budgets.Total(began + (options.total or 0), rows, tasks[0].target, options.threads)
+    shares = (total.next_share() for _ in tasks)
+    return tasks, (_limited(context, **{"budget": s} if s else {"trials": 1}) for s in shares)
+
+
+def _with_budgets(context: TuningContext, tasks: list[Task], _: float, quiet: bool) -> _Plan:
+    """A model's layers share a budget, and those that get none are left out."""
+    options = context.options
     seconds: dict[Entry, float] = {}
     for model in {task.entry.model for task in tasks if options.seconds < math.inf} - {""}:
         own = [task for task in tasks if task.entry.model == model]
@@ -153,14 +199,15 @@ def _with_budgets(
     if len(kept) < len(tasks) and not quiet:
         left = len(tasks) - len(kept)
         print(f"--budget leaves no time for {left} of the lightest layers", file=sys.stderr)
-    return kept, seconds
+    return kept, (
+        _limited(context, budget=seconds.get(task.entry)) if task.entry.model else context
+        for task in kept
+    )
 
 
-def _for_layer(context: TuningContext, task: Task, seconds: dict[Entry, float]) -> TuningContext:
-    if not task.entry.model:
-        return context
-    options = context.options.model_copy(update={"budget": seconds.get(task.entry)})
-    return replace(context, options=options, compare=None)
+def _limited(context: TuningContext, **limits: float | None) -> TuningContext:
+    """For a share of a budget, which has no time for the libraries."""
+    return replace(context, options=context.options.model_copy(update=limits), compare=None)
 
 
 def _tune_one(context: TuningContext, task: Task, view: RunView) -> Result:

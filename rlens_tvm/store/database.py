@@ -3,7 +3,7 @@
 import json
 import sqlite3
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields
 from functools import partial
 from pathlib import Path
@@ -40,6 +40,11 @@ _TABLES = (
         created TEXT NOT NULL DEFAULT (datetime('now'))
     )""",
 )
+# Stores of this format from before it was added lack it, until they are next written.
+_NOTES = """CREATE TABLE IF NOT EXISTS notes (
+    id INTEGER PRIMARY KEY, kind TEXT NOT NULL, key TEXT NOT NULL, note TEXT NOT NULL,
+    UNIQUE (kind, key)
+)"""
 _COLUMNS = {
     "trials": (
         *("schedule", "hints", "policy", "code_hash", "status", "reason", "speedup", "clock"),
@@ -135,12 +140,30 @@ class Store:
         rows = self._query(f"{query} ORDER BY id DESC", {"workload": workload, "threads": threads})
         return {row["id"]: _read_key(row) for row in rows}
 
+    def note(self, kind: str, key: object, note: Mapping[str, Any]) -> None:
+        """What belongs to no one run, such as a score. It replaces any with the same key."""
+        row = {"kind": kind, "key": json.dumps(key), "note": json.dumps(note)}
+        self._insert("notes", row, "OR REPLACE")
+
+    def notes(self, kind: str, key: object = None) -> list[dict[str, Any]]:
+        """All of that kind, the oldest first, or the one with that key."""
+        rows = (row for row in self._notes() if row["kind"] == kind)
+        with self._as_bad_input(*_DAMAGE):
+            return [json.loads(r["note"]) for r in rows if not key or r["key"] == json.dumps(key)]
+
+    def _notes(self) -> list[sqlite3.Row]:
+        if not self._query("SELECT 1 FROM sqlite_master WHERE name = 'notes'"):
+            return []
+        return self._query("SELECT kind, key, note FROM notes ORDER BY id")
+
     def merge(self, sources: Sequence["Store"]) -> Counter[str]:
         """Adds what it does not have yet, all or nothing. Returns the new rows, by table."""
         added = Counter({"trials": 0, "results": 0})
         with self._as_bad_input(*_FAULTS), self._connection:
             self._query("BEGIN IMMEDIATE")
             for source in sources:
+                for note in source._notes():
+                    self._insert("notes", dict(note), "OR IGNORE")
                 for theirs in source._query("SELECT * FROM runs ORDER BY id"):
                     run = self.run(_read_key(theirs))
                     for table in added:
@@ -174,6 +197,8 @@ class Store:
                 f"{quote(self._path)} is another program's database; choose a new --db"
             )
         require_format(self._path, "store", version, FORMAT)
+        if not self._read_only:
+            self._query(_NOTES)
         self._query("COMMIT")
 
     def _insert(self, table: str, row: dict[str, Any], conflict: str = "") -> None:

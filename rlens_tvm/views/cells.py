@@ -1,6 +1,7 @@
 """How figures are written, in a terminal and on a page alike."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from rlens_tvm.ir.result import Result, gains, is_tensor_code
 
@@ -34,6 +35,45 @@ def table(results: Sequence[Result]) -> list[list[str]]:
         return rows
     kept = [n for n in range(len(HEADINGS)) if not n or any(row[n] != "-" for row in rows[1:])]
     return [[row[n] for n in kept] for row in rows]
+
+
+def names(results: Sequence[Result]) -> list[str]:
+    """Each row's number, its workload, and how often its suite or model has it."""
+    return [
+        f"{number}  {own.workload.replace(',', ', ')}" + f" ×{own.repeats}" * (own.repeats > 1)
+        for number, own in enumerate(results, 1)
+    ]
+
+
+def totals(results: Sequence[Result]) -> Iterator[str]:
+    """For each key, the time of all its rows with their repeats."""
+    keys = dict.fromkeys(result.device["key"] for result in results)
+    for key in keys:
+        own = [result for result in results if result.device["key"] == key]
+        if len(timed := [result for result in own if result.seconds]) < 2:
+            continue
+        after = [result.repeats * (result.seconds or 0) for result in timed]
+        gained = ((r.speedup["schedule"] or 1) * (r.speedup["hints"] or 1) for r in timed)
+        before = sum(each * gain for each, gain in zip(after, gained, strict=True))
+        which = f" on {key}" * (len(keys) > 1) + f" of the {len(timed)} timed" * (timed != own)
+        figures = time(before), time(sum(after)), ratio(before / sum(after))
+        yield "total{}: {} untuned, {} now, {}".format(which, *figures)
+
+
+def scores(groups: Iterable[dict[str, Any]]) -> list[list[str]]:
+    """The headings, and a row for each group of a policy's scores."""
+    headings = ["policy", "trials", "kernels", "count", "over stock", "worst", "switches alone"]
+    rows = (
+        [
+            *(str(g[name]) for name in ("policy", "trials", "group")),
+            f"{g['kernels']}" + f" ({g['failed']} failed)" * bool(g["failed"]),
+            ratio(g["mean"], g["interval"]),
+            ratio(g["worst"]),
+            ratio(g["without_ranges"]) if g["without_ranges"] else "-",
+        ]
+        for g in groups
+    )
+    return [headings, *rows]
 
 
 def decisions(result: Result) -> list[list[str]]:

@@ -1,6 +1,7 @@
 """HTML for notebooks and reports. It has no scripts, fetches nothing, and escapes all text."""
 
 import base64
+import json
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
@@ -9,10 +10,10 @@ import jinja2
 from markupsafe import Markup
 
 from rlens_tvm.ir.loop_code import LoopCode
-from rlens_tvm.ir.records import StoredRun
+from rlens_tvm.ir.records import TRAINING, StoredRun
 from rlens_tvm.ir.result import chip, is_tensor_code, without_noise
 from rlens_tvm.ir.timing import Trial, over_default
-from rlens_tvm.views import cells, plots
+from rlens_tvm.views import cells, plots, study, study_plots
 
 MAX_DRAWN = 8  # runs with figures on one page, at up to a second each; tables list them all
 MAX_GAINS = 50  # rows in the figure of speed-ups
@@ -29,13 +30,34 @@ def search_figure(trials: Sequence[Trial], loops: Mapping[str, Any]) -> plots.Fi
     return plots.search(trials, stock.limit if stock and stock.bank == "vector" else None)
 
 
-def report_page(name: str, runs: Sequence[StoredRun]) -> str:
-    """The newest runs come first."""
+def report_page(
+    name: str,
+    runs: Sequence[StoredRun],
+    iterations: Sequence[study.Row] = (),
+    scores: Sequence[study.Row] = (),
+) -> str:
+    """A study comes first, and then the newest runs."""
     finished = [run._replace(result=without_noise(run.result)) for run in runs[::-1] if run.result]
-    others = [run for run in runs[::-1] if run.trials and not run.result]
-    results, count = [run.result for run in finished], sum(len(run.trials) for run in runs)
-    lists = {"finished": finished, "others": others, "results": results}
-    return render("report.html", name=name, trial_count=count, **lists)
+    # A learning curve stands for the timings that training took.
+    shown = (run for run in runs[::-1] if not (iterations and run.key.policy == TRAINING))
+    others = [run for run in shown if run.trials and not run.result]
+    counts = {
+        "result": len(finished),
+        "trial": sum(len(run.trials) for run in runs),
+        "training run": len(study.grouped(iterations, "exp_name", "settings", "seed")),
+        "score": len(scores),
+    }
+    held = [f"{count:,} {what}{'s' * (count != 1)}" for what, count in counts.items() if count]
+    return render(
+        "report.html",
+        name=name,
+        held=" and ".join(filter(None, (", ".join(held[:-1]), *held[-1:]))) or "0 results",
+        finished=finished,
+        others=others,
+        results=[run.result for run in finished],
+        training=study.grouped(iterations, "exp_name", "reward", "settings"),
+        scores=study.grouped(study.labelled(scores), "cpu"),
+    )
 
 
 def render(template: str, **values: Any) -> str:
@@ -53,8 +75,9 @@ def _environment() -> jinja2.Environment:
     )
     environment.globals.update(cells=cells, plots=plots, MAX_DRAWN=MAX_DRAWN, MAX_GAINS=MAX_GAINS)
     environment.globals.update(chip=chip, read_loops=read_loops, search_figure=search_figure)
+    environment.globals.update(study=study, study_plots=study_plots)
     environment.tests["tensor_code"] = is_tensor_code
-    environment.filters |= {"address": _address, "breakable": _breakable}
+    environment.filters |= {"address": _address, "breakable": _breakable, "from_json": json.loads}
     return environment
 
 

@@ -43,7 +43,7 @@ _DRAWN_POINTS = 1000  # more become one picture, in place of an element each
 
 
 @contextmanager
-def _styled() -> Iterator[None]:
+def styled() -> Iterator[None]:
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # the browser has fonts of its own
         yield
@@ -53,7 +53,7 @@ class Figure(matplotlib.figure.Figure):
     """It shows itself in a notebook whether or not pyplot is in use."""
 
     def _repr_svg_(self) -> str:
-        with _styled():
+        with styled():
             self.savefig(text := io.StringIO(), format="svg", metadata={"Date": None})
         return text.getvalue()
 
@@ -77,7 +77,7 @@ def _legend(figure: Figure) -> None:
     )
 
 
-@_styled()
+@styled()
 def live_ranges(loops: Mapping[str, LoopCode]) -> Figure:
     """For each loop: a row for each register and spill slot, and the pressure under them."""
     rows = max(len({r.place for r in loop.ranges()}) for loop in loops.values())
@@ -136,7 +136,7 @@ def _draw_pressure(axes: Axes, loop: LoopCode, peak: int) -> None:
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
 
 
-@_styled()
+@styled()
 def search(trials: Sequence[Trial], limit: int | None) -> Figure:
     """The best so far, and speed against pressure. `limit` is the number of registers."""
     figure, speeds = _figure(3.1), np.array(over_default(trials), float)
@@ -166,7 +166,7 @@ def search(trials: Sequence[Trial], limit: int | None) -> Figure:
     return figure
 
 
-@_styled()
+@styled()
 def speedups(results: Sequence[Result]) -> Figure:
     """Each result's speed-ups with their 95% intervals. Untimed results keep an empty row."""
     figure = Figure(figsize=(_WIDTH, 1.1 + 0.42 * len(results)), layout="constrained")
@@ -177,7 +177,7 @@ def speedups(results: Sequence[Result]) -> Figure:
             if ratio:
                 axes.plot(interval or (ratio, ratio), [number + offset] * 2, color=colour, lw=2)
                 axes.plot(ratio, number + offset, "o", color=colour, ms=4, label=label)
-    names = [f"{_short(r.workload)} ({number})" for number, r in enumerate(results, start=1)]
+    names = [f"{shortened(r.workload)} ({number})" for number, r in enumerate(results, start=1)]
     axes.set_yticks(range(len(results)), names, fontsize=8)
     axes.set(ylim=(len(results) - 0.5, -0.5), xlabel="speed-up, with its 95% interval")
     axes.axvline(1, color="black", lw=0.8, zorder=0)
@@ -188,6 +188,6 @@ def speedups(results: Sequence[Result]) -> Figure:
     return figure
 
 
-def _short(name: str) -> str:
+def shortened(name: str, most: int = 56) -> str:
     name = name if name.isprintable() else repr(name)  # XML has no way to write most controls
-    return name if len(name) <= 56 else f"{name[:40]}…{name[-15:]}"
+    return name if len(name) <= most else f"{name[: most - 16]}…{name[-15:]}"

@@ -52,7 +52,7 @@ def print_results(results: Sequence[Result]) -> None:
     for number, result in enumerate(results, start=1):
         status = "" if result.status == "ok" else f", {result.status.replace('_', ' ')}"
         tried = f"{result.trials} trials on {result.device['key']} ({chip(result)}){status}"
-        lines = [None if result.candidates else tried]
+        lines = [None if result.candidates else tried if result.device["key"] else chip(result)]
         lines += [result.schedule if is_tensor_code(result) and result.schedule != "own:" else None]
         lines += [result.artifact or result.hints_file]
         if result.measured and "per_thread" in result.registers:
@@ -69,9 +69,12 @@ def print_results(results: Sequence[Result]) -> None:
     if unrun:
         return
     headings, *figures = cells.table(results)
-    rows = ([str(number), *row] for number, row in enumerate(figures, 1))
+    names = cells.names(results) if results[1:] else ["1"]
+    rows = ([name, *row] for name, row in zip(names, figures, strict=True))
     console.print()
     console.print(plain_table(["", *headings], rows))
+    for line in cells.totals(results):
+        console.print(line, soft_wrap=True)
     if any(result.clock == "estimated_cycles" for result in results):
         console.print(cells.ESTIMATED)
 
@@ -119,17 +122,7 @@ def print_model_bench(row: dict[str, Any]) -> None:
 
 
 def print_scores(groups: Iterable[dict[str, Any]]) -> None:
-    headings = ["policy", "trials", "kernels", "count", "over stock", "worst", "switches alone"]
-    rows = (
-        [
-            *(str(g[name]) for name in ("policy", "trials", "group")),
-            f"{g['kernels']}" + f" ({g['failed']} failed)" * bool(g["failed"]),
-            cells.ratio(g["mean"], g["interval"]),
-            cells.ratio(g["worst"]),
-            cells.ratio(g["without_ranges"]) if g["without_ranges"] else "-",
-        ]
-        for g in groups
-    )
+    headings, *rows = cells.scores(groups)
     console_for_results().print(plain_table(headings, rows))
 
 

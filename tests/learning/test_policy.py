@@ -14,7 +14,6 @@ from rlens_tvm import InputError
 from rlens_tvm.backends.built import Built
 from rlens_tvm.config.entries import Entry
 from rlens_tvm.ir.decisions import STOCK, Advice, Hints
-from rlens_tvm.learn.evaluation import summarise
 from rlens_tvm.ops.operators import parse_workload
 from rlens_tvm.policy import one_pass
 from rlens_tvm.policy.checkpoint import SHIPPED, Checkpoint, read_checkpoint
@@ -22,6 +21,7 @@ from rlens_tvm.policy.observation import visible_ranges
 from rlens_tvm.policy.policies import Policies
 from rlens_tvm.search.fixed_kernel import FixedKernel
 from rlens_tvm.search.runner import Candidate, CandidateBuilder
+from rlens_tvm.views.study import summarise
 
 CASES = {entry.family: entry for entry in corpus("cases")}
 

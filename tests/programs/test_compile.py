@@ -82,7 +82,7 @@ def test_the_advice_removes_spills_in_the_manuals_example(tmp_path, form):
     [
         ("f.c -MD", "stock", "f.d"),
         ("f.c -MJ f.json", "clang", "f.json"),
-        ("f.c -ffast-math", "clang", "f.o"),
+        ("f.c -frounding-math", "clang", "f.o"),
         ("f.ll -O0", "stock", "f.o"),
     ],
 )

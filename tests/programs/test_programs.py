@@ -22,7 +22,7 @@ from rlens_tvm.farm.commands import Files
 from rlens_tvm.farm.commands import run_command as run_on_device
 from rlens_tvm.ir.timing import Clock, Fault, Round, Timing
 from rlens_tvm.learn import scores
-from rlens_tvm.learn.evaluation import evaluate_each, summarise
+from rlens_tvm.learn.evaluation import evaluate_each
 from rlens_tvm.programs import verdicts
 from rlens_tvm.programs.copies import build_folder
 from rlens_tvm.programs.counts import take_profile
@@ -30,6 +30,7 @@ from rlens_tvm.programs.drafts import Drafts
 from rlens_tvm.programs.own_build import build_copy, needed_files
 from rlens_tvm.programs.project import Project
 from rlens_tvm.programs.runner import ProgramRunner
+from rlens_tvm.views.study import summarise
 
 (DEMO,) = (entry.workload for entry in read_entries([ROOT / "tests/demo/demo.toml"]))
 LEVEL = Timing((Round(1, None, 1, None),), Clock.ELAPSED)

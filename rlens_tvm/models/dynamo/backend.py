@@ -17,7 +17,7 @@ from torch._functorch._aot_autograd.schemas import OutputType
 from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._guards import TracingContext
 
-from rlens_tvm.config.options import ModelOptions, Options
+from rlens_tvm.config.options import Options, TuneOptions
 from rlens_tvm.models.codegen.loaded import LoadedModel
 from rlens_tvm.models.compiler import compile_program
 from rlens_tvm.models.dynamo.partition import Loader, Untraceable, partition
@@ -37,7 +37,7 @@ _PLAIN = Tensor, torch.nn.Parameter  # AOTAutograd takes a subclass apart into s
 _log = logging.getLogger(__name__)
 
 
-class _Settings(ModelOptions):
+class _Settings(TuneOptions):
     freeze: bool
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rlens_tvm.config.entries import Entry
-from rlens_tvm.config.options import ModelOptions
+from rlens_tvm.config.options import TuneOptions
 from rlens_tvm.ir.dtypes import FLOAT_DTYPES
 from rlens_tvm.models.graph.torch_types import TORCH_TYPES, dtype_of, type_name
 from rlens_tvm.ops.matmul import Matmul
@@ -33,7 +33,7 @@ class TorchOps:
     def __init__(
         self, *, budget: float = 5.0, out: str | os.PathLike[str] = "rlens-out", threads: int = 1
     ) -> None:
-        self._options = ModelOptions.checked(budget=budget, out=out, threads=threads)
+        self._options = TuneOptions.checked(budget=budget, out=out, threads=threads)
         self._lock, self._kernels = threading.Lock(), cache(self._tune)
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:

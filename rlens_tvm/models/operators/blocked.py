@@ -39,11 +39,11 @@ def _rounding(_: Any, __: Tensor, x: Tensor, *fixed: Tensor, bits: int, rounds: 
     """Rounding x moves each of its values by up to half a step, in no common direction."""
     q, scales, zeros = fixed
     weights = _weights(q, scales, zeros, bits)
-    error = ACCURACY * x.abs() @ weights.abs().T
+    error: Tensor = ACCURACY * x.abs() @ weights.abs().T
     if not rounds:
         return error
     halves = x.unflatten(-1, (scales.shape[1], -1)).abs().amax(-1) / (2 * STEPS)
-    return error + (halves.square() @ weights.view(*scales.shape, -1).square().sum(-1).T).sqrt()
+    return error + torch.sqrt(halves.square() @ weights.view(*scales.shape, -1).square().sum(-1).T)
 
 
 def _lower(places: Places, node: Node) -> Layer[Any]:

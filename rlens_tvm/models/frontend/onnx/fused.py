@@ -278,7 +278,7 @@ def _rows_in_range(inputs: Sequence[Node]) -> dict[Node, torch.Tensor]:
 
 
 # The values to probe some operands with. ONNX Runtime takes others, which a library refuses.
-PINNED: dict[str, Callable[[Sequence[Node]], dict[Node, torch.Tensor]]] = {
+PINNED: dict[str, Callable[[Sequence[Any]], dict[Node, torch.Tensor]]] = {
     "com.microsoft.GroupQueryAttention": fused_attention.whole_lengths,
     "com.microsoft.GatherBlockQuantized": _rows_in_range,
     "Range": detection.cast_sizes,
