@@ -1,5 +1,6 @@
 import os
 import shutil
+import subprocess
 import threading
 from collections import Counter
 from contextlib import closing
@@ -178,6 +179,30 @@ def qemu(request):
 def csmith(request):
     found = os.path.exists("/usr/include/csmith/csmith.h") and shutil.which("csmith")
     require(request, not found and "this needs Debian's csmith and libcsmith-dev")
+
+
+@pytest.fixture
+def browser(request, tmp_path):
+    """Gives the values of some JavaScript about a `page`, which is shown at that width."""
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    require(request, not chromium and "this needs chromium")
+
+    def look(page, facts, width=1280):
+        # The page allows no script, so one outside it looks in.
+        (frame := tmp_path / "frame.html").write_text(
+            f'<iframe src="{page.as_uri()}" width="{width}" onload="const page = '
+            f'this.contentDocument; document.body.textContent = [{facts}].join()"></iframe>'
+        )
+        flags = [
+            *("--headless", "--disable-gpu", "--no-first-run", "--disable-background-networking"),
+            *("--disable-component-update", "--disable-sync", "--allow-file-access-from-files"),
+            *["--no-sandbox"] * (os.geteuid() == 0),
+            *(f"--user-data-dir={tmp_path}/profile", "--dump-dom", frame.as_uri()),
+        ]
+        done = subprocess.run([chromium, *flags], capture_output=True, text=True, timeout=120)
+        return done.stdout.partition("<body>")[2].partition("<")[0].strip()
+
+    return look
 
 
 def pytest_collection_modifyitems(items):

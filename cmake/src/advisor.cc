@@ -43,7 +43,9 @@ public:
 
 private:
   void report() const {
-    reportRanges(VRM->getMachineFunction(), *LIS, RegClassInfo, R.asks(RegAllocPass), Report);
+    MachineFunction &MF = VRM->getMachineFunction();
+    bool IsAsked = R.asks(RegAllocPass) && (R.RangesOf.empty() || R.RangesOf == MF.getName());
+    reportRanges(MF, *LIS, RegClassInfo, IsAsked, Report);
     if (json::Object *Question = Report.getObject(RegAllocPass))
       for (json::Value &Range : *Question->getArray("ranges")) {
         json::Object &Fields = *Range.getAsObject();

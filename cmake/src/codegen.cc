@@ -111,7 +111,7 @@ std::unique_ptr<TargetMachine> createMachine(const Request &R) {
 }
 
 std::unique_ptr<Module> parseModule(const Request &R, const TargetMachine &Machine,
-                                    LLVMContext &Context) {
+                                    LLVMContext &Context, bool Verify) {
   SMDiagnostic Problem;
   std::unique_ptr<Module> Parsed = parseIR(MemoryBufferRef(R.IR, "ir"), Problem, Context);
   if (!Parsed)
@@ -122,7 +122,7 @@ std::unique_ptr<Module> parseModule(const Request &R, const TargetMachine &Machi
   bool Foreign = Written.getOS() != Triple::UnknownOS && !Written.isOSLinux();
   if (!Written.empty() && (Foreign || Written.getArch() != Machine.getTargetTriple().getArch()))
     fail("the IR is for " + Written.str() + ", not " + R.Triple);
-  if (verifyModule(*Parsed, &errs()))
+  if (Verify && verifyModule(*Parsed, &errs()))
     fail("the IR is not valid");
   Parsed->setTargetTriple(Machine.getTargetTriple());
   Parsed->setDataLayout(Machine.createDataLayout());

@@ -16,7 +16,7 @@ void initializeBackends();
 std::unique_ptr<llvm::TargetMachine> createMachine(const Request &R);
 
 std::unique_ptr<llvm::Module> parseModule(const Request &R, const llvm::TargetMachine &Machine,
-                                          llvm::LLVMContext &Context);
+                                          llvm::LLVMContext &Context, bool Verify = true);
 
 /// In base64.
 std::string asBitcode(const llvm::Module &Source);
@@ -46,7 +46,7 @@ struct Pipeline {
 llvm::json::Object optimize(const Request &R);
 
 /// Joins optimised modules as they are. Where two names clash, the earlier one keeps its own.
-llvm::json::Object link(Request R);
+llvm::json::Object link(const Request &R);
 
 // split.cc: link-time optimisation, as a part for each source file.
 

@@ -39,11 +39,25 @@ static void prepare(Function &F, bool Exported) {
   F.addFnAttr("min-legal-vector-width", "512");
 }
 
+static void addLinked(Module &Whole, Request R, const TargetMachine &Machine) {
+  for (const std::string &Encoded : R.Linked) {
+    R.IR = decoded(Encoded);
+    if (Linker::linkModules(Whole, parseModule(R, Machine, Whole.getContext())))
+      fail("the modules cannot be linked");
+  }
+}
+
 json::Object optimize(const Request &R) {
-  LLVMContext Context;
+  // Names and debug information would only cost time. The process ends with the request, so
+  // nothing need be freed either.
+  LLVMContext &Context = *new LLVMContext;
+  Context.setDiscardValueNames(R.IR.compare(0, 2, "BC") == 0);
+  setOption("disable-auto-upgrade-debug-info", "true");
   std::unique_ptr<TargetMachine> Machine = createMachine(R);
-  std::unique_ptr<Module> Source = parseModule(R, *Machine, Context);
+  Module *Source = parseModule(R, *Machine, Context, /*Verify=*/false).release();
+  Context.setDiscardValueNames(false); // text cannot be read otherwise
   StripDebugInfo(*Source);
+  addLinked(*Source, R, *Machine);
   // TVM adds a start-up hook for its runtime, which kernels do not use.
   if (GlobalVariable *Hooks = Source->getNamedGlobal("llvm.global_ctors"))
     Hooks->eraseFromParent();
@@ -51,6 +65,7 @@ json::Object optimize(const Request &R) {
     if (!F.isDeclaration())
       prepare(F, is_contained(R.Exports, F.getName()));
 
+  Context.setDiscardValueNames(true);
   // Sinking would scramble the order in which a template wrote a loop's instructions.
   setOption("instcombine-code-sinking", R.InOrder ? "false" : "true");
   // No unrolling and no vectoriser: the schedule has decided both, and so its register count.
@@ -63,15 +78,11 @@ json::Object optimize(const Request &R) {
   return json::Object{{"ir", to_string(*Source)}};
 }
 
-json::Object link(Request R) {
+json::Object link(const Request &R) {
   LLVMContext Context;
   std::unique_ptr<TargetMachine> Machine = createMachine(R);
   auto Whole = std::make_unique<Module>("ir", Context);
-  for (const std::string &Encoded : R.Linked) {
-    R.IR = decoded(Encoded);
-    if (Linker::linkModules(*Whole, parseModule(R, *Machine, Context)))
-      fail("the modules cannot be linked");
-  }
+  addLinked(*Whole, R, *Machine);
   for (Function &F : *Whole)
     if (!F.isDeclaration() && !F.isWeakForLinker() && !is_contained(R.Exports, F.getName()))
       F.setLinkage(GlobalValue::InternalLinkage);

@@ -166,7 +166,8 @@ static bool fromJSON(const json::Value &Value, Request &R, json::Path Path) {
                   may("flags", R.Flags), may("optimize", R.Optimize), may("quick", R.Quick),
                   may("align_branches", R.AlignBranches), may("sources", R.Sources),
                   may("hot_count", R.HotCount), may("count_from", R.CountFrom), may("only", R.Only),
-                  may("options", R.Options), may("core", R.Core), may("paths", R.Paths)))
+                  may("options", R.Options), may("core", R.Core), may("paths", R.Paths),
+                  may("ranges_of", R.RangesOf)))
     return false;
   if (Encoded)
     R.IR = decoded(*Encoded);

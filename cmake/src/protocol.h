@@ -83,7 +83,7 @@ struct ClangFlags {
 
 struct Request {
   std::string Op;
-  std::string Triple, CPU, Features, Core;
+  std::string Triple, CPU, Features, Core, RangesOf;
   std::string IR;
   std::vector<std::string> Exports;
   bool InOrder = false;

@@ -24,12 +24,13 @@ def short_hash(text: str) -> str:
 class Generated(NamedTuple):
     """What TVM's helper process makes of a template. Its symbols are still placeholders."""
 
-    ir: str
+    ir: str  # CUDA source, or bitcode in base64
     hot_function: str
     scratch_bytes: int = 0
     exports: Sequence[str] = ()  # what a CPU's optimiser must keep
     in_order: bool = False  # and whether it must keep the order of instructions
     launches: Sequence[Sequence[int]] = ()  # of a GPU's kernels
+    linked: Sequence[str] = ()  # modules in base64, with what a CPU's bitcode only declares
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
-"""TVM's code generator: tensor IR in, LLVM IR or CUDA source out."""
+"""TVM's code generator: tensor IR in, LLVM bitcode or CUDA source out."""
 
+import tempfile
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,13 +21,13 @@ def tvm_target(target: Target, **options: Any) -> Any:
     return tvm.target.Target({"kind": "llvm", **fields, "mattr": list(mattr), **options})
 
 
-def to_optimized_llvm(functions: Mapping[str, Any], target: Target) -> str:
+def to_optimized_llvm(functions: Mapping[str, Any], target: Target) -> bytes:
     """For TIR that is written to be finished by TVM's intrinsics and LLVM optimiser."""
     machine = tvm_target(target)
     return _generate(tvm.tirx.transform.LowerIntrin()(_module(functions, machine)), machine)
 
 
-def to_llvm(functions: Mapping[str, Any], target: Target) -> str:
+def to_llvm(functions: Mapping[str, Any], target: Target) -> bytes:
     """Unoptimised IR with C calling conventions. TVM's own optimiser would undo the schedule."""
     plain = tvm_target(target, **{"opt-level": 0})
     return _generate(_module(functions, plain), plain)
@@ -47,5 +48,8 @@ def _module(functions: Mapping[str, Any], machine: Any) -> Any:
     return tvm.IRModule({name: f.with_attr("target", machine) for name, f in functions.items()})
 
 
-def _generate(module: Any, machine: Any) -> str:
-    return str(tvm.get_global_func("target.build.llvm")(module, machine).inspect_source("ll"))
+def _generate(module: Any, machine: Any) -> bytes:
+    """Its text would be mostly debug information, and slow to write and to read."""
+    with tempfile.NamedTemporaryFile(prefix="rlens-", suffix=".bc") as file:
+        tvm.get_global_func("target.build.llvm")(module, machine).write_to_file(file.name, "bc")
+        return file.read()

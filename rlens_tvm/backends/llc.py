@@ -58,9 +58,8 @@ class Llc:
         # Asking about a CPU compiles nothing, so the limit on compiling does not apply.
         return Description(**self._call("describe", target, timeout=30.0))
 
-    def optimize(self, ir: str, target: Target, exports: Sequence[str], in_order: bool) -> str:
-        reply = self._call("optimize", target, ir=ir, exports=list(exports), in_order=in_order)
-        return str(reply["ir"])
+    def optimize(self, target: Target, **fields: Any) -> str:
+        return str(self._call("optimize", target, **fields)["ir"])
 
     def link(self, modules: Sequence[bytes], target: Target, exports: Sequence[str]) -> str:
         """Where two names clash, the earlier module keeps its own."""

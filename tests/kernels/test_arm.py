@@ -34,11 +34,13 @@ from rlens_tvm.backends.built import Built
 from rlens_tvm.backends.cpu.targets import describe
 from rlens_tvm.backends.targets import choose_target
 from rlens_tvm.cc.hints_file import read_hints
+from rlens_tvm.ir.binary import Binary
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ops.function import Function
 from rlens_tvm.ops.operators import parse_workload
 from rlens_tvm.ops.reference import expect
 from rlens_tvm.policy.policies import Policies
+from rlens_tvm.runtime.artifact import open_artifact
 from rlens_tvm.search.runner import Candidate
 from rlens_tvm.support import toolchain
 
@@ -71,7 +73,9 @@ def test_one_run_tunes_for_x86_and_emulated_arm(arm, farm, bundle, tmp_path):
     farm.serve("x86")
     emulate(farm, "arm", bundle)
     flags = *farm.flags, "--key", "x86", "--key", "arm", "--trials", 3, "--policy", "stock"
-    rows = json_lines(run_tune(tmp_path, *flags, "--json"))
+    specs = "matmul:M=48,N=64,K=64", "matmul:M=48,N=64,K=64,dtype=float16"
+    specs += ("conv2d:N=1,C=16,H=12,W=12,K=16,R=3,S=3",)
+    rows = json_lines(run_tune(tmp_path, *specs, *flags, "--json"))
     assert [(row["status"], row["device"]["arch"], row["measured"]) for row in rows] == [
         *[("ok", "x86_64", True)] * 3,
         *[("ok", "aarch64", False)] * 3,
@@ -88,6 +92,16 @@ def test_one_run_tunes_for_x86_and_emulated_arm(arm, farm, bundle, tmp_path):
         assert not re.search(r"Spill|Reload|\[sp|\[x29", loop)
         with pytest.raises(InputError, match="is for aarch64"):
             rlens_tvm.load(row["artifact"])
+
+
+def test_a_kernel_that_was_built_with_no_device_is_right_and_spills_less(arm, tmp_path):
+    spec, schedule = "matmul:M=36,N=16,K=64,const=1", "gemm:mr=18,nv=2"
+    given = {"schedule": schedule, "target": "raspberry-pi-5", "budget": 0, "out": tmp_path}
+    stock, hinted = (rlens_tvm.autotune(spec, policy=own, **given) for own in ("stock", "learned"))
+    assert hinted.registers["hot_spills"] < stock.registers["hot_spills"]
+    with open_artifact(Path(hinted.artifact)) as (manifest, library):
+        binary = Binary(b"", library.read_bytes(), manifest.layout)
+    assert isinstance(arm.harness(spec).check(binary, expect(parse_workload(spec), 0)), str)
 
 
 def test_the_spill_pattern_finds_spills(arm):

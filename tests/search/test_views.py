@@ -2,11 +2,9 @@
 
 import base64
 import json
-import os
 import re
 import shutil
 import sqlite3
-import subprocess
 from contextlib import closing
 from dataclasses import replace
 from html.parser import HTMLParser
@@ -182,23 +180,11 @@ def test_a_report_is_one_file_in_which_names_stay_text(hostile_report):
 
 
 @pytest.mark.long
-def test_a_browser_draws_the_report_and_runs_nothing(hostile_report, request, tmp_path):
-    if not (browser := shutil.which("chromium") or shutil.which("chromium-browser")):
-        (pytest.fail if request.config.getoption("require_tools") else pytest.skip)("no chromium")
-    # The page allows no script, so one outside it looks in.
-    (tmp_path / "frame.html").write_text(
-        f'<iframe src="{hostile_report.as_uri()}" onload="const page = this.contentDocument;'
-        "document.body.textContent = [page.title, page.scripts.length,"
-        '...[...page.images].map(image => image.naturalWidth > 500)].join()"></iframe>'
+def test_a_browser_draws_the_report_and_runs_nothing(hostile_report, browser):
+    facts = (
+        "page.title, page.scripts.length, ...[...page.images].map(own => own.naturalWidth > 500)"
     )
-    flags = [
-        *("--headless", "--disable-gpu", "--no-first-run", "--disable-background-networking"),
-        *("--disable-component-update", "--disable-sync", "--allow-file-access-from-files"),
-        *["--no-sandbox"] * (os.geteuid() == 0),
-        *(f"--user-data-dir={tmp_path}/profile", "--dump-dom", (tmp_path / "frame.html").as_uri()),
-    ]
-    done = subprocess.run([browser, *flags], capture_output=True, text=True, timeout=120)
-    assert "<body>rlens_tvm: a.db,0,true,true,true,true<" in done.stdout
+    assert browser(hostile_report, facts) == "rlens_tvm: a.db,0,true,true,true,true"
 
 
 def test_a_report_of_the_first_store_format_and_of_an_empty_store(tmp_path):

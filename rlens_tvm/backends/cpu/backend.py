@@ -11,10 +11,11 @@ from rlens_tvm.backends.built import PACK, RUN, Built, Generated, Lowered
 from rlens_tvm.backends.codegen import to_llvm, to_optimized_llvm
 from rlens_tvm.backends.cpu import listing, targets
 from rlens_tvm.backends.cpu.code import Code
-from rlens_tvm.backends.cpu.dots import define_instructions
+from rlens_tvm.backends.cpu.dots import definitions
 from rlens_tvm.backends.cpu.features import Unit, used_features
 from rlens_tvm.backends.cpu.templates import FAMILIES
 from rlens_tvm.backends.linker import link
+from rlens_tvm.backends.llc_protocol import encode
 from rlens_tvm.backends.template import CpuTemplate
 from rlens_tvm.backends.tools import Tools
 from rlens_tvm.ir.binary import Binary
@@ -100,19 +101,17 @@ class CpuBackend(Backend):
                 template.run(code, arguments)
         target = packer_on or template.target
         exports = PACK, RUN, *_SOFT_CONVERSIONS * targets.converted_in_software(workload, target)
-        ir = (to_optimized_llvm if template.is_foreign else to_llvm)(code.functions, target)
-        ir = define_instructions(ir, code.lanes)
-        in_order = template.hot_loop.in_order
-        return Generated(ir, code.hot_function, code.scratch_bytes, exports, in_order)
+        bitcode = (to_optimized_llvm if template.is_foreign else to_llvm)(code.functions, target)
+        facts = code.hot_function, code.scratch_bytes, exports, template.hot_loop.in_order
+        return Generated(encode(bitcode), *facts, linked=definitions(code.instructions, code.lanes))
 
     def optimize(self, generated: Generated, target: Target, tools: Tools) -> str:
-        ir = _without_addresses(generated.ir)
-        return tools.llc.optimize(ir, target, generated.exports, generated.in_order)
+        fields = {name: getattr(generated, name) for name in ("exports", "in_order", "linked")}
+        return _without_addresses(tools.llc.optimize(target, bitcode=generated.ir, **fields))
 
     def emit(self, lowered: Lowered, hints: Hints, tools: Tools, **fields: Any) -> Built:
+        fields = {"ranges_of": lowered.hot_function, **fields}  # others' are never hinted from here
         emitted = tools.llc.emit(lowered.ir, lowered.target, hints, **fields)
-        for name in emitted.functions.keys() - {lowered.hot_function}:
-            emitted.functions[name].ranges.clear()  # many, and never hinted from here
         return BuiltForCpu(lowered, emitted.code, emitted.functions)
 
     def predict(self, templates: Sequence[Any], modelled: Array) -> Prediction:

@@ -71,6 +71,7 @@ class Code(Statements):
         self.lanes = target.lanes
         self.functions: dict[str, Any] = {}
         self.scratch_bytes = 0
+        self.instructions: set[str] = set()
         self._work: dict[str, float] = {}
         self._scratch: Pointer | None = None
 
@@ -206,6 +207,7 @@ class Code(Statements):
 
     def instruction(self, name: str, sums: Vector, a: Vector, b: Vector) -> Vector:
         """One of those in dots.py."""
+        self.instructions.add(name)
         return tirx.call_pure_extern(sums.ty, name, sums, a, b)
 
     def lane_numbers(self, first: Index = 0) -> Vector:

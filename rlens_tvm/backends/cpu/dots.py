@@ -4,9 +4,10 @@ TVM cannot spell all their types, so its code calls a function of that name, whi
 in LLVM IR and inlined.
 """
 
-import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
+from rlens_tvm.backends.llc_protocol import encode
 from rlens_tvm.ir.dtypes import BFLOAT16, INT8, UINT8, DType
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ops.weighted_sum import WeightedSum
@@ -73,10 +74,9 @@ def dots_of_nibbles(target: Target) -> Dots | None:
     return next((dots for feature, dots in found if feature in target.features), None)
 
 
-def define_instructions(ir: str, lanes: int) -> str:
-    """Puts a definition in the place of each one's declaration."""
-    declaration = rf"(?m)^declare .*@({'|'.join(_BY_SYMBOL)})\(.*$"
-    return re.sub(declaration, lambda found: _definition(_BY_SYMBOL[found[1]], lanes), ir)
+def definitions(symbols: Iterable[str], lanes: int) -> list[str]:
+    """A module for each, in base64."""
+    return [encode(_definition(_BY_SYMBOL[name], lanes).encode()) for name in sorted(symbols)]
 
 
 def _definition(dots: Dots, lanes: int) -> str:

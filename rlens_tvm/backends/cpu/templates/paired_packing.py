@@ -176,8 +176,15 @@ def _interleave(
 
 def pack_columns(code: Code, panel: Block, source: Block, terms: int, width: int) -> None:
     def body(panel: Block, source: Block | None) -> None:
+        vectors = ceil_div(width, code.lanes)
+        held = Block(code.stack(3 * vectors * code.lanes), vectors * code.lanes)
         for j, sums in _measure_columns(code, panel, source, terms, width).items():
-            _scale_columns(code, panel._replace(start=panel.at(0, j)), terms, *sums)
+            for n, vector in enumerate(sums):
+                code.store(held.at(n, j), vector)
+        with code.loop(vectors) as number:
+            squares, excess, bits = (code.load(held.at(n, number * code.lanes)) for n in range(3))
+            own = panel._replace(start=panel.at(0, number * code.lanes))
+            _scale_columns(code, own, terms, squares, excess, code.reinterpret(INT32, bits))
 
     if is_turned := source.column != 1:
         pack_panel(code, panel, source, terms, width)
@@ -206,7 +213,7 @@ def _measure_columns(
         j: (
             code.let(squares[j][0].value + squares[j][1].value),
             code.let(excesses[j][0].value - excesses[j][1].value),
-            bits[j].value,
+            code.reinterpret(FLOAT32, bits[j].value),
         )
         for j in columns
     }
