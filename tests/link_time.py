@@ -30,9 +30,9 @@ def source(draw, file):
     lines += [f"static U state = {file}, index[8]; static const U table[] = {{3, {file}, 7, 1}};"]
     lines += [f"__attribute__((constructor)) static void start(void) {{ order += {file + 1}; }}"]
     lines += [f"__attribute__((weak)) U first_weak(U a, U b) {{ return a * {file + 2} + b; }}"]
-    lines += [
-        f"{'__attribute__((weak)) ' * (file != 2)}U overridden(U a, U b) {{ return {file}; }}"
-    ]
+    if file < FILES - 1:  # clang may inline a library's strong function, whatever interposes it
+        weak = "__attribute__((weak)) " * (file != 1)
+        lines += [f"{weak}U overridden(U a, U b) {{ return {file}; }}"]
     known = ["overridden", "first_weak"]
 
     def statement():

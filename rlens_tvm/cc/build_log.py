@@ -13,10 +13,9 @@ from typing import Any
 
 from rlens_tvm.backends.llc_protocol import Compilation
 from rlens_tvm.cc.clang_jobs import Compile, output_of, source_name
-from rlens_tvm.cc.link_inputs import ARCHIVE, ELF, inputs_of, output_place, read_input
+from rlens_tvm.cc.link_inputs import ARCHIVE, ELF, SYSTEM, inputs_of, output_place, read_input
 
 SETTINGS = "settings"
-_SYSTEM = "/usr/lib", "/lib"
 _NATIVE = "-march=native", "-mcpu=native", "-mtune=native"
 
 
@@ -58,7 +57,7 @@ def record_unadvised(record: str, job: list[str], counted: Compile | None) -> No
 def record_link(record: str, command: list[str]) -> None:
     at, inputs = output_place(command), {}
     for place, path in inputs_of(command).items():
-        if not path.startswith(_SYSTEM):
+        if not path.startswith(SYSTEM):
             name = digest(content := read_input(path))
             is_object = content.startswith(ELF) and content[16:18] == b"\1\0"
             is_ours = os.path.exists(os.path.join(record, name))  # such as a shared library

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from rlens_tvm.backends.llc_protocol import Compilation, compile_once, encode
 from rlens_tvm.cc import clang_jobs
 from rlens_tvm.cc.clang_jobs import Compile, list_jobs, makes_code
-from rlens_tvm.cc.link_inputs import is_lto
+from rlens_tvm.cc.link_inputs import has_bitcode, is_lto
 from rlens_tvm.support.errors import InputError, WorkerError, quote
 from rlens_tvm.support.toolchain import ZIG, zig_cc
 
@@ -96,6 +96,8 @@ class Driver:
     def _linker(self, jobs: list[list[str]], given: Sequence[str]) -> list[str]:
         *compiles, link = jobs
         if not self._bare:  # for -flto; Zig has no plugin for other linkers
+            if not is_lto(link) and has_bitcode(link):  # as with GCC, the flag may be left out
+                return [ZIG, "ld.lld", *link[1:], "-plugin-opt=O2"]
             has_plugin = any(word.endswith("/LLVMgold.so") for word in link)
             return [ZIG, "ld.lld", *link[1:]] if has_plugin else link
         made = {job[-1]: clang_jobs.output_of(job) for job in compiles}

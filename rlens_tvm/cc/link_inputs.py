@@ -8,6 +8,7 @@ from itertools import pairwise
 from rlens_tvm.support.toolchain import ZIG
 
 ARCHIVE, THIN_ARCHIVE, ELF, BITCODE = b"!<arch>\n", b"!<thin>\n", b"\x7fELF", b"BC\xc0\xde"
+SYSTEM = "/usr/lib", "/lib"
 
 
 def is_lto(command: list[str]) -> bool:
@@ -33,6 +34,17 @@ def inputs_of(command: list[str]) -> dict[int, str]:
             found[place] = os.path.realpath(path)
     found.pop(output_place(command), None)
     return found
+
+
+def files_in(path: str) -> list[bytes]:
+    """An archive's members, or else the file itself."""
+    content = read_input(path) if os.path.isfile(path) else b""
+    return list(members(content)) if content.startswith(ARCHIVE) else [content]
+
+
+def has_bitcode(command: list[str]) -> bool:
+    own = (path for path in inputs_of(command).values() if not path.startswith(SYSTEM))
+    return any(content.startswith(BITCODE) for path in own for content in files_in(path))
 
 
 def read_input(path: str) -> bytes:

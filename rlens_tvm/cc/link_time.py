@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from rlens_tvm.backends.llc_protocol import ask_once
 from rlens_tvm.cc.clang_jobs import OTHERS, marked_unit
-from rlens_tvm.cc.link_inputs import ARCHIVE, BITCODE, inputs_of, members, output_place, read_input
+from rlens_tvm.cc.link_inputs import BITCODE, files_in, inputs_of, output_place
 from rlens_tvm.support.errors import WorkerError
 from rlens_tvm.support.toolchain import ZIG
 
@@ -47,7 +47,7 @@ class SplitLink:
             raise WorkerError(f"the link has {unknown[0]}")
         if not (machine := _ARCHITECTURES.get(self._value("-m") or "")):
             raise WorkerError("the link is for another architecture")
-        self._held = {path: _files_in(path) for path in self._merge()}
+        self._held = {path: files_in(path) for path in self._merge()}
         self._held = {path: own for path, own in self._held.items() if any(map(_is_bitcode, own))}
         for path in self._held.keys() - self._inputs.values():
             raise WorkerError(f"the link reaches {path} through another file")
@@ -149,8 +149,3 @@ def _is_start_file(path: str) -> bool:
 def _container(name: str) -> str:
     """lld writes an archive's member as `library.a(member.o)`."""
     return os.path.realpath(name if os.path.isfile(name) else name.rpartition("(")[0])
-
-
-def _files_in(path: str) -> list[bytes]:
-    content = read_input(path) if os.path.isfile(path) else b""
-    return list(members(content)) if content.startswith(ARCHIVE) else [content]

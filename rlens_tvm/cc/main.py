@@ -43,7 +43,8 @@ def _main(mode: list[str]) -> NoReturn:
     name, hints = os.path.basename(sys.argv[0]), os.environ.get("RLENS_HINTS", "")
     if may_overwrite(words) and (source := overwritten_input(command)):
         sys.exit(f"{name}: error: input file {source!r} is the same as the output file")
-    may_be_ours = record or arch or any(w.startswith(("-O", "--opt", "@", "-flto")) for w in words)
+    may_be_ours = record or arch or {"-c", "-E", "-S"}.isdisjoint(words)  # a link may have bitcode
+    may_be_ours = may_be_ours or any(w.startswith(("-O", "--opt", "@")) for w in words)
     if hints or (may_be_ours and not is_clangs(words)):
         from rlens_tvm.cc.clang_jobs import list_jobs
         from rlens_tvm.cc.driver import Driver

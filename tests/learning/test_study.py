@@ -58,7 +58,7 @@ def studied(tmp_path_factory):
 def test_a_study_is_kept_in_the_store_and_survives_a_merge(studied, tmp_path):
     out, said = studied
     assert said.count("a=b, seed 1") == 2  # for one trial and for two, and for no other group
-    assert run_command("merge", tmp_path, out / "trials.db", "--out", "all.db").returncode == 0
+    assert run_command("merge", tmp_path, out / "trials.db", "--db", "all.db").returncode == 0
     with closing(Store(tmp_path / "all.db", read_only=True)) as store:
         steps = [(row["seed"], row["iteration"], row["reward"]) for row in store.notes(ITERATION)]
         policies = {row["policy"] for row in study.labelled(store.notes(SCORE))}

@@ -104,7 +104,7 @@ def test_symbols_resolve_as_in_a_plain_link(tmp_path):
     succeed(tmp_path, "gcc", "-c", "native.c")
     members = (f"{name}.o" for name in ("own", "thin", "full", "native", "idle"))
     succeed(tmp_path, f"{CC[:-2]}llvm-ar", "rcs", "libl.a", *members)
-    words = "-flto", "main.o", "-L.", "-ll", "-Wl,--wrap=wrapped,--dependency-file=p.d", "-o", "p"
+    words = "main.o", "-L.", "-ll", "-Wl,--wrap=wrapped,--dependency-file=p.d", "-o", "p"
     assert not build(tmp_path, *words)
     assert succeed(tmp_path, "./p").stdout == "drawn in\n11 2 4 3 p"
     needed = (tmp_path / "p.d").read_text().splitlines()[0].split()[1:]
