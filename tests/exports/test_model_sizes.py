@@ -202,8 +202,9 @@ def test_a_product_whose_rows_vary_keeps_plain_tiles(shop, tmp_path, rows, famil
     assert [entry.plain for entry in layer_entries(program, "m")] == [family == "gemm"]
 
 
-def test_the_released_format_still_loads():
-    model = rlens_tvm.load(ROOT / "tests/formats/model-1")
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_format_still_loads(version):
+    model = rlens_tvm.load(ROOT / f"tests/formats/model-{version}")
     np.testing.assert_array_equal(model(ids=[2, 0])["y"], [[4, 5], [0, 1]])
 
 
