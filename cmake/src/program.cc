@@ -8,6 +8,7 @@
 #include "llvm/Demangle/Demangle.h"
 #include "llvm/IR/IRBuilder.h"
 #include "llvm/IR/InstIterator.h"
+#include "llvm/Passes/StandardInstrumentations.h"
 
 #include <set>
 
@@ -199,6 +200,8 @@ void optimizeProgram(Module &Source, TargetMachine &Machine, Request &R, json::O
   Tuning.SLPVectorization = R.Flags.SLP;
   PassInstrumentationCallbacks Hooks;
   Pipeline Tools(Machine, Tuning, &Hooks);
+  OptNoneInstrumentation OptNone(/*DebugLogging=*/false);
+  OptNone.registerCallbacks(Hooks);
   if (R.Advisor) {
     Hooks.registerShouldRunOptionalPassCallback(
         [&](StringRef Pass, Any Unit) { return Advisor.shouldRun(Pass, Unit); });

@@ -79,12 +79,13 @@ public:
   }
 
 private:
-  /// Assembly may name a local in its text, and then nothing can be moved away from it.
+  /// Assembly may name a local in its text, and LLVM copies an ifunc into every part.
   bool isIndivisible() const {
     SmallVector<GlobalValue *> Used;
     collectUsedGlobalVariables(Whole, Used, false);
     collectUsedGlobalVariables(Whole, Used, true);
-    return any_of(Used, [](GlobalValue *Global) { return Global->hasLocalLinkage(); }) ||
+    return !Whole.ifunc_empty() ||
+           any_of(Used, [](GlobalValue *Global) { return Global->hasLocalLinkage(); }) ||
            any_of(Whole.getModuleInlineAsm(), [](const Module::GlobalAsmFragment &Text) {
              return any_of(llvm::split(Text.Asm, '\n'), [](StringRef Line) {
                return !Line.trim().empty() && !Line.trim().starts_with(".lto_discard");
@@ -111,10 +112,10 @@ private:
       Parts[Part].insert(Global);
       // An alias is where its target is, a group stays whole, and labels stay with their table.
       for (GlobalValue *Named : Names[Global])
-        if (isa<GlobalAlias, GlobalIFunc>(Global) || (isa<GlobalVariable>(Named) && isFree(Named)))
+        if (isa<GlobalAlias>(Global) || (isa<GlobalVariable>(Named) && isFree(Named)))
           Pending.push_back(Named);
       for (User *Use : Global->users())
-        if (isa<GlobalAlias, GlobalIFunc>(Use))
+        if (isa<GlobalAlias>(Use))
           Pending.push_back(cast<GlobalValue>(Use));
       if (Global->hasComdat())
         append_range(Pending, Global->getComdat()->getUsers());

@@ -1,7 +1,8 @@
 """TVM's code generator: tensor IR in, LLVM bitcode or CUDA source out."""
 
-import tempfile
+import os
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from rlens_tvm.backends.lazy_tvm import tvm
@@ -50,6 +51,9 @@ def _module(functions: Mapping[str, Any], machine: Any) -> Any:
 
 def _generate(module: Any, machine: Any) -> bytes:
     """Its text would be mostly debug information, and slow to write and to read."""
-    with tempfile.NamedTemporaryFile(prefix="rlens-", suffix=".bc") as file:
-        tvm.get_global_func("target.build.llvm")(module, machine).write_to_file(file.name, "bc")
-        return file.read()
+    built, (source, sink) = tvm.get_global_func("target.build.llvm")(module, machine), os.pipe()
+    with open(source, "rb") as pipe, ThreadPoolExecutor(1) as thread:  # a disk could be full
+        content = thread.submit(pipe.read)
+        with open(sink, "wb"):
+            built.write_to_file(f"/proc/self/fd/{sink}", "bc")
+        return content.result()

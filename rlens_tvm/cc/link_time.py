@@ -57,6 +57,8 @@ class SplitLink:
         paths = [folder / "merged.bc", *(self._write(each) for each in bitcode)]
         base = {"triple": f"{machine[0]}-unknown-linux-gnu", "cpu": machine[1]}
         reply = ask_once("split", {**base, "paths": list(map(str, paths))})
+        if not any(part["unit"] for part in reply["parts"]):
+            raise WorkerError  # it is all another compiler's
         self._merged = {own for own, thin in zip(bitcode, reply["thin"], strict=True) if not thin}
         self.parts = [self._part(base, **part) for part in reply["parts"]]
 

@@ -200,4 +200,5 @@ def test_evaluate_scores_policies_on_fresh_samples(tmp_path):
 
 @pytest.mark.usefixtures("_tile_config")
 def test_evaluate_prints_a_table(tmp_path):
-    assert "over-full tiles" in run_command("evaluate", tmp_path, "k.toml", "--policy=rule").stdout
+    _, _, row = run_command("evaluate", tmp_path, "k.toml", "--policy=rule").stdout.splitlines()
+    assert row.split()[:4] == ["rule", "1", "spilling", "1"]

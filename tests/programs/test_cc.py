@@ -1,6 +1,7 @@
 """rlens-cc and rlens-c++, in place of clang."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -167,6 +168,11 @@ def test_release_builds_take_advice(demo, flags):
     advised, stock = ((demo / name).read_text() for name in ("advised.s", "words.s"))
     assert advised.count(".p2align\t6") > stock.count(".p2align\t6")
     assert ("addps" in stock) == ("fast-" in flags or flags == "-Ofast")
+
+
+def test_a_function_that_asks_for_no_optimising_gets_none(tmp_path):
+    (path := tmp_path / "f.c").write_text("__attribute__((optnone)) int f(int x) { return x * 2; }")
+    assert re.search(r"\(%rsp\)|\[sp", advised(path, "f"))
 
 
 def test_with_no_advice_the_code_is_stock_llvms(demo):

@@ -135,6 +135,21 @@ def test_cxx_keeps_one_of_each_inline_thing_and_its_order_of_starting(tmp_path):
     assert outputs == {"box\na\nb\nthrown\nonce\n"}
 
 
+@pytest.mark.parametrize(
+    "definition",
+    [
+        'static __attribute__((used)) int own(void) { return 7; }asm(".globl seven; seven = own");',
+        "static int own(void) { return 7; } static void *pick(void) { return own; }"
+        'int seven(void) __attribute__((ifunc("pick")));',
+        'static int own(void) { return 7; } int seven(void) __attribute__((alias("own")));',
+    ],
+)
+def test_a_function_may_be_defined_by_assembly_an_ifunc_or_an_alias(tmp_path, definition):
+    write(tmp_path, a_c=definition, b_c="int seven(void); int main(void) { return seven() - 7; }")
+    assert not build(tmp_path, "-flto", "a.c", "b.c")
+    succeed(tmp_path, "./a.out")
+
+
 def test_what_we_cannot_link_is_llds_and_so_are_errors(tmp_path):
     write(tmp_path, main_c=CALLERS, callees_c=CALLEES)
     words = "-flto", "-fwrapv", "main.c", "callees.c"

@@ -281,7 +281,9 @@ def test_train_and_evaluate_take_a_program(demo, monkeypatch):
     real = scores.compile_with_policy
     monkeypatch.setattr(scores, "compile_with_policy", lambda name, own: real(name, own | changed))
     entries = read_entries([demo / "demo.toml"])
-    rows = list(evaluate_each(entries, Options(trials=1), [str(policy), "stock"], 1))
+    rows = list(
+        evaluate_each(entries, Options(trials=1, out=demo.parent), [str(policy), "stock"], 1)
+    )
     assert [(row["workload"], row["speedup"]) for row in rows] == [("demo", 1.25), ("demo", 1)]
     means = [(group["group"], group["mean"]) for group in summarise(rows)]
     assert means == [("whole programs", pytest.approx(1.25)), ("whole programs", 1)]

@@ -15,6 +15,7 @@ from rlens_tvm.ir.dtypes import Array
 from rlens_tvm.models.graph.nodes import Node
 from rlens_tvm.support.errors import InputError, quote
 
+MICROSOFT = "com.microsoft"
 _TYPES = "to", "dtype", "output_dtype", "precision", "softmax_precision"  # attributes that name one
 _LARGE = 1024  # bytes of a tensor that ONNX's own passes have no need to see
 
@@ -183,3 +184,21 @@ def _fill_in(nodes: Any, settings: dict[str, Any], absent: set[str]) -> None:
                 attribute.name = name
             elif source:
                 del node.attribute[number]
+
+
+def reads_of(node: Any) -> Iterator[str]:
+    """Its inputs, and those of the nodes inside it."""
+    yield from filter(None, node.input)
+    for attribute in node.attribute:
+        yield from (name for inner in attribute.g.node for name in reads_of(inner))
+
+
+def needed_nodes(
+    nodes: Any, fed: Sequence[str], outputs: Sequence[str]
+) -> tuple[list[Any], set[str]]:
+    needed, wanted = [], set(outputs)
+    for node in reversed(nodes):
+        if wanted.intersection(node.output).difference(fed):
+            needed.append(node)
+            wanted.update(reads_of(node))
+    return needed[::-1], wanted

@@ -1,21 +1,19 @@
 """Imports an ONNX file. ONNX Runtime is the judge of every node, and folds the constant ones."""
 
 from collections import ChainMap
-from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import onnx
-import onnxruntime
 import torch
 from onnx import helper, numpy_helper
-from torch import Tensor
 
 from rlens_tvm.ir.dtypes import FLOAT16, FLOAT32
 from rlens_tvm.models import operators as ops
-from rlens_tvm.models.frontend.onnx import files, fused, old_opsets, signals
+from rlens_tvm.models.frontend.onnx import files, fused, old_opsets, sessions, signals
 from rlens_tvm.models.frontend.onnx.files import value_of
 from rlens_tvm.models.frontend.selection import (
     UNNAMED,
@@ -25,19 +23,17 @@ from rlens_tvm.models.frontend.selection import (
     typed_input,
 )
 from rlens_tvm.models.frontend.translation import Call, translate
-from rlens_tvm.models.graph.nodes import Graph, Node, Original, constant
+from rlens_tvm.models.graph.nodes import Graph, Node, constant
 from rlens_tvm.models.graph.refusals import Cut, Refusal, Unsupported, all_at_once
 from rlens_tvm.models.operators import indexing
 from rlens_tvm.support.errors import InputError, quote
 
 Scope = MutableMapping[str, Node]
-_IR_VERSION = 10  # of what ONNX Runtime is given, which may not know the latest
 _LATEST = [helper.make_opsetid("", onnx.defs.onnx_opset_version())]
 _INTEGER_PRODUCTS = {"MatMulInteger", "QLinearMatMul", "ConvInteger", "QLinearConv"}
 _INTEGER_PRODUCTS |= {"MatMulIntegerToFloat", "DynamicQuantizeMatMul", "QAttention", "QGemm"}
 _NIBBLES = {"int4": "int8", "uint4": "uint8"}  # what we hold them as
 _MOST_STEPS = 256  # of a Scan, each of which is imported
-_MICROSOFT = "com.microsoft"
 
 
 class _Context(NamedTuple):
@@ -53,7 +49,7 @@ def read_onnx(path: Path, selection: Selection) -> Graph:
     require_names(selection, [*sources, *(name for node in graph.node for name in node.output)])
     outputs = selection.outputs or [value.name for value in graph.output]
     fed = list(dict.fromkeys([*selection.inputs, *sources]))
-    needed, wanted = _needed(graph.node, fed, outputs)
+    needed, wanted = files.needed_nodes(graph.node, fed, outputs)
 
     described = onnx.shape_inference.infer_shapes(model).graph if selection.inputs else graph
     values = *described.value_info, *graph.input, *graph.output
@@ -85,7 +81,7 @@ def read_onnx(path: Path, selection: Selection) -> Graph:
         raise InputError(f"nothing in {quote(path)} makes {quote(missing[0])}")
     has_integers = any(node.op_type in _INTEGER_PRODUCTS for node in needed)
     kinds = {k: x.value.half() if k in halves else x.value for k, x in inputs.items()}
-    original = partial(_original, path, kinds, list(dict.fromkeys(outputs)), has_integers)
+    original = partial(sessions.of_file, path, kinds, list(dict.fromkeys(outputs)), has_integers)
     results, is_half = {name: nodes[name] for name in outputs}, is_half or bool(halves)
     return Graph(inputs, results, sizes.dims, original, sizes.setters, {}, is_half, halves)
 
@@ -96,53 +92,6 @@ def _noting(refusals: list[Refusal], what: str) -> Iterator[None]:
         yield
     except Unsupported as error:
         refusals.append(Refusal(what, "", error))
-
-
-def _original(
-    path: Path, inputs: Mapping[str, Tensor], outputs: list[str], has_integers: bool
-) -> Original:
-    """ONNX Runtime on the file's own nodes, in the file's own opset."""
-    settings = _unsaturated() if has_integers else onnxruntime.SessionOptions()
-    if not has_integers:
-        settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    try:
-        session = _session(_part(path, inputs, outputs), settings)
-    except Exception:  # its errors have no common base
-        return lambda _: None
-
-    def run(arguments: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:
-        pairs = zip(inputs.items(), arguments, strict=True)
-        feeds = {name: x.to(like.dtype).contiguous().numpy() for (name, like), x in pairs}
-        with suppress(Exception):
-            results = map(_as_tensor, session.run(outputs, feeds))
-            return [x.float() if x.dtype == torch.half else x for x in results]
-        return None
-
-    return run
-
-
-def _part(path: Path, inputs: Mapping[str, Tensor], outputs: Sequence[str]) -> Any:
-    """The file without what `--input` and `--output` leave out."""
-    graph = (model := files.read(path)).graph
-    needed, wanted = _needed(graph.node, list(inputs), outputs)
-    made, stored = {name for node in needed for name in node.output}, wanted.difference(inputs)
-    for number in reversed(range(len(graph.node))):
-        if made.isdisjoint(filter(None, graph.node[number].output)):
-            del graph.node[number]
-    for number in reversed(range(len(graph.initializer))):
-        if graph.initializer[number].name not in stored:
-            del graph.initializer[number]
-    del graph.input[:], graph.output[:], graph.value_info[:]
-    for name, x in inputs.items():
-        kind = helper.np_dtype_to_tensor_dtype(x.numpy().dtype)
-        graph.input.append(helper.make_tensor_value_info(name, kind, None))
-    graph.output.extend(map(helper.make_empty_tensor_value_info, outputs))
-    return model
-
-
-def _as_tensor(array: Any) -> Tensor:
-    """NumPy has two types for uint64, and torch takes only one."""
-    return torch.tensor(array.view(array.dtype.str))
 
 
 def _constant(array: Any) -> Node:
@@ -165,7 +114,7 @@ def _import_all(
     for node in needed:
         refused = len(refusals)
         try:
-            if unknown.isdisjoint(_reads(node)):
+            if unknown.isdisjoint(files.reads_of(node)):
                 nodes.update(_import(node, nodes, context))
             else:
                 unknown.update(filter(None, node.output))
@@ -178,26 +127,10 @@ def _import_all(
                     nodes[name] = refusal.stand_ins[number]
                 elif name:
                     unknown.add(name)
-        reads = {name: name in nodes and bool(nodes[name].inputs) for name in _reads(node)}
+        reads = {name: name in nodes and bool(nodes[name].inputs) for name in files.reads_of(node)}
         cut.note(reads, filter(None, node.output), len(refusals) > refused)
     if refusals:
         raise all_at_once(refusals, cut)
-
-
-def _reads(node: Any) -> Iterator[str]:
-    """Its inputs, and those of the nodes inside it."""
-    yield from filter(None, node.input)
-    for attribute in node.attribute:
-        yield from (name for inner in attribute.g.node for name in _reads(inner))
-
-
-def _needed(nodes: Any, fed: Sequence[str], outputs: Sequence[str]) -> tuple[list[Any], set[str]]:
-    needed, wanted = [], set(outputs)
-    for node in reversed(nodes):
-        if wanted.intersection(node.output).difference(fed):
-            needed.append(node)
-            wanted.update(_reads(node))
-    return needed[::-1], wanted
 
 
 def _declared(kind: Any) -> tuple[str, list[int | str] | None]:
@@ -276,14 +209,14 @@ def _import_operator(
 ) -> dict[str, Node]:
     """`names` are those of the results that are wanted, by position."""
     translator = old_opsets.translator_of(kind := _full_name(node), opsets := context.opsets)
-    sessions: list[Any] = []
+    opened: list[Any] = []
 
     def reference(probe: Mapping[Node, torch.Tensor]) -> dict[int, torch.Tensor]:
-        sessions[:] = sessions or [_alone(node, operands, opsets)]
-        fed = (value.name for value in sessions[0].get_inputs())
+        opened[:] = opened or [sessions.of_node(node, operands, opsets)]
+        fed = (value.name for value in opened[0].get_inputs())
         feeds = {k: probe.get(operands[k], operands[k].value).contiguous().numpy() for k in fed}
-        results = sessions[0].run(list(names.values()), feeds)
-        return dict(zip(names, map(_as_tensor, results), strict=True))
+        results = opened[0].run(list(names.values()), feeds)
+        return dict(zip(names, map(sessions.as_tensor, results), strict=True))
 
     is_fixed = all(operand.is_constant for operand in operands.values())
     if is_fixed and node.op_type != "DequantizeLinear" and not _varies(node, operands):
@@ -311,7 +244,7 @@ def _import_inside(
 ) -> dict[int, Node]:
     """Those results of a function or a graph."""
     ends = {n: getattr(body.output[n], "name", body.output[n]) for n in positions}
-    needed, wanted = _needed(body.node, [], list(ends.values()))
+    needed, wanted = files.needed_nodes(body.node, [], list(ends.values()))
     scope.update({tensor.name: _constant(tensor) for tensor in getattr(body, "initializer", ())})
     try:
         for node in needed:
@@ -333,42 +266,8 @@ def _varies(node: Any, operands: Mapping[str, Node]) -> bool:
 def _defaults(node: Any, opsets: Any) -> dict[str, Any]:
     """The latest opset's serve for attributes, or whole operators, that the file's own lacks."""
     latest, own = (files.defaults_of(files.schema_of(node, o)) for o in (_LATEST, opsets))
-    return (fused.DEFAULTS if node.domain == _MICROSOFT or not latest | own else {}) | latest | own
-
-
-def _alone(node: Any, operands: Mapping[str, Node], opsets: Any) -> Any:
-    """A session for that node. It can take nibbles, or mend saturation, only in constants."""
-    node, is_own = onnx.NodeProto.FromString(node.SerializeToString()), node.domain == _MICROSOFT
-    for attribute in (own for own in node.attribute if own.name == "accuracy_level"):
-        attribute.i = 0  # then it computes the product itself
-    inputs, stored = [], []
-    for name, x in operands.items():
-        if x.is_constant and (is_own or "stored" in x.attrs):
-            values = x.value.numpy()
-            stored.append(
-                numpy_helper.from_array(values.astype(x.attrs.get("stored", values.dtype)), name)
-            )
-        else:
-            inputs.append(helper.make_value_info(name, files.type_of(x)))
-    outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
-    graph = helper.make_graph([node], "node", inputs, outputs, stored)
-    return _session(
-        helper.make_model(graph, opset_imports=opsets), _unsaturated() if is_own else None
+    return (
+        (fused.DEFAULTS if node.domain == files.MICROSOFT or not latest | own else {})
+        | latest
+        | own
     )
-
-
-def _unsaturated() -> Any:
-    """Only ONNX Runtime's optimiser can keep its sums of bytes from saturating."""
-    settings = onnxruntime.SessionOptions()
-    settings.add_session_config_entry("session.x64quantprecision", "1")
-    return settings
-
-
-def _session(model: Any, settings: Any = None) -> Any:
-    settings = settings or onnxruntime.SessionOptions()
-    settings.enable_cpu_mem_arena = False  # a constant would keep all of it alive
-    settings.intra_op_num_threads, settings.log_severity_level = 1, 4
-    model.ir_version = _IR_VERSION
-    text = model.SerializeToString()
-    del model  # a whole one is large
-    return onnxruntime.InferenceSession(text, settings, ["CPUExecutionProvider"])
