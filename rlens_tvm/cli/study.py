@@ -43,6 +43,7 @@ def study(
     policies = map(str, train_all(training, find_reward(reward), options, print_iteration))
     rows = list(evaluate_each(testing, options, [*policies, "random", "stock"], 1))
     write_report(options.store, page)
-    print_scores(summarise(labelled(rows), distinct=True))
+    groups = list(summarise(labelled(rows)))
+    print_scores(group for group in groups if group["group"] == groups[0]["group"])
     print(f"wrote {page}")
     return 0
