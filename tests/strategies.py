@@ -1,5 +1,7 @@
 """Hypothesis strategies for workloads and schedules."""
 
+import re
+
 from hypothesis import strategies as st
 
 from rlens_tvm.backends.catalog import FAMILIES
@@ -138,3 +140,12 @@ def word_cases(dtype):
     """For the families that use dot-product instructions."""
     gemm = scheduled(matmuls((dtype,)), "narrow_gemm")
     return gemm | scheduled(convs("any", (dtype,)), "narrow_direct")
+
+
+def gpu_cases(family):
+    def products(types):
+        kinds = [matmuls(types), *(convs(k, types) for k in ("any", "pointwise", "depthwise"))]
+        return st.one_of(kinds).map(lambda spec: re.sub(r",(zero_[ab]|clip_b|b)=\w+", "", spec))
+
+    workloads = softmaxes() if family == "lanes" else products(FLOATS) | products(INT8)
+    return scheduled(workloads, family)

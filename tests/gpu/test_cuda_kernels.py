@@ -15,7 +15,7 @@ from gpus import Interpreted, gpu_target
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from interpreter.memory import Fault
-from strategies import FLOATS, INT8, convs, matmuls, scheduled, softmaxes
+from strategies import gpu_cases
 from support import assert_computes, random_inputs
 
 from rlens_tvm.backends import catalog
@@ -37,11 +37,6 @@ LONG = pytest.mark.long
 INTERPRETED = "sm_53", "sm_72", "sm_87", "sm_90"
 BYTES = "matmul:M=4,N=64,K=64,dtype=int8"
 DEPTHWISE = "conv2d:N=2,C=24,H=9,W=7,K=24,R=3,S=3,pad=1,groups=24"
-
-
-def products(types):
-    kinds = [matmuls(types), *(convs(k, types) for k in ("any", "pointwise", "depthwise"))]
-    return st.one_of(kinds).map(lambda spec: re.sub(r",(zero_[ab]|clip_b|b)=\w+", "", spec))
 
 
 @pytest.fixture(scope="module")
@@ -76,8 +71,7 @@ def hint(**switch):
 @settings(max_examples=int(os.environ.get("EXAMPLES", 12)))
 @given(data=st.data(), arch=st.sampled_from([*INTERPRETED, "sm_75", "sm_120"]))
 def test_any_schedule_computes_any_workload(interpreted, family, data, arch):
-    workloads = softmaxes() if family == "lanes" else products(FLOATS) | products(INT8)
-    spec, schedule = data.draw(scheduled(workloads, family))
+    spec, schedule = data.draw(gpu_cases(family))
     given = parse_workload(spec), gpu_target(arch), catalog.parse_schedule(schedule)
     assume(not catalog.instantiate(*given).obstacle)
     assert_computes(spec, interpreted(spec, schedule, arch))
