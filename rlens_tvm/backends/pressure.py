@@ -6,6 +6,7 @@ Their trees ship in model/, and `python -m rlens_tvm.fit` rebuilds them.
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -22,7 +23,9 @@ with uninterrupted():
 SHIPPED = Path(__file__).with_name("model")
 Templates = Sequence[Template[Any]]
 
-_TREES = {"max_depth": 4, "eta": 0.1, "min_child_weight": 3, "subsample": 0.9, "nthread": 1}
+# A model's own setting leaves some loops to OpenMP, whose idle threads then spin.
+_one_thread = partial(xgboost.config_context, nthread=1)
+_TREES = {"max_depth": 4, "eta": 0.1, "min_child_weight": 3, "subsample": 0.9}
 # More excess never helps. Few features at each split make the trees lean on no single one,
 # which is what carries over to another family.
 _LOOP_TREES = {"max_depth": 8, "colsample_bynode": 0.3, "min_child_weight": 0.3}
@@ -33,12 +36,15 @@ def boost(
 ) -> xgboost.Booster:
     """Fits trees to what `margin` leaves unexplained. Pass the same margin when predicting."""
     start = np.broadcast_to(margin, len(label))
-    data = xgboost.DMatrix(features, label, base_margin=start, nthread=1)
-    return xgboost.train({**_TREES, **options}, data, rounds)
+    with _one_thread():
+        data = xgboost.DMatrix(features, label, base_margin=start)
+        return xgboost.train({**_TREES, **options}, data, rounds)
 
 
 def apply(model: xgboost.Booster, features: Array, margin: Array) -> Array:
-    return np.asarray(model.inplace_predict(features, base_margin=margin, predict_type="margin"))
+    with _one_thread():
+        found = model.inplace_predict(features, base_margin=margin, predict_type="margin")
+    return np.asarray(found)
 
 
 @dataclass(frozen=True)
@@ -92,4 +98,4 @@ def replace_trees(folder: Path, save: Callable[[Path], None]) -> None:
 
 
 def read_trees(path: Path) -> xgboost.Booster:
-    return xgboost.Booster({"nthread": 1}, model_file=path)
+    return xgboost.Booster(model_file=path)
