@@ -21,8 +21,8 @@ from rlens_tvm.search.ranking import Ranking
 
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT / "tests"))
+from accuracy import random_inputs  # noqa: E402
 from gpus import Interpreted, gpu_target  # noqa: E402
-from support import random_inputs  # noqa: E402
 
 
 def inner_loop(cubin: bytes, kernel: str) -> list[str]:

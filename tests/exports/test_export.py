@@ -15,18 +15,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from accuracy import assert_computes, random_inputs, torch_answer
 from gpus import NO_GPU
 from models import FILTER, Lambda, build_app, filter_through, node, onnx_file, small_cnn, weights
-from support import (
-    ROOT,
-    assert_computes,
-    json_lines,
-    random_inputs,
-    refusal,
-    run_command,
-    run_tune,
-    torch_answer,
-)
+from support import ROOT, json_lines, refusal, run_command, run_tune
 
 import rlens_tvm
 from rlens_tvm.backends.cpu.features import Unit, used_features

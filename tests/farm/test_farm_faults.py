@@ -11,8 +11,9 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+from accuracy import assert_computes
 from farms import MOCK_CLOCK, SPEC, kernel, mock_harness, taking
-from support import ROOT, assert_computes, stored, wait_until
+from support import ROOT, stored, wait_until
 
 import rlens_tvm
 from rlens_tvm import FarmError

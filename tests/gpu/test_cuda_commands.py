@@ -11,17 +11,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from accuracy import random_inputs, torch_answer
 from gpus import NO_GPU, ORIN, TX2
-from support import (
-    ROOT,
-    json_lines,
-    random_inputs,
-    refusal,
-    run_command,
-    run_tune,
-    stored,
-    torch_answer,
-)
+from support import ROOT, json_lines, refusal, run_command, run_tune, stored
 from torch_mock import taking_6_ms
 
 import rlens_tvm

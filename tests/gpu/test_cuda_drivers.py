@@ -8,9 +8,10 @@ import tomllib
 
 import pytest
 import torch
+from accuracy import random_inputs, torch_answer
 from gpus import MockGpu, gpu_target
 from packaging.requirements import Requirement
-from support import ROOT, random_inputs, torch_answer
+from support import ROOT
 from test_cuda_harness import SPLIT
 from torch_mock import taking_6_ms
 

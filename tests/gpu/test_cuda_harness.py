@@ -9,10 +9,11 @@ import sys
 import numpy as np
 import pytest
 import torch
+from accuracy import random_inputs, torch_answer
 from gpus import AMPERE, gpu_target
 from interpreter.memory import Memory
 from interpreter.ptx import Run
-from support import ROOT, json_lines, random_inputs, run_command, torch_answer
+from support import ROOT, json_lines, run_command
 from test_cuda_commands import SMALL, SPEC, tune
 from test_cuda_kernels import PTXAS
 

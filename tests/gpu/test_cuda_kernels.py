@@ -10,13 +10,12 @@ from importlib import metadata
 
 import numpy as np
 import pytest
-from accuracy import assert_keeps_the_rule
+from accuracy import assert_computes, assert_keeps_the_rule, random_inputs
 from gpus import Interpreted, gpu_target
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from interpreter.memory import Fault
 from strategies import gpu_cases
-from support import assert_computes, random_inputs
 
 from rlens_tvm.backends import catalog
 from rlens_tvm.backends.cuda import pressure as gpu_pressure

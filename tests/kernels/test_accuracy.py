@@ -5,12 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from accuracy import assert_keeps_the_rule, plant
+from accuracy import assert_keeps_the_rule, plant, random_inputs, torch_answer
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from plain_share import watch
 from strategies import FAMILY_CASES, attentions, convs, matmuls, softmaxes, word_cases
-from support import random_inputs, torch_answer
 
 import rlens_tvm
 from rlens_tvm.backends import catalog

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support import random_inputs, torch_answer, torch_attention
+from accuracy import random_inputs, torch_answer, torch_attention
 
 from rlens_tvm import InputError
 from rlens_tvm.ops.operators import parse_workload

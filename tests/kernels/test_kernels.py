@@ -3,10 +3,11 @@ import subprocess
 
 import numpy as np
 import pytest
+from accuracy import random_inputs, torch_answer
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from strategies import FAMILY_CASES, INT8, attentions, convs, matmuls, softmaxes
-from support import CPUS, assert_right_and_in_bounds, random_inputs, torch_answer
+from support import CPUS, assert_right_and_in_bounds
 
 from rlens_tvm.backends import catalog
 from rlens_tvm.ops.operators import parse_workload

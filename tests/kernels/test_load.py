@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from support import ROOT, assert_computes, random_inputs, torch_answer
+from accuracy import assert_computes, random_inputs, torch_answer
+from support import ROOT
 
 import rlens_tvm
 

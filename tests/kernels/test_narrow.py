@@ -6,19 +6,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from accuracy import random_inputs, torch_answer
 from emulation import for_this_cpu
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from strategies import INT8, matmuls, scheduled, word_cases
-from support import (
-    assert_right_and_in_bounds,
-    json_lines,
-    random_inputs,
-    refusal,
-    run_command,
-    run_tune,
-    torch_answer,
-)
+from support import assert_right_and_in_bounds, json_lines, refusal, run_command, run_tune
 
 import rlens_tvm
 from rlens_tvm import InputError

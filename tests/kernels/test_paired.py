@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from accuracy import assert_keeps_the_rule, plant
+from accuracy import assert_keeps_the_rule, plant, random_inputs
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from strategies import FLOATS, convs, matmuls, scheduled
-from support import assert_right_and_in_bounds, random_inputs
+from support import assert_right_and_in_bounds
 
 from rlens_tvm.backends import catalog
 from rlens_tvm.ops.operators import parse_workload

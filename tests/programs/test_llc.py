@@ -9,7 +9,8 @@ from functools import partial
 import numpy as np
 import psutil
 import pytest
-from support import CPUS, random_inputs, spilling_tile, torch_answer, wait_until
+from accuracy import random_inputs, torch_answer
+from support import CPUS, spilling_tile, wait_until
 
 from rlens_tvm.backends.llc import EXECUTABLE, Llc
 from rlens_tvm.ir.decisions import Advice, Hints, RangeHint, UnrollHint

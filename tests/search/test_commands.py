@@ -8,19 +8,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import (
-    ROOT,
-    TUNE,
-    assert_computes,
-    json_lines,
-    random_inputs,
-    refusal,
-    run_command,
-    run_tune,
-    spilling_tile,
-    stored,
-    torch_answer,
-)
+from accuracy import assert_computes, random_inputs, torch_answer
+from support import ROOT, TUNE, json_lines, refusal, run_command, run_tune, spilling_tile, stored
 
 import rlens_tvm
 from rlens_tvm.config.options import Options

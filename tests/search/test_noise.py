@@ -6,7 +6,8 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
-from support import assert_computes, stored
+from accuracy import assert_computes
+from support import stored
 from test_finals import HINTED, STOCK
 
 import rlens_tvm

@@ -8,7 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from support import assert_computes, random_inputs, spilling_tile, stored
+from accuracy import assert_computes, random_inputs
+from support import spilling_tile, stored
 
 import rlens_tvm
 from rlens_tvm.backends import catalog

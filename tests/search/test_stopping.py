@@ -9,7 +9,8 @@ from contextlib import suppress
 
 import psutil
 import pytest
-from support import TUNE, assert_computes, json_lines, run_tune, stored, wait_until
+from accuracy import assert_computes
+from support import TUNE, json_lines, run_tune, stored, wait_until
 
 import rlens_tvm
 
