@@ -1,27 +1,17 @@
-"""Cache-blocked matrix products, pointwise convolutions among them.
-
-for each block of the output, mc rows by nc columns, shared among threads
-  for each slice of kc steps of the sum
-    copy the block's rows of A                  (if copy_a; they stay in L2)
-    for each panel of nv vectors of B           (packed on first use; it stays in L1 or L2)
-      for each strip of mr rows: one register tile
-"""
+"""Cache-blocked matrix products, pointwise convolutions among them. gemm_nest.py has the loops."""
 
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from enum import IntEnum
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from rlens_tvm.backends.blocks import ceil_div, combinations, even_block, imbalance, round_up
-from rlens_tvm.backends.cpu.code import Arguments, Code, Index
-from rlens_tvm.backends.cpu.templates import tile
-from rlens_tvm.backends.cpu.templates.epilogue import Quantization, residual_for, store_tile
+from rlens_tvm.backends.cpu.code import Arguments, Code
+from rlens_tvm.backends.cpu.templates.gemm_nest import Nest, PackB
 from rlens_tvm.backends.cpu.templates.microkernel import Microkernel, Packs
 from rlens_tvm.backends.cpu.templates.moves import Block, copy
 from rlens_tvm.backends.cpu.templates.product import Product, as_product
-from rlens_tvm.backends.cpu.templates.tile import Ahead
 from rlens_tvm.backends.cpu.templates.tiled import Tiled
 from rlens_tvm.backends.template import Packed, knob
 from rlens_tvm.ops.weighted_sum import WeightedSum
@@ -29,13 +19,6 @@ from rlens_tvm.ops.workload import Workload
 
 _STREAMS = 16  # the rows of B that a hardware prefetcher follows at once
 _MOST_SLICES = 1024
-_FAR = 16  # an operand this many times the size of L2 is taken to come from main memory
-
-
-class PackB(IntEnum):
-    NEVER = 0  # read B where it lies
-    PANEL = 1  # copy a panel before its first strip; fixed weights are packed once, as float32
-    FUSED = 2  # the first strip copies the panel as it reads it; fixed weights keep their type
 
 
 @dataclass(frozen=True)
@@ -234,219 +217,4 @@ class Gemm(Tiled[WeightedSum]):
                     own.pack(code, to, 0, p.b.block(arguments, item, k, column), terms, width)
 
     def run(self, code: Code, arguments: Arguments) -> None:
-        _Nest(self, code, arguments).write()
-
-
-class _Site(NamedTuple):
-    """Where one register tile reads and writes."""
-
-    a: Block
-    b: Block
-    keep: Block | None
-    out: Block
-    partial: Block | None
-    bias: Block | None
-    residual: Block | None
-    ahead: Ahead | None
-    quantization: Quantization
-
-
-class _Nest:
-    """Writes the loops of the module's docstring, from the outside in."""
-
-    def __init__(self, gemm: Gemm, code: Code, arguments: Arguments) -> None:
-        self.gemm, self.code, self.arguments, self.p = gemm, code, arguments, gemm.product
-        self.mc, self.nc, self.kc = gemm.block
-        self.m, self.sliced = (*arguments.sizes, self.p.m)[0], self.kc < self.p.k
-        self.microkernel = own = gemm.microkernel
-        # An odd number of cache lines between rows spreads a strip over the cache's sets.
-        line = tile.LINE_BYTES // own.data.nbytes
-        self.pitch = round_up(round_up(self.kc, own.depth) + own.row_head, line) | line
-        self.a_copy = code.scratch(self.mc * self.pitch * gemm.copies_a, own.data)
-        self.picked = None
-        if self.p.picks:
-            self.picked = Block(code.scratch(self.mc * self.pitch, self.p.a.dtype), self.pitch)
-        elements = own.panel_elements(self.kc) * (gemm.mode != PackB.NEVER)
-        self.panel = own.panel(code.scratch(elements, own.weights))
-        self.partial = None
-        if self.sliced and gemm.sums_apart:
-            self.partial = Block(code.scratch(self.mc * self.nc, own.data.wide), gemm.nr)
-
-    def write(self) -> None:
-        code, p = self.code, self.p
-        row_blocks, column_blocks, mc = code.cover(self.m, self.mc), ceil_div(p.n, self.nc), self.mc
-        if self.arguments.sizes:  # even blocks, so that no thread is left with a sliver
-            mc = code.cover(self.m, code.maximum(row_blocks, 1) * self.gemm.mr) * self.gemm.mr
-        with code.share(p.batch * row_blocks * column_blocks, self.arguments) as task:
-            outer, column_block = code.divide(task, column_blocks)
-            self.item, row_block = code.divide(outer, row_blocks)
-            self.row, self.column = row_block * mc, column_block * self.nc
-            self.rows = code.minimum(mc, self.m - self.row)
-            with code.loop(ceil_div(p.k, self.kc)) as self.slice:
-                self.k = self.slice * self.kc
-                self.depth = code.minimum(self.kc, p.k - self.k)
-                if self.picked:
-                    self._pick_a(self.picked)
-                if self.gemm.copies_a:
-                    self._copy_a()
-                columns = code.minimum(self.nc, p.n - self.column)
-                for j, width in code.tiles(p.n, self.gemm.nr, columns):
-                    self._use_panel(j, width)
-
-    def _strip(self, i: Index, *, copied: bool) -> Block:
-        if not copied and self.picked:
-            return self.picked._replace(start=self.picked.at(i))
-        if not copied and self.gemm.widens_a_once:
-            return Block(self.arguments.packed + ((self.row + i) * self.p.k + self.k), self.p.k)
-        if not copied:
-            return self.p.a.block(self.arguments, self.item, self.row + i, self.k)
-        along_rows = self.p.a.column == 1 or self.microkernel.depth > 1
-        strides = (self.pitch, 1) if along_rows else (1, self.gemm.mr)
-        return Block(self.a_copy + i * self.pitch, *strides)
-
-    def _pick_a(self, to: Block) -> None:
-        code, p = self.code, self.p
-        for _, count in code.tiles(p.k, self.kc, self.depth):
-            with code.loop(self.rows) as i:
-                source = p.a.block(self.arguments, 0, p.pixel(code, self.row + i), self.k)
-                copy(code, to._replace(start=to.at(i)), source, 1, count)
-
-    def _copy_a(self) -> None:
-        for _, count in self.code.tiles(self.p.k, self.kc, self.depth):
-            for i, height in self.code.tiles(self.m, self.gemm.mr, self.rows):
-                to, source = self._strip(i, copied=True), self._strip(i, copied=False)
-                self.microkernel.pack_data(self.code, to, source, height, count)
-
-    def _source_panel(self, j: Index) -> Block:
-        p, nr = self.p, self.gemm.nr
-        if not p.b_fixed:
-            return p.b.block(self.arguments, self.item, self.k, self.column + j)
-        before = (self.item * round_up(p.n, nr) + self.column + j) * self.gemm.packed_per_column
-        before += self.k * self.microkernel.pitch + self.slice * self.microkernel.head
-        return self.microkernel.panel(self.arguments.packed + before)
-
-    def _use_panel(self, j: Index, width: int) -> None:
-        code, p, gemm = self.code, self.p, self.gemm
-        source, following = self._source_panel(j), self._source_panel(j + gemm.nr)
-        # B's rows need not start on a cache line, and we hold their first already.
-        if not p.b_fixed and source.column == 1:
-            following = following._replace(start=following.start + 15)
-        if gemm.mode == PackB.PANEL:
-            self.microkernel.open_panel(code, self.panel)
-            for _, count in code.tiles(p.k, self.kc, self.depth):
-                self.microkernel.pack(code, self.panel, 0, source, count, width)
-        for i, height in code.tiles(self.m, gemm.mr, self.rows):
-            out = p.output(self.arguments, self.item, self.row + i, self.column + j)
-            site = _Site(
-                a=self._strip(i, copied=gemm.copies_a),
-                b=source,
-                keep=None,
-                out=out,
-                partial=self.partial
-                and self.partial._replace(start=self.partial.at(i, j * self.mc)),
-                bias=p.bias(self.arguments, self.row + i, self.column + j),
-                residual=residual_for(self.arguments, out),
-                ahead=None,
-                quantization=Quantization.at(self.arguments, self.column + j),
-            )
-            if gemm.prefetch:
-                site = site._replace(ahead=self._ahead(following, code.divide(i, gemm.mr)[0]))
-            self._fetch_next_slice(i, height, code.divide(j, gemm.nr)[0])
-            # An edge strip may be its block's only one, so it cannot count on a fused copy.
-            if gemm.mode == PackB.NEVER or (gemm.mode == PackB.FUSED and height < gemm.mr):
-                self._use_tile("source", site, i, height, width)
-                continue
-            for packs in code.cases(code.all(gemm.mode == PackB.FUSED, i == 0)):
-                if packs:
-                    self._call_tile("packing", site._replace(keep=self.panel), height, width)
-                else:
-                    self._use_tile("panel", site._replace(b=self.panel), i, height, width)
-
-    def _ahead(self, following: Block, strip: Index) -> Ahead | None:
-        code, gemm, own = self.code, self.gemm, self.microkernel
-        strips = code.cover(self.rows if self.arguments.sizes else self.mc, gemm.mr)
-        if self.p.b_fixed:
-            return tile.share_run(code, following, self.kc, own.depth, strips, strip)
-        if gemm.loop.packs == Packs.BOTH:
-            self._fetch_next_panel(following, strip)
-        elif following.column == own.depth:
-            return tile.share_columns(
-                code, following, own.pitch * own.depth, self.mc // gemm.mr, strip
-            )
-        return None
-
-    def _fetch_next_panel(self, panel: Block, strip: Index) -> None:
-        """Each tile asks for its share before it starts, where its loop has no slot to spare."""
-        lines, length = (self.kc, self.gemm.nr) if panel.column == 1 else (self.gemm.nr, self.kc)
-        line, pitch = panel.start.dtype.held_by(tile.LINE_BYTES), max(panel.row, panel.column)
-        across = ceil_div(length, line)
-        each = ceil_div(lines * across, self.mc // self.gemm.mr)
-        with self.code.loop(each) as number:
-            row, part = self.code.divide(strip * each + number, across)
-            self.code.prefetch(panel.start + (row * pitch + part * line), level=2)
-
-    def _fetch_next_slice(self, i: Index, height: int, panel: Index) -> None:
-        """Copying a slice of A from main memory is all waiting, so each tile asks for one row."""
-        code, p, gemm = self.code, self.p, self.gemm
-        item_bytes = p.a.dtype.nbytes
-        far = p.m * p.k * item_bytes > _FAR * gemm.target.l2_bytes
-        if (
-            far
-            and gemm.prefetch
-            and gemm.copies_a
-            and self.sliced
-            and p.a.column == 1
-            and not p.picks
-        ):
-            line = tile.LINE_BYTES // item_bytes
-            with code.when(panel < height), code.loop(self.kc // line + 1) as number:
-                at = self._strip(i, copied=False).at(panel, self.kc + number * line)
-                code.prefetch(at, level=2)
-
-    def _use_tile(self, role: str, site: _Site, i: Index, height: int, width: int) -> None:
-        doubt = self.microkernel.is_unsafe(self.code, site.a, site.b, width)
-        for is_unsafe in self.code.cases(doubt):
-            own = site._replace(a=self._strip(i, copied=False)) if is_unsafe else site
-            self._call_tile("plain" if is_unsafe else role, own, height, width)
-
-    def _call_tile(self, role: str, site: _Site, height: int, width: int) -> None:
-        code, p, gemm = self.code, self.p, self.gemm
-
-        def body(site: _Site, k: Index) -> None:
-            own = self.microkernel
-            sums = (own.plain_tile if role == "plain" else own.tile)(code, height, width)
-            between = site.partial or site.out
-            if self.sliced:
-                sums.prefetch(between)
-            if site.residual:
-                sums.prefetch(site.residual)
-            depth = code.minimum(self.kc, p.k - k) if self.sliced else None
-            if role == "plain":
-                steps = code.tiles(p.k, gemm.unroll * own.depth, depth)
-            else:
-                steps = own.steps(code, site.a, p.k, depth, gemm.unroll)
-            sums.multiply(
-                site.a,
-                site.b,
-                steps,
-                padded=role == "panel" or p.b_fixed,
-                keep=site.keep,
-                ahead=site.ahead,
-            )
-            sums.finish(site.b, site.quantization)
-            if self.sliced:
-                with code.when(k > 0):
-                    sums.add(between)
-            act = gemm.workload.act
-            plain = not (site.partial or site.bias or site.residual or act != "none")
-            for last in code.cases(plain or not self.sliced or k + self.kc >= p.k):
-                if last:
-                    last_steps = site.bias, act, site.residual, site.quantization
-                    store_tile(code, sums.values, site.out, width, *last_steps)
-                else:
-                    store_tile(code, sums.values, between, width)
-
-        strips = 0.5 if site.keep else p.m // gemm.mr if height == gemm.mr else 1
-        work = height * strips * width * (p.n // gemm.nr if width == gemm.nr else 1)
-        work *= role != "plain"
-        code.call(f"tile_{height}x{width}_{role}", body, site, self.k, work=work)
+        Nest(self, code, arguments).write()
