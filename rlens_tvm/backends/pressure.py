@@ -98,4 +98,4 @@ def replace_trees(folder: Path, save: Callable[[Path], None]) -> None:
 
 
 def read_trees(path: Path) -> xgboost.Booster:
-    return xgboost.Booster(model_file=path)
+    return xgboost.Booster({"nthread": 1}, model_file=path)

@@ -138,8 +138,11 @@ def _on_devices(
             compares = compare if pool.device.is_this_machine and not for_bench else None
             with closing(Store(options.store)) as store, closing(pool):
                 context = TuningContext(options, store, builder, pool, pool.device, own, compares)
-                planned = _in_total if options.total else _with_budgets
-                for result in _tune_key(*planned(context, tasks, began, quiet), view):
+                if options.total:
+                    plan = _in_total(context, tasks, until=began + options.total)
+                else:
+                    plan = _with_budgets(context, tasks, quiet=quiet)
+                for result in _tune_key(*plan, view):
                     yield result if keep_trials else replace(result, _history=())
 
         def interrupt() -> None:
@@ -176,17 +179,17 @@ def _pause(pool: Pool) -> None:
     time.sleep(0.2)
 
 
-def _in_total(context: TuningContext, tasks: list[Task], began: float, _: bool) -> _Plan:
+def _in_total(context: TuningContext, tasks: list[Task], until: float) -> _Plan:
     """A row that gets no time still has its default schedule checked and timed."""
     for task in (task for task in tasks if task.workload.language not in ("template", "stages")):
         raise InputError(f"--total cannot weigh {quote(task.workload)}; give it a --budget")
     options, rows = context.options, [(task.workload, task.entry.repeats) for task in tasks]
-    total = budgets.Total(began + (options.total or 0), rows, tasks[0].target, options.threads)
+    total = budgets.Total(until, rows, tasks[0].target, options.threads)
     shares = (total.next_share() for _ in tasks)
     return tasks, (_limited(context, **{"budget": s} if s else {"trials": 1}) for s in shares)
 
 
-def _with_budgets(context: TuningContext, tasks: list[Task], _: float, quiet: bool) -> _Plan:
+def _with_budgets(context: TuningContext, tasks: list[Task], *, quiet: bool) -> _Plan:
     """A model's layers share a budget, and those that get none are left out."""
     options = context.options
     seconds: dict[Entry, float] = {}

@@ -147,14 +147,15 @@ class Store:
 
     def notes(self, kind: str, key: object = None) -> list[dict[str, Any]]:
         """All of that kind, the oldest first, or the one with that key."""
-        rows = (row for row in self._notes() if row["kind"] == kind)
         with self._as_bad_input(*_DAMAGE):
-            return [json.loads(r["note"]) for r in rows if not key or r["key"] == json.dumps(key)]
+            return [json.loads(row["note"]) for row in self._notes(kind, key and json.dumps(key))]
 
-    def _notes(self) -> list[sqlite3.Row]:
+    def _notes(self, kind: str | None = None, key: object = None) -> list[sqlite3.Row]:
         if not self._query("SELECT 1 FROM sqlite_master WHERE name = 'notes'"):
             return []
-        return self._query("SELECT kind, key, note FROM notes ORDER BY id")
+        query = "SELECT kind, key, note FROM notes WHERE kind = ifnull(:kind, kind)"
+        query += " AND key = ifnull(:key, key) ORDER BY id"
+        return self._query(query, {"kind": kind, "key": key})
 
     def merge(self, sources: Sequence["Store"]) -> Counter[str]:
         """Adds what it does not have yet, all or nothing. Returns the new rows, by table."""
