@@ -1,8 +1,7 @@
 """The changes that can be made to a program's hints."""
 
-import random
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,7 +13,6 @@ from rlens_tvm.programs.counts import Key, Profile
 HOT = 0.015  # the share of the work from which a function or a loop gets trials of its own
 CALL_WORK = 30  # about what a call costs in IR instructions, with what inlining lets LLVM see
 POLICY = "policy"
-_ALLOCATORS_ODDS = 0.25  # against the optimiser's changes, which gain more
 
 _SWITCHES = (
     *("enable-misched=false", "pre-RA-sched=list-burr", "disable-machine-licm=true"),
@@ -43,7 +41,6 @@ class Move(NamedTuple):
     kind: str  # the same for like changes in any program
     change: Callable[[Any], Any] | None  # of the functions' or the program's hints; None: POLICY's
     place: str = ""
-    share: float = 1.0  # of the program's work, that it can speed up
 
     @property
     def text(self) -> str:
@@ -78,45 +75,27 @@ def list_moves(
         passes = changed_by.get(function.name, ())
         if max(own, share) >= HOT:
             # The vectorisers run after inlining, and the others before it too.
-            skips = (_skipping(key, p) for p in passes if share or p not in _VECTORISERS)
-            moves += _reaching(max(own, share), skips)
+            moves += (_skipping(key, p) for p in passes if share or p not in _VECTORISERS)
         if share >= HOT:
             vectors = x86 and not _VECTORISERS.isdisjoint(passes)
-            bits = [128, 512][: vectors + (vectors and wide)]
-            moves += _reaching(share, _for_emitted(key, x86, bits))
-            moves += (Move(key, POLICY, None, f"try {n}", share) for n in (1, 2, 3))
+            moves += _for_emitted(key, x86, [128, 512][: vectors + (vectors and wide)])
+            moves += (Move(key, POLICY, None, f"try {n}") for n in (1, 2, 3))
         if own >= HOT:
             toggle = partial(_toggled, function.counts)
-            moves.append(Move(key, "the other choice on counts", toggle, share=own))
+            moves.append(Move(key, "the other choice on counts", toggle))
             if function.targets:
-                indirect = partial(_with_field, "targets", [])
-                moves.append(Move(key, "keep calls indirect", indirect, share=own))
+                moves.append(Move(key, "keep calls indirect", partial(_with_field, "targets", [])))
         moves += _for_calls(key, source, profile.heat, remain)
         for loop in (loop for loop in source.loops if loop.heat / profile.heat >= HOT):
-            place = f"loop {loop.loop}", loop.heat / profile.heat
             for field, value, kind in _for_loop(loop):
                 change = partial(_with_loop, {"loop": loop.loop, field: value})
-                moves.append(Move(key, f"{field} {kind}", change, *place))
+                moves.append(Move(key, f"{field} {kind}", change, f"loop {loop.loop}"))
     # No one of these could show a gain above the noise.
     small = tuple(key for key, share in emitted.items() if share < 4 * HOT)
-    if len(small) > 1 and (share := sum(emitted[key] for key in small)) >= 8 * HOT:
-        skips = (_skipping(small, name) for name in ("slp", "unroll", "vectorize"))
-        moves += _reaching(share, [*_for_emitted(small, x86, []), *skips])
+    if len(small) > 1 and sum(emitted[key] for key in small) >= 8 * HOT:
+        moves += _for_emitted(small, x86, [])
+        moves += (_skipping(small, name) for name in ("slp", "unroll", "vectorize"))
     return moves
-
-
-def likeliest_first(moves: Iterable[Move], seed: int) -> list[Move]:
-    """A draw without replacement, in which a move's odds follow its share of the work."""
-    draw = random.Random(seed)
-
-    def wait(move: Move) -> float:
-        return draw.expovariate(move.share * (_ALLOCATORS_ODDS if move.is_allocators else 1))
-
-    return sorted(moves, key=wait)
-
-
-def _reaching(share: float, moves: Iterable[Move]) -> Iterator[Move]:
-    return (move._replace(share=share) for move in moves)
 
 
 def for_whole_files(x86: bool) -> Iterator[Move]:
@@ -152,7 +131,7 @@ def _for_calls(keys: tuple[Key], source: Source, heat: float, remain: set[str]) 
         if share >= HOT / 2 and size * len(calls) < 20_000:
             hints = [{"callee": callee, "site": call.site, "inline": inline} for call in calls]
             kind = "inline" if inline else "do not inline"
-            yield Move(keys, kind, partial(_with_calls, hints), f"calls to {callee}", share)
+            yield Move(keys, kind, partial(_with_calls, hints), f"calls to {callee}")
 
 
 def _for_loop(loop: Loop) -> Iterator[tuple[str, int, int | str]]:

@@ -27,7 +27,6 @@ from rlens_tvm.programs import verdicts
 from rlens_tvm.programs.copies import build_folder
 from rlens_tvm.programs.counts import take_profile
 from rlens_tvm.programs.drafts import Drafts
-from rlens_tvm.programs.moves import Move, likeliest_first
 from rlens_tvm.programs.own_build import build_copy, needed_files
 from rlens_tvm.programs.project import Project
 from rlens_tvm.programs.runner import ProgramRunner
@@ -417,12 +416,3 @@ def test_files_that_take_no_advice_are_named_and_shares_are_of_the_whole(
     assert re.search(said, " ".join(result.notes))
     (share,) = (row["share"] for row in result.functions if row["name"] == "main")
     assert share == 1 if "gcc" in library else 0 < share < 0.005
-
-
-def test_changes_that_reach_more_of_the_work_tend_to_come_first():
-    moves = [Move((), "unroll 2", None, share=share) for share in (0.02, 0.6)]
-    moves.append(Move((), "enable-misched=false", None, share=0.6))
-    orders = [likeliest_first(moves, seed) for seed in range(400)]
-    assert all(set(order) == set(moves) for order in orders)
-    rare, likely, allocators = ([order[0] for order in orders].count(move) for move in moves)
-    assert 0 < rare < allocators / 3 < likely / 9
