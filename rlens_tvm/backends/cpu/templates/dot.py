@@ -22,6 +22,7 @@ from rlens_tvm.ops.weighted_sum import WeightedSum
 from rlens_tvm.ops.workload import Workload
 
 _FEW = 4
+_SHORT_ROW = 1024  # bytes. The hardware follows longer ones, and asking for the next hinders it
 
 
 def _streams_a(p: Product) -> bool:
@@ -76,9 +77,10 @@ class Dot(CpuTemplate[WeightedSum]):
         p, (many, few), lanes = self.product, self.sides, self.target.lanes
         step = max(self.mr * few / 2, self.mr + few / 2, 4)
         cycles = ceil_div(many, self.mr) * (ceil_div(p.k, lanes) * step + 2 * self.mr * few + 15)
-        streamed = (p.a if _streams_a(p) else p.b).dtype.size(many * p.k)
-        if streamed * p.batch > self.target.l2_bytes / 2:
-            cycles += streamed * (0.05 if self.prefetch else 0.06) * (1 + max(0, self.mr - 8) / 8)
+        row = (p.a if _streams_a(p) else p.b).dtype.size(p.k)
+        if many * row * p.batch > self.target.l2_bytes / 2:
+            wait = 0.05 if self.prefetch == (row <= _SHORT_ROW) else 0.06
+            cycles += many * row * wait * (1 + max(0, self.mr - 8) / 8)
         return p.batch * cycles * imbalance(p.batch * ceil_div(many, self.mc), threads)
 
     def run(self, code: Code, arguments: Arguments) -> None:

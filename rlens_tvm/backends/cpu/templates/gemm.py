@@ -19,6 +19,7 @@ from rlens_tvm.ops.workload import Workload
 
 _STREAMS = 16  # the rows of B that a hardware prefetcher follows at once
 _MOST_SLICES = 1024
+_WHOLE_IN_L1 = 0.75  # of L1, for a panel of B that holds a whole sum and so needs no partial ones
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Gemm(Tiled[WeightedSum]):
             nr = nv * target.lanes
             depths = choices["kc"] + (choices["kc_skinny"] if skinny else [])
             depths += [int(target.l1_bytes * part) // (4 * nr) for part in choices["b_in_l1"]]
+            depths += [p.k] * (4 * p.k * nr <= target.l1_bytes * _WHOLE_IN_L1)
             if not self.workload.is_quantized:  # each slice costs a rounding of the whole sum
                 least = min(p.k // _MOST_SLICES, math.isqrt(p.k))
                 depths = [min(max(most, least), self.longest_slice) for most in depths]
@@ -172,7 +174,8 @@ class Gemm(Tiled[WeightedSum]):
         cycles += step * slices * self.microkernel.end_steps * (1 if slices == 1 else 1.5)
         b_vectors = p.k * ceil_div(p.n, lanes)
         strips, (a_packing, b_packing) = ceil_div(p.m, self.mr), self.microkernel.packing_cycles(kc)
-        if strips > 1 and item_bytes * kc * self.nr > self.target.l1_bytes * 0.7:
+        room = self.target.l1_bytes * (_WHOLE_IN_L1 if slices == 1 else 0.7)
+        if strips > 1 and item_bytes * kc * self.nr > room:
             each = self.microkernel.ports(self.mr, self.nv).multiply / (self.mr * self.nv)
             cycles += 0.06 * b_vectors * strips * each / self.microkernel.depth
         if item_bytes * kc * (mc + 2 * self.nr) > self.target.l2_bytes * 0.7:
