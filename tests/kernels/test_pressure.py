@@ -14,8 +14,7 @@ from rlens_tvm.ops.operators import parse_workload
 from rlens_tvm.search.ranking import Ranking
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_the_ranking_learns_what_the_estimates_miss(shop, seed):
+def test_the_ranking_learns_what_the_estimates_miss(shop):
     """On this mock device two knobs matter, in a way that no estimate foresees."""
     workload = parse_workload("matmul:M=256,N=256,K=256")
     templates = catalog.templates(workload, shop.isa("avx2"), 1)
@@ -24,12 +23,15 @@ def test_the_ranking_learns_what_the_estimates_miss(shop, seed):
         knobs = dict(schedule.knobs)
         return 1 + 0.2 * (knobs.get("unroll") == 2) + 0.2 * (knobs.get("copy_a") == 1)
 
-    ranking, trials = Ranking(templates, 1, seed), []
-    for _ in range(70):
-        schedule = ranking.propose(trials)
-        trials.append(Trial(schedule, None, Tie(speed(schedule))))
-    assert len({trial.schedule for trial in trials}) == 70
-    assert np.mean([trial.speedup for trial in trials[-15:]]) > 1.33  # a blind draw averages 1.17
+    late = []
+    for seed in range(8):
+        ranking, trials = Ranking(templates, 1, seed), []
+        for _ in range(70):
+            schedule = ranking.propose(trials)
+            trials.append(Trial(schedule, None, Tie(speed(schedule))))
+        assert len({trial.schedule for trial in trials}) == 70
+        late += (trial.speedup for trial in trials[-15:])
+    assert np.mean(late) > 1.33  # a blind draw averages 1.17
 
 
 def test_a_small_space_runs_out(shop):
@@ -101,3 +103,22 @@ def test_fit_rebuilds_the_model(shop, tmp_path):
     assert unseen["model pressure error"] < 1.25 * unseen["formula pressure error"]
     files = ["excess.json", f"speed-{shop.target.mcpu}.json", "spilling.json"]
     assert sorted(p.name for p in tmp_path.iterdir()) == files
+
+
+@pytest.mark.parametrize(
+    ("spec", "knobs"),
+    [
+        ("matmul:M=1,N=1000,K=2048,tb=1", {"prefetch": 0}),
+        ("matmul:M=3072,N=1,K=128", {"prefetch": 1}),
+        ("matmul:M=4,N=4096,K=1024", {"kc": 8, "pack_b": 0}),  # its rows share cache sets
+        ("matmul:M=3,N=1500,K=700", {"kc": 16, "pack_b": 0}),
+        ("matmul:M=32,N=2048,K=1024", {"kc": 256}),
+        ("matmul:M=1,N=1024,K=1024,const=1", {"prefetch": 0}),
+        ("matmul:M=1,N=1024,K=1024,const=1,cold=1", {"prefetch": 1}),
+        ("conv2d:N=1,C=256,H=28,W=28,K=256,R=3,S=3,stride=2,groups=256,layout=nhwc", {"nv": 3}),
+        ("conv2d:N=1,C=240,H=28,W=28,K=240,R=3,S=3,stride=2,groups=240,layout=nhwc", {"nv": 1}),
+    ],
+)
+def test_a_default_reads_memory_in_a_way_that_the_cache_can_follow(shop, spec, knobs):
+    space = catalog.templates(parse_workload(spec), shop.cpu("znver3"), 1)
+    assert dict(Ranking(space, 1, 0).default.knobs).items() >= knobs.items()

@@ -6,6 +6,7 @@ loads every input pixel once. Padding is free: taps outside the image are left o
 int8 is summed in float32 too, which is exact while a sum stays under 2**24.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +18,7 @@ from rlens_tvm.backends.cpu.templates import image
 from rlens_tvm.backends.cpu.templates.epilogue import Quantization, clipped, store_tile
 from rlens_tvm.backends.cpu.templates.image import Image
 from rlens_tvm.backends.cpu.templates.moves import Block, copy, pack_panel
+from rlens_tvm.backends.cpu.templates.tile import LINE_BYTES, WAY_BYTES, WAYS
 from rlens_tvm.backends.cpu.templates.window import Axis, Run, is_depthwise
 from rlens_tvm.backends.template import CpuTemplate, HotLoop, Packed, knob
 from rlens_tvm.ir.target import Target
@@ -24,6 +26,7 @@ from rlens_tvm.ops.conv2d import Conv2d
 from rlens_tvm.ops.workload import Workload
 
 _EXACT_TAPS = 2**24 // 255**2
+_MISS_CYCLES = 4  # for a line from L2
 
 
 @dataclass(frozen=True)
@@ -72,15 +75,19 @@ class Depthwise(CpuTemplate[Conv2d]):
         return Packed(round_up(self.workload.C, self.nr) * self.workload.reduction)
 
     def estimate(self, threads: int) -> float:
-        w, band = self.workload, min(self.band, self.workload.OH)
-        loads = min(Axis.across(self.workload).window(self.mr), self.mr * w.S) + w.S
-        row = max(self.mr * w.S / 2, loads, 4 * w.S / self.nv)
+        w, band, lanes = self.workload, min(self.band, self.workload.OH), self.target.lanes
+        window = min(Axis.across(self.workload).window(self.mr), self.mr * w.S, w.W)
+        row = max(self.mr * w.S / 2, window + w.S, 4 * w.S / self.nv)
+        sets = WAY_BYTES // math.gcd(w.data_dtype.size(w.C), WAY_BYTES)
+        if w.layout == "nhwc" and min(w.R, 3) * window + self.mr > WAYS * sets:
+            # The tile's pixels push each other out of L1, so each line should be used up at once.
+            row += _MISS_CYCLES * window * max(1 / self.nv, w.data_dtype.size(lanes) / LINE_BYTES)
         cycles = w.OH * ceil_div(w.OW, self.mr) * (w.R * row + self.mr + 12 / self.nv)
         staged = ((band - 1) * w.stride[0] + w.span[0]) * w.W * ceil_div(w.OH, band)
         if w.layout == "nchw":
             cycles += 3 * (staged + w.OH * w.OW)
         share = imbalance(w.N * ceil_div(w.OH, band), threads)
-        return w.N * ceil_div(w.C, self.target.lanes) * cycles * share
+        return w.N * ceil_div(w.C, lanes) * cycles * share
 
     def pack(self, code: Code, arguments: Arguments) -> None:
         """Lays the weights out as [panel][r][s][nr]."""

@@ -12,13 +12,14 @@ from rlens_tvm.backends.cpu.templates.gemm_nest import Nest, PackB
 from rlens_tvm.backends.cpu.templates.microkernel import Microkernel, Packs
 from rlens_tvm.backends.cpu.templates.moves import Block, copy
 from rlens_tvm.backends.cpu.templates.product import Product, as_product
-from rlens_tvm.backends.cpu.templates.tiled import Tiled
+from rlens_tvm.backends.cpu.templates.tile import WAYS
+from rlens_tvm.backends.cpu.templates.tiled import Tiled, is_far
 from rlens_tvm.backends.template import Packed, knob
 from rlens_tvm.ops.weighted_sum import WeightedSum
 from rlens_tvm.ops.workload import Workload
 
 _STREAMS = 16  # the rows of B that a hardware prefetcher follows at once
-_MOST_SLICES = 1024
+_MOST_SLICES, _LONG_SLICE = 1024, 256
 _WHOLE_IN_L1 = 0.75  # of L1, for a panel of B that holds a whole sum and so needs no partial ones
 
 
@@ -180,18 +181,12 @@ class Gemm(Tiled[WeightedSum]):
             cycles += 0.06 * b_vectors * strips * each / self.microkernel.depth
         if item_bytes * kc * (mc + 2 * self.nr) > self.target.l2_bytes * 0.7:
             cycles *= 1.05
-        b_bytes = (self.packed.dtype if p.b_fixed else p.b.dtype).size(p.k * p.n)
-        far = self.workload.cold or b_bytes * p.batch > self.target.l2_bytes / 2
-        hidden = self.prefetch and p.m >= 4  # fewer rows leave no work to hide a fetch behind
-        cycles += row_blocks * b_bytes * far * (0.015 if hidden else 0.04) * min(threads, 2)
+        cycles += row_blocks * self._waits_for_b(threads)
         if threads > 1 and column_blocks > 1:  # two threads write the cache line at each seam
             cycles += 100 * p.m * slices * min(threads, column_blocks)
-        if far and p.b_fixed and p.m < 4:  # then waiting for B is most of the time
-            cycles += b_bytes * (0.15 if self.prefetch else 0.2)
         cycles += step * steps * 0.005 * self.prefetch
         if self.mode == PackB.NEVER and not p.b_fixed:
-            wait = 3 if p.b.dtype.size(p.b.row) % 2048 == 0 else 0.6  # such rows share cache sets
-            cycles += b_vectors * strips * (wait if far and kc > _STREAMS else 0.15)
+            cycles += b_vectors * strips * 0.15
         elif not p.b_fixed:
             cycles += b_vectors * row_blocks * (0.7 if self.mode == PackB.FUSED else 1.5)
             cycles += b_vectors * row_blocks * b_packing
@@ -201,6 +196,27 @@ class Gemm(Tiled[WeightedSum]):
         elif p.a.column != 1 or (p.a.row * item_bytes % 4096 == 0 and self.mr > 8):
             cycles *= 1.15  # the rows of a strip share a cache set
         return p.batch * cycles * imbalance(p.batch * row_blocks * column_blocks, threads)
+
+    def _waits_for_b(self, threads: int) -> float:
+        """The cycles that a block of rows loses to a B that does not stay in L2."""
+        p, (mc, _, kc), l2_bytes = self.product, self.block, self.target.l2_bytes
+        nbytes = (self.packed.dtype if p.b_fixed else p.b.dtype).size(p.k * p.n)
+        if not self.workload.cold and nbytes * p.batch <= l2_bytes / 2:
+            return 0
+        hidden, cycles = self.prefetch and p.m >= 4, 0.0  # fewer rows leave no work to hide behind
+        if p.b_fixed and p.m < 4:  # the hardware keeps up with L3, but not with main memory
+            cycles = nbytes * (0.15 if self.prefetch == is_far(self.workload, nbytes) else 0.2)
+        elif not p.b_fixed and p.b.column == 1:
+            shares_sets = p.b.dtype.size(p.b.row) % 1024 == 0
+            if kc <= (WAYS if shares_sets else _STREAMS):
+                hidden = True
+            elif self.mode == PackB.NEVER or nbytes > 4 * l2_bytes:
+                # It is read down its columns, and a long slice's lines are gone before their use.
+                edge = self.mode == PackB.FUSED and p.m % self.mr > 0
+                passes = ceil_div(mc, self.mr) if self.mode == PackB.NEVER else 1 + edge / 2
+                each = 2 + shares_sets + (kc > _LONG_SLICE) * (2 + 2 * shares_sets)
+                cycles = p.k * ceil_div(p.n, self.target.lanes) * passes * each
+        return cycles + nbytes * (0.015 if hidden else 0.04) * min(threads, 2)
 
     def pack(self, code: Code, arguments: Arguments) -> None:
         p, panels, own = self.product, ceil_div(self.product.n, self.nr), self.microkernel

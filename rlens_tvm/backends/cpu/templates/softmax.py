@@ -53,7 +53,8 @@ class Rows(CpuTemplate[Softmax]):
 
     def estimate(self, threads: int) -> float:
         w = self.workload
-        cycles = w.M * (8 * ceil_div(w.N, self.target.lanes) + 10 + 60 / self.mr)
+        each = 8 + 0.25 * max(0, self.mr - 2)  # more rows at once crowd the cache
+        cycles = w.M * (each * ceil_div(w.N, self.target.lanes) + 10 + 60 / self.mr)
         return cycles * imbalance(ceil_div(w.M, self.mr), threads)
 
     def run(self, code: Code, arguments: Arguments) -> None:

@@ -10,6 +10,7 @@ from rlens_tvm.backends.cpu.templates.moves import Block
 from rlens_tvm.ir.dtypes import FLOAT32, DType
 
 LINE_BYTES = 64
+WAYS, WAY_BYTES = 8, 4096  # of L1: it holds so many lines that are a multiple of that apart
 # Where all terms are alike, so are their roundings, and a longer chain could break the rule.
 LONGEST_SUM = 2304
 

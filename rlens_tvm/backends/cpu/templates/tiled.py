@@ -103,9 +103,14 @@ class Tiled(CpuTemplate[W]):
         return sorted(found)
 
 
+def is_far(w: Workload, nbytes: float) -> bool:
+    """Whether weights of that size come from main memory."""
+    return w.cold or nbytes >= _FAR_BYTES
+
+
 def with_weights(w: Workload, cycles: float, nbytes: float, fetches: bool) -> float:
     """So many cycles, when weights that may come from main memory are read beside them."""
-    if not w.cold and nbytes < _FAR_BYTES:
+    if not is_far(w, nbytes):
         return cycles
     wait = nbytes * _CYCLES_A_BYTE
     return max(cycles, wait) + min(cycles, wait) * (0.25 if fetches else 0.6)
