@@ -20,7 +20,7 @@ from rlens_tvm.ops.workload import Workload
 
 _STREAMS = 16  # the rows of B that a hardware prefetcher follows at once
 _MOST_SLICES, _LONG_SLICE = 1024, 256
-_WHOLE_IN_L1 = 0.75  # of L1, for a panel of B that holds a whole sum and so needs no partial ones
+_MOST_OF_L1 = 0.75  # for a panel of B, where a narrower or shorter one would cost more
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Gemm(Tiled[WeightedSum]):
             nr = nv * target.lanes
             depths = choices["kc"] + (choices["kc_skinny"] if skinny else [])
             depths += [int(target.l1_bytes * part) // (4 * nr) for part in choices["b_in_l1"]]
-            depths += [p.k] * (4 * p.k * nr <= target.l1_bytes * _WHOLE_IN_L1)
+            depths += [p.k] * (4 * p.k * nr <= target.l1_bytes * _MOST_OF_L1)
             if not self.workload.is_quantized:  # each slice costs a rounding of the whole sum
                 least = min(p.k // _MOST_SLICES, math.isqrt(p.k))
                 depths = [min(max(most, least), self.longest_slice) for most in depths]
@@ -175,7 +175,7 @@ class Gemm(Tiled[WeightedSum]):
         cycles += step * slices * self.microkernel.end_steps * (1 if slices == 1 else 1.5)
         b_vectors = p.k * ceil_div(p.n, lanes)
         strips, (a_packing, b_packing) = ceil_div(p.m, self.mr), self.microkernel.packing_cycles(kc)
-        room = self.target.l1_bytes * (_WHOLE_IN_L1 if slices == 1 else 0.7)
+        room = self.target.l1_bytes * (_MOST_OF_L1 if slices == 1 or self._walks_down_b else 0.7)
         if strips > 1 and item_bytes * kc * self.nr > room:
             each = self.microkernel.ports(self.mr, self.nv).multiply / (self.mr * self.nv)
             cycles += 0.06 * b_vectors * strips * each / self.microkernel.depth
@@ -197,6 +197,13 @@ class Gemm(Tiled[WeightedSum]):
             cycles *= 1.15  # the rows of a strip share a cache set
         return p.batch * cycles * imbalance(p.batch * row_blocks * column_blocks, threads)
 
+    @property
+    def _walks_down_b(self) -> bool:
+        """Whether panels take a line or two from each row of a B that is far larger than L2."""
+        p = self.product
+        is_large = p.b.dtype.size(p.k * p.n) > 4 * self.target.l2_bytes
+        return is_large and not p.b_fixed and p.b.column == 1
+
     def _waits_for_b(self, threads: int) -> float:
         """The cycles that a block of rows loses to a B that does not stay in L2."""
         p, (mc, _, kc), l2_bytes = self.product, self.block, self.target.l2_bytes
@@ -210,11 +217,15 @@ class Gemm(Tiled[WeightedSum]):
             shares_sets = p.b.dtype.size(p.b.row) % 1024 == 0
             if kc <= (WAYS if shares_sets else _STREAMS):
                 hidden = True
-            elif self.mode == PackB.NEVER or nbytes > 4 * l2_bytes:
-                # It is read down its columns, and a long slice's lines are gone before their use.
+            elif self.mode == PackB.NEVER or self._walks_down_b:
                 edge = self.mode == PackB.FUSED and p.m % self.mr > 0
                 passes = ceil_div(mc, self.mr) if self.mode == PackB.NEVER else 1 + edge / 2
-                each = 2 + shares_sets + (kc > _LONG_SLICE) * (2 + 2 * shares_sets)
+                # A long slice's lines are gone before their use, but threads pay for each slice.
+                each = (
+                    2
+                    + shares_sets
+                    + (kc > _LONG_SLICE) * (4 if shares_sets else 2 * (threads == 1))
+                )
                 cycles = p.k * ceil_div(p.n, self.target.lanes) * passes * each
         return cycles + nbytes * (0.015 if hidden else 0.04) * min(threads, 2)
 
