@@ -29,7 +29,7 @@ def to_gpu(array, tensor):
 def in_two_graphs(path, layout, tensors):
     """The outputs of graphs that run at once, on scratch memory that the launcher finds them."""
     library, outputs, graphs = ctypes.CDLL(path), [], []
-    packed = torch.empty(layout.packed_bytes, dtype=torch.uint8, device="cuda")
+    packed = tensors[0].new_empty(layout.packed_bytes, dtype=torch.uint8)
     for _ in range(2):
         outputs.append(torch.zeros_like(tensors[-1]))
         table = (ctypes.c_void_p * len(tensors))(
@@ -61,7 +61,6 @@ def check(path):
         assert all(map(first.equal, rest)), "its bits differ from call to call"
         return first.cpu().numpy()
 
-    torch.set_num_threads(1)
     try:
         if workload.tensors[0].dtype.is_float:
             assert_keeps_the_rule(spec, call, random_inputs(spec))
@@ -74,7 +73,7 @@ def check(path):
 
 
 def main(folder):
-    with multiprocessing.get_context("fork").Pool() as pool:
+    with multiprocessing.get_context("fork").Pool(None, torch.set_num_threads, [1]) as pool:
         found = Counter(pool.imap_unordered(check, sorted(folder.glob("*.so"))))
     print(found.total(), "kernels:", dict(sorted(found.items())))
     sys.exit(not found or "WRONG" in found)

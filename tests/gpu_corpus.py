@@ -58,11 +58,10 @@ def cases(draw, count):
         yield workload, target, draw.choice([t for t in space if t.family == family]).schedule
 
 
-def build(folder, number, count):
+def build(folder, chosen, draw):
     folder.mkdir(exist_ok=True)
-    draw = random.Random(number)
     with closing(Builder()) as builder:
-        for workload, target, schedule in cases(draw, count):
+        for workload, target, schedule in chosen:
             if catalog.instantiate(workload, target, schedule).obstacle:
                 continue
             built = builder.emit(builder.lower(workload, target, schedule))
@@ -75,4 +74,5 @@ def build(folder, number, count):
 
 
 if __name__ == "__main__":
-    build(Path(sys.argv[1]), *map(int, sys.argv[2:]))
+    draw = random.Random(int(sys.argv[2]))
+    build(Path(sys.argv[1]), cases(draw, int(sys.argv[3])), draw)

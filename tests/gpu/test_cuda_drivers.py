@@ -2,10 +2,14 @@
 
 import ctypes
 import json
+import random
 import subprocess
 import sys
 import tomllib
+from contextlib import nullcontext
 
+import gpu_check
+import gpu_corpus
 import pytest
 import torch
 from accuracy import random_inputs, torch_answer
@@ -124,3 +128,25 @@ def test_the_nvrtc_that_torch_pins_will_do(builder, monkeypatch, version):
     if version == "12.4.127":
         with pytest.raises(InputError, match=r"sm_120 needs NVRTC 12\.8"):
             BACKENDS["cuda"].offline_target(parse_target("cuda -arch=sm_120"), builder)
+
+
+@pytest.mark.parametrize(
+    ("terms", "fault", "split", "verdict"),
+    [
+        (90, "", 1, "tiled sm_80"),
+        (91, "1.01f * ", 1, "WRONG"),
+        (92, "", 2, "WRONG"),  # a split sum is also run in graphs, and the mock's compute nothing
+    ],
+)
+def test_the_check_for_a_real_gpu_tells_right_from_wrong(
+    torch_cuda, mock_gpu, monkeypatch, tmp_path, capsys, terms, fault, split, verdict
+):
+    mock_gpu.plug_in(monkeypatch, source=lambda b: b.text.replace("fmaf(", f"fmaf({fault}"))
+    monkeypatch.setattr(torch.Tensor, "cuda", torch.Tensor.clone)
+    for name in ("Stream", "stream", "synchronize"):
+        monkeypatch.setattr(torch.cuda, name, nullcontext)
+    workload = parse_workload(f"matmul:M=5,N=7,K={terms},dtype=bfloat16,out=float32")
+    schedule = parse_schedule(f"tiled:tm=2,tn=2,ty=2,tx=2,split={split}")
+    gpu_corpus.build(tmp_path, [(workload, gpu_target("sm_80"), schedule)], random.Random(0))
+    assert gpu_check.check(*tmp_path.glob("*.so")) == verdict
+    assert ("bits differ" in capsys.readouterr().out) == (split > 1)
