@@ -27,6 +27,7 @@ from rlens_tvm.bench import cuda as peers
 from rlens_tvm.ops.operators import parse_workload
 from rlens_tvm.runtime.cuda import CudaKernel
 from rlens_tvm.search.packs.gpu_race import race_task
+from rlens_tvm.support.process import Worker
 
 WORKLOAD = parse_workload(SPLIT[0])
 
@@ -114,14 +115,16 @@ def test_bench_needs_no_graphs_under_cuda_10(builder, torch_cuda, monkeypatch, t
 
 
 @pytest.mark.parametrize("version", ["12.4.127", "12.8.93", "12.9.86"])
-def test_the_nvrtc_that_torch_pins_will_do(builder, monkeypatch, version):
+def test_the_nvrtc_that_torch_pins_will_do(builder, monkeypatch, request, version):
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
         "optional-dependencies"
     ]
     assert version in Requirement(*extras["cuda"]).specifier
-    real, asked = builder.ask, []
+    # The shared one may have started beside the mock driver, which NVRTC's cache would call.
+    helper, asked = Worker("NVRTC", [sys.executable, "-m", nvrtc.__name__]), []
+    request.addfinalizer(helper.close)
     monkeypatch.setattr(nvrtc, "nvrtc_version", lambda: f"NVRTC {version}")
-    monkeypatch.setattr(builder, "ask", lambda *given: asked.append(given[0]) or real(*given))
+    monkeypatch.setattr(builder, "ask", lambda sent, _: asked.append(sent) or helper.call(sent, 60))
     source = f'extern "C" __global__ void k() {{}} // {version}'
     assert nvrtc.compile_cuda(builder, source, gpu_target("sm_80")).cubin
     assert ("--no-cache" in asked[0]["options"]) == (version == "12.9.86")
