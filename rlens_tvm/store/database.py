@@ -147,10 +147,11 @@ class Store:
 
     def notes(self, kind: str, key: object = None) -> list[dict[str, Any]]:
         """All of that kind, the oldest first, or the one with that key."""
+        rows = self._notes(kind, json.dumps(key) if key else None)
         with self._as_bad_input(*_DAMAGE):
-            return [json.loads(row["note"]) for row in self._notes(kind, key and json.dumps(key))]
+            return [json.loads(row["note"]) for row in rows]
 
-    def _notes(self, kind: str | None = None, key: object = None) -> list[sqlite3.Row]:
+    def _notes(self, kind: str | None = None, key: str | None = None) -> list[sqlite3.Row]:
         if not self._query("SELECT 1 FROM sqlite_master WHERE name = 'notes'"):
             return []
         query = "SELECT kind, key, note FROM notes WHERE kind = ifnull(:kind, kind)"

@@ -12,7 +12,7 @@ from rlens_tvm.backends.cpu.templates.gemm_nest import Nest, PackB
 from rlens_tvm.backends.cpu.templates.microkernel import Microkernel, Packs
 from rlens_tvm.backends.cpu.templates.moves import Block, copy
 from rlens_tvm.backends.cpu.templates.product import Product, as_product
-from rlens_tvm.backends.cpu.templates.tile import WAYS
+from rlens_tvm.backends.cpu.templates.tile import WAY_BYTES, WAYS
 from rlens_tvm.backends.cpu.templates.tiled import Tiled, is_far
 from rlens_tvm.backends.template import Packed, knob
 from rlens_tvm.ops.weighted_sum import WeightedSum
@@ -193,7 +193,7 @@ class Gemm(Tiled[WeightedSum]):
         cycles += 3 * p.m * p.k / lanes * column_blocks * bool(p.picks)
         if self.copies_a:
             cycles += (2 + a_packing) * p.m * p.k / lanes * column_blocks
-        elif p.a.column != 1 or (p.a.row * item_bytes % 4096 == 0 and self.mr > 8):
+        elif p.a.column != 1 or (p.a.row * item_bytes % WAY_BYTES == 0 and self.mr > WAYS):
             cycles *= 1.15  # the rows of a strip share a cache set
         return p.batch * cycles * imbalance(p.batch * row_blocks * column_blocks, threads)
 
@@ -221,11 +221,8 @@ class Gemm(Tiled[WeightedSum]):
                 edge = self.mode == PackB.FUSED and p.m % self.mr > 0
                 passes = ceil_div(mc, self.mr) if self.mode == PackB.NEVER else 1 + edge / 2
                 # A long slice's lines are gone before their use, but threads pay for each slice.
-                each = (
-                    2
-                    + shares_sets
-                    + (kc > _LONG_SLICE) * (4 if shares_sets else 2 * (threads == 1))
-                )
+                if_long = 4 if shares_sets else 2 if threads == 1 else 0
+                each = 2 + shares_sets + if_long * (kc > _LONG_SLICE)
                 cycles = p.k * ceil_div(p.n, self.target.lanes) * passes * each
         return cycles + nbytes * (0.015 if hidden else 0.04) * min(threads, 2)
 
