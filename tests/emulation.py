@@ -53,11 +53,10 @@ def _function(name, lanes):
 
 
 def for_this_cpu(shop, lowered):
-    ir, count = re.subn(
-        rf"(?m)^declare .*{_CALL}.*$", lambda f: _function(f[1], int(f[2]) // 32), lowered.ir
-    )
-    assert count == ("@llvm.x86." in lowered.ir)  # a filter may meet nothing but padding
-    ir = re.sub(rf"(?m)^declare .*{_PAIRS}.*$", _saturating_pairs(), ir).replace(_PAIRS, "@pairs")
-    ir = re.sub(rf"(?m)^declare .*{_WIDEN}.*$", _WIDENING, ir).replace(_WIDEN, "@widen")
+    calls = set(re.findall(_CALL, lowered.ir))
+    assert len(calls) == ("@llvm.x86." in lowered.ir)  # a filter may meet nothing but padding
+    stand_ins = [_function(name, int(bits) // 32) for name, bits in calls]
+    ir = lowered.ir.replace(_PAIRS, "@pairs").replace(_WIDEN, "@widen")
+    ir = "\n".join([ir, *stand_ins, _saturating_pairs(), _WIDENING])
     ir = re.sub(r'"target-(cpu|features)"="[^"]*"', "", re.sub(_CALL, r"@\1.\2", ir))
     return shop.builder.emit(replace(lowered, ir=ir, target=shop.target))

@@ -159,6 +159,51 @@ json::Object describe(const Request &R) {
                       {"features", std::move(Enabled)}};
 }
 
+static json::Object compileModule(Request &R, TargetMachine &Machine) {
+  json::Object Reply;
+  LLVMContext Context;
+  Context.setDiagnosticHandler(std::make_unique<WarningWatch>(R, Reply));
+  std::unique_ptr<Module> Source = parseModule(R, Machine, Context);
+  setFileOptions(R);
+  // LLVM would optimise for size what did not run, but that may run on the next input.
+  if (R.HotCount || Source->getProfileSummary(/*IsCS=*/false))
+    setOption("pgso", "false");
+  if (R.Optimize)
+    optimizeProgram(*Source, Machine, R, Reply);
+  keepOnly(*Source, R);
+  if (R.Verify && verifyModule(*Source, &errs()))
+    fail("the optimised IR is not valid");
+  if (R.asks(BitcodeName))
+    Reply[BitcodeName] = asBitcode(*Source);
+  if (!R.Advisor && (R.Dialogue || !R.Functions.empty()))
+    fail("advice needs the advisor");
+  for (const auto &[Name, Given] : R.Functions)
+    if (const Function *F = Source->getFunction(Name); !F || F->isDeclaration())
+      fail("the request names the function " + Name + ", which the IR does not define");
+  Reports Out;
+  adviseUnroller(*Source, Machine, R, Out);
+
+  SmallString<0> Code;
+  raw_svector_ostream Stream(Code);
+  legacy::PassManager Passes;
+  Passes.add(new TargetLibraryInfoWrapperPass(Machine.getTargetTriple()));
+  Passes.add(new RuntimeLibraryInfoWrapper(Machine.getTargetTriple()));
+  auto Kind = R.Assembly ? CodeGenFileType::AssemblyFile : CodeGenFileType::ObjectFile;
+  if (R.Advisor && !R.Quick ? addAdvisedPasses(Passes, Machine, Context, R, Out, Stream, Kind)
+                            : Machine.addPassesToEmitFile(Passes, Stream, nullptr, Kind))
+    fail("LLVM cannot emit code for " + R.Triple);
+  Passes.run(*Source);
+  if (Context.getDiagHandlerPtr()->HasErrors)
+    fail("code generation failed");
+
+  json::Object Functions;
+  for (auto &[Name, Report] : Out)
+    Functions[Name] = std::move(Report);
+  Reply["code"] = encodeBase64(Code);
+  Reply["functions"] = std::move(Functions);
+  return Reply;
+}
+
 json::Object compile(Request R) {
   if (R.Allocator != "greedy")
     RegisterRegAlloc::setDefault(
@@ -172,49 +217,15 @@ json::Object compile(Request R) {
   if (R.AlignBranches && Triple(R.Triple).isX86())
     setOption("x86-branches-within-32B-boundaries", "true");
 
-  json::Object Reply;
-  LLVMContext Context;
-  Context.setDiagnosticHandler(std::make_unique<WarningWatch>(R, Reply));
   std::unique_ptr<TargetMachine> Machine = createMachine(R);
-  std::unique_ptr<Module> Source = parseModule(R, *Machine, Context);
-  setFileOptions(R);
-  // LLVM would optimise for size what did not run, but that may run on the next input.
-  if (R.HotCount || Source->getProfileSummary(/*IsCS=*/false))
-    setOption("pgso", "false");
-  if (R.Optimize)
-    optimizeProgram(*Source, *Machine, R, Reply);
-  keepOnly(*Source, R);
-  if (R.Verify && verifyModule(*Source, &errs()))
-    fail("the optimised IR is not valid");
-  if (R.asks(BitcodeName))
-    Reply[BitcodeName] = asBitcode(*Source);
-  if (!R.Advisor && (R.Dialogue || !R.Functions.empty()))
-    fail("advice needs the advisor");
-  for (const auto &[Name, Given] : R.Functions)
-    if (const Function *F = Source->getFunction(Name); !F || F->isDeclaration())
-      fail("the request names the function " + Name + ", which the IR does not define");
-  Reports Out;
-  adviseUnroller(*Source, *Machine, R, Out);
-
-  SmallString<0> Code;
-  raw_svector_ostream Stream(Code);
-  legacy::PassManager Passes;
-  Passes.add(new TargetLibraryInfoWrapperPass(Machine->getTargetTriple()));
-  Passes.add(new RuntimeLibraryInfoWrapper(Machine->getTargetTriple()));
-  auto Kind = R.Assembly ? CodeGenFileType::AssemblyFile : CodeGenFileType::ObjectFile;
-  if (R.Advisor && !R.Quick ? addAdvisedPasses(Passes, *Machine, Context, R, Out, Stream, Kind)
-                            : Machine->addPassesToEmitFile(Passes, Stream, nullptr, Kind))
-    fail("LLVM cannot emit code for " + R.Triple);
-  Passes.run(*Source);
-  if (Context.getDiagHandlerPtr()->HasErrors)
-    fail("code generation failed");
-
-  json::Object Functions;
-  for (auto &[Name, Report] : Out)
-    Functions[Name] = std::move(Report);
-  Reply["code"] = encodeBase64(Code);
-  Reply["functions"] = std::move(Functions);
-  return Reply;
+  if (R.Modules.empty())
+    return compileModule(R, *Machine);
+  json::Array Replies;
+  for (const std::string &Text : R.Modules) {
+    R.IR = Text;
+    Replies.push_back(compileModule(R, *Machine));
+  }
+  return json::Object{{"modules", std::move(Replies)}};
 }
 
 } // namespace rlens

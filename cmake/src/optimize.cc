@@ -1,6 +1,7 @@
 #include "operations.h"
 
 #include "llvm/IR/DebugInfo.h"
+#include "llvm/IR/InstIterator.h"
 #include "llvm/Linker/Linker.h"
 #include "llvm/Support/ScopedPrinter.h"
 
@@ -29,6 +30,10 @@ static void prepare(Function &F, bool Exported) {
   F.setDLLStorageClass(GlobalValue::DefaultStorageClass);
   if (!Exported)
     F.setLinkage(GlobalValue::InternalLinkage);
+  // TVM names its alias classes after addresses, which differ from run to run. Parameters say as
+  // much.
+  for (Instruction &I : instructions(F))
+    I.setMetadata(LLVMContext::MD_tbaa, nullptr);
   // A register tile stays a function of its own, so that outer loops add nothing to its pressure.
   if (!F.hasFnAttribute(Attribute::AlwaysInline))
     F.addFnAttr(Attribute::NoInline);
@@ -69,9 +74,11 @@ json::Object optimize(const Request &R) {
   // Sinking would scramble the order in which a template wrote a loop's instructions.
   setOption("instcombine-code-sinking", R.InOrder ? "false" : "true");
   // No unrolling and no vectoriser: the schedule has decided both, and so its register count.
+  // Nothing may pass between functions, since a client keeps each for use beside others.
   Pipeline(*Machine).run(
-      "always-inline,globaldce,function(sroa,early-cse),ipsccp,deadargelim,"
-      "function(instcombine<no-verify-fixpoint>,simplifycfg,loop-mssa(loop-rotate,licm),"
+      "always-inline,globaldce,"
+      "function(sroa,early-cse,sccp,instcombine<no-verify-fixpoint>,simplifycfg,loop-mssa(loop-"
+      "rotate,licm),"
       "loop(indvars,loop-deletion),early-cse<memssa>,instcombine<no-verify-fixpoint>,"
       "simplifycfg),globaldce",
       *Source);

@@ -167,7 +167,7 @@ static bool fromJSON(const json::Value &Value, Request &R, json::Path Path) {
                   may("align_branches", R.AlignBranches), may("sources", R.Sources),
                   may("hot_count", R.HotCount), may("count_from", R.CountFrom), may("only", R.Only),
                   may("options", R.Options), may("core", R.Core), may("paths", R.Paths),
-                  may("ranges_of", R.RangesOf)))
+                  may("ranges_of", R.RangesOf), may("modules", R.Modules)))
     return false;
   if (Encoded)
     R.IR = decoded(*Encoded);
@@ -199,6 +199,8 @@ Request parseRequest(StringRef Line) {
   if ((Parsed->Quick || Parsed->CountFrom || Parsed->HotCount || !Parsed->Sources.empty()) &&
       !(Parsed->Optimize && Parsed->Advisor))
     fail("sources, hot_count, count_from and quick need optimize and the advisor");
+  if (!Parsed->Modules.empty() && (!Parsed->IR.empty() || Parsed->Dialogue || Parsed->Optimize))
+    fail("modules cannot go with ir, bitcode, dialogue or optimize");
   requireKnown("allocator", Parsed->Allocator, {"greedy", "basic", "pbqp"});
   return std::move(*Parsed);
 }

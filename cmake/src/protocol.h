@@ -87,7 +87,7 @@ struct Request {
   std::string IR;
   std::vector<std::string> Exports;
   bool InOrder = false;
-  std::vector<std::string> Linked, Paths;
+  std::vector<std::string> Linked, Modules, Paths;
   std::map<std::string, Advice> Functions;
   std::vector<std::string> Ask;
   std::string Allocator = "greedy";

@@ -88,9 +88,6 @@ class Backend(ABC):
     def generate(self, template: Any, packer_on: Target | None, varying: bool) -> Generated:
         """Runs in TVM's helper process. With `packer_on`, only `pack`, for that machine."""
 
-    def optimize(self, generated: Generated, target: Target, tools: Tools) -> str:
-        return generated.ir
-
     @abstractmethod
     def emit(self, lowered: Lowered, hints: Hints, tools: Tools, **fields: Any) -> Built:
         """Raises WorkerError for code that cannot be built."""

@@ -107,7 +107,7 @@ class Builder(Tools):
             request |= {"source": workload.source, "tensors": workload.tensors}
         generated = Generated(**self.ask(request | {"packer_on": packer_on and asdict(packer_on)}))
         template, target = instantiate(workload, target, schedule), packer_on or target
-        ir = backend_of(target).optimize(generated, target, self)
+        ir = generated.ir
         # Symbols follow from the code, so different kernels never clash and equal ones are a tie.
         name, sizes = f"rlens_{short_hash(ir)}", (template.packed.nbytes, generated.scratch_bytes)
         return Lowered(
@@ -116,6 +116,7 @@ class Builder(Tools):
             slack=template.slack,
             tensors=len(workload.tensors),
             launches=tuple(Launch(*launch) for launch in generated.launches),
+            separable=generated.separable,
         )
 
     def emit(self, lowered: Lowered, hints: Hints = STOCK, **fields: Any) -> Built:

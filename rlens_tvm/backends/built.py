@@ -13,7 +13,7 @@ from rlens_tvm.ir.report import Report
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ir.timing import Registers
 
-UNNAMED = "rlens_unnamed"
+UNNAMED = "rlens_unnamed_for_now_"  # as long as a kernel's name, so that it can be replaced in code
 PACK, RUN = f"{UNNAMED}_pack", f"{UNNAMED}_run"
 
 
@@ -24,13 +24,11 @@ def short_hash(text: str) -> str:
 class Generated(NamedTuple):
     """What TVM's helper process makes of a template. Its symbols are still placeholders."""
 
-    ir: str  # CUDA source, or bitcode in base64
+    ir: str  # optimised LLVM IR, or CUDA source
     hot_function: str
     scratch_bytes: int = 0
-    exports: Sequence[str] = ()  # what a CPU's optimiser must keep
-    in_order: bool = False  # and whether it must keep the order of instructions
     launches: Sequence[Sequence[int]] = ()  # of a GPU's kernels
-    linked: Sequence[str] = ()  # modules in base64, with what a CPU's bitcode only declares
+    separable: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,16 +42,22 @@ class Lowered:
     slack: float
     tensors: int = 0
     launches: tuple[Launch, ...] = ()  # on a GPU: of `pack`, `run`, and any that joins its sums
+    separable: bool = False  # its functions need nothing but each other
 
 
 @dataclass(frozen=True)
 class Built(ABC):
     lowered: Lowered
-    code: bytes
+    pieces: Sequence[bytes]  # what the compiler made of the whole, or of each function
 
     @cached_property
     def code_hash(self) -> str:
-        return hashlib.sha256(self.code).hexdigest()[:24]
+        return hashlib.sha256(b"".join(self.pieces)).hexdigest()[:24]
+
+    @property
+    @abstractmethod
+    def code(self) -> bytes:
+        """One relocatable object, for linking into other programs."""
 
     @property
     @abstractmethod

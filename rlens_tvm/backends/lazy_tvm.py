@@ -13,4 +13,4 @@ class _Module:
         return value
 
 
-tvm, ir, tirx = _Module("tvm"), _Module("tvm.ir"), _Module("tvm.tirx")
+tvm, ir, tirx, ffi = map(_Module, ("tvm", "tvm.ir", "tvm.tirx", "tvm_ffi"))

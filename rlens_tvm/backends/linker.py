@@ -135,8 +135,7 @@ def binary_from_c(body: str, arch: str) -> Binary:
     """A kernel that packs nothing, from C statements over `float **tensors`."""
     exported = '__attribute__((visibility("default"))) void'
     source = f"{exported} pack(void) {{}}\n{exported} run(float **tensors) {{\n{body}\n}}\n"
-    code = compile_c(source, arch)
-    return Binary(code, link([code]), Layout("pack", "run", 0, 0))
+    return Binary(link([compile_c(source, arch)]), Layout("pack", "run", 0, 0))
 
 
 def read_object(manifest: Manifest, shared: Path) -> bytes:

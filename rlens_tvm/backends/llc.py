@@ -75,6 +75,13 @@ class Llc:
         """`fields` are the protocol's, such as ask, verify and assembly."""
         return Compilation(self._call("compile", target, ir=ir, **hints.to_json(), **fields))
 
+    def emit_each(
+        self, modules: Sequence[str], target: Target, hints: Hints, **fields: Any
+    ) -> list[Compilation]:
+        """The same for several modules, in one request."""
+        reply = self._call("compile", target, modules=modules, **hints.to_json(), **fields)
+        return list(map(Compilation, reply["modules"]))
+
     def converse(
         self, ir: str, target: Target, advisor: Advisor, **fields: Any
     ) -> tuple[Compilation, Hints]:

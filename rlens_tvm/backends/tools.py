@@ -3,6 +3,7 @@
 import threading
 from functools import partial
 
+from rlens_tvm.backends.function_cache import FunctionCache
 from rlens_tvm.backends.llc import Llc
 from rlens_tvm.support.process import Message, Worker, Workers
 
@@ -15,6 +16,7 @@ class Tools:
     def __init__(self, timeout: float = 60.0, jobs: int = 1) -> None:
         self.timeout, self.jobs, self._slots = timeout, jobs, threading.Semaphore(jobs)
         self.llc = Llc(timeout, self._slots)
+        self.functions = FunctionCache(self.llc)
         self._helpers: dict[tuple[str, str], Workers] = {}
 
     def start(self) -> None:

@@ -91,7 +91,7 @@ class _Runner(PyRunner):  # type: ignore[misc]
             library = link([_caller(arguments, shapes, self._pool.device.arch), *objects])
         except (OSError, tarfile.TarError, ToolFailed) as error:
             return workload, Failure(Fault.BUILD, f"it cannot be linked for the device: {error}")
-        return workload, Binary(b"", library, Layout("pack", "run", 0, 0))
+        return workload, Binary(library, Layout("pack", "run", 0, 0))
 
     def _time(self, workload: Function, binary: Binary | Failure) -> Timing | Failure:
         if isinstance(binary, Failure):

@@ -20,7 +20,6 @@ class Layout:
 
 @dataclass(frozen=True)
 class Binary:
-    object: bytes  # relocatable, for linking into other programs
     library: bytes
     layout: Layout
     sources: tuple[tuple[str, bytes], ...] = ()  # files for people to read, by suffix

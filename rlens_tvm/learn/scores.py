@@ -89,7 +89,7 @@ def _actions(hints: Hints) -> list[str]:
 
 def _retimed(kernel: FixedKernel[Runner], hints: Hints) -> dict[str, Any]:
     built = kernel.build(hints)
-    if not isinstance(built, Failure) and built.code == kernel.stock.code:
+    if not isinstance(built, Failure) and built.code_hash == kernel.stock.code_hash:
         return _TIE
     candidate = Candidate(kernel.schedule, hints)
     return _figures(finals.retime(candidate, candidate.stock, kernel.runner.time))

@@ -84,11 +84,11 @@ def require_room(folder: Path) -> None:
     require_ours(folder / MANIFEST, _is_manifest)
 
 
-def write_artifact(folder: Path, manifest: Manifest, binary: Binary) -> None:
+def write_artifact(folder: Path, manifest: Manifest, binary: Binary, code: bytes) -> None:
     """Replaces the folder's kernel. The manifest goes last, so a crash leaves the old one whole."""
     folder.mkdir(parents=True, exist_ok=True)
     files = {
-        f"{binary.name}.o": binary.object,
+        f"{binary.name}.o": code,
         f"{binary.name}.so": binary.library,
         **{binary.name + suffix: content for suffix, content in binary.sources},
         MANIFEST: manifest.model_dump_json(indent=1).encode(),
@@ -111,7 +111,7 @@ def open_artifact(path: Path) -> Iterator[tuple[Manifest, Path]]:
         library = folder.resolve() / f"{manifest.name}.so"
         with as_bad_input(f"cannot read {quote(library)}"):
             content = library.read_bytes()
-        if Binary(b"", content, manifest.layout).name != manifest.name:
+        if Binary(content, manifest.layout).name != manifest.name:
             raise InputError(f"{quote(library)} is damaged; tune again to rewrite it")
         yield manifest, library
 

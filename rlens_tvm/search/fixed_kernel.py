@@ -75,7 +75,7 @@ class FixedKernel(Generic[Candidates]):
         )
         if outcome is None:
             return found
-        tied = built.code == self.stock.code
+        tied = built.code_hash == self.stock.code_hash
         return replace(
             found,
             status="tie" if tied else "timed",

@@ -63,7 +63,7 @@ class FunctionRunner(Runner):
 
     def _emit(self, candidate: Candidate, **fields: Any) -> Built:
         emitted = self.tools.llc.emit("", self.target, candidate.hints, **fields)
-        return BuiltForCpu(self._lowered, emitted.code, emitted.functions)
+        return BuiltForCpu(self._lowered, [emitted.code], emitted.functions)
 
     def _linked(self, hints: Hints, padding: int) -> Files:
         fields = {"bitcode": self.fields["bitcode"], **hints.to_json()}

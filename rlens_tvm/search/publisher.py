@@ -109,13 +109,13 @@ class Publisher:
             threads=result.threads,
             name=built.binary.name,
             layout=built.binary.layout,
-            object_sha256=hashlib.sha256(built.binary.object).hexdigest(),
+            object_sha256=hashlib.sha256(built.code).hexdigest(),
             # A user's function may hold assembly, of which LLVM knows nothing.
             needs=None if is_c else backend.needs(built, winner.hints, tools),
             result={k: v for k, v in result.to_json().items() if k not in ("artifact", "library")},
         )
         with as_bad_input(f"cannot write {quote(folder)}"):
-            write_artifact(folder, manifest, built.binary)
+            write_artifact(folder, manifest, built.binary, built.code)
         return result
 
     def _folder(self) -> Path:

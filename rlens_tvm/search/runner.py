@@ -66,7 +66,8 @@ class CandidateBuilder:
             return Failure(Fault.BUILD, " ".join(str(error).split()))
 
     def _emit(self, candidate: Candidate, **fields: Any) -> Built:
-        return self.tools.emit(self._lower(candidate.schedule), candidate.hints, **fields)
+        lowered = self._lower(candidate.schedule)
+        return self.tools.emit(lowered, candidate.hints, apart=True, **fields)
 
 
 class Runner(CandidateBuilder):

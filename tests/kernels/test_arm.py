@@ -86,7 +86,7 @@ def test_one_run_tunes_for_x86_and_emulated_arm(arm, farm, bundle, tmp_path):
         assert {row["seconds"], row["cycles"], row["gflops"], row["speedup"]["hints"]} == {None}
         lowered = arm.lower(row["workload"], row["schedule"])
         (shipped,) = Path(row["artifact"]).glob("*.o")
-        assert arm.builder.emit(lowered).code == shipped.read_bytes()
+        assert arm.builder.emit(lowered, apart=True).code == shipped.read_bytes()
         loop = arm.hot_assembly(lowered)
         assert len(re.findall(r"fmla\s+v\d+\.4s", loop)) >= 16
         assert not re.search(r"Spill|Reload|\[sp|\[x29", loop)
@@ -100,7 +100,7 @@ def test_a_kernel_that_was_built_with_no_device_is_right_and_spills_less(arm, tm
     stock, hinted = (rlens_tvm.autotune(spec, policy=own, **given) for own in ("stock", "learned"))
     assert hinted.registers["hot_spills"] < stock.registers["hot_spills"]
     with open_artifact(Path(hinted.artifact)) as (manifest, library):
-        binary = Binary(b"", library.read_bytes(), manifest.layout)
+        binary = Binary(library.read_bytes(), manifest.layout)
     assert isinstance(arm.harness(spec).check(binary, expect(parse_workload(spec), 0)), str)
 
 

@@ -1,6 +1,5 @@
 """CPUs: TVM makes LLVM IR, and rlens-llc makes code of it under the hints."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,9 +12,9 @@ from rlens_tvm.backends.cpu import listing, targets
 from rlens_tvm.backends.cpu.code import Code
 from rlens_tvm.backends.cpu.dots import definitions
 from rlens_tvm.backends.cpu.features import Unit, used_features
+from rlens_tvm.backends.cpu.optimizer import optimize, optimize_each
 from rlens_tvm.backends.cpu.templates import FAMILIES
-from rlens_tvm.backends.linker import link
-from rlens_tvm.backends.llc_protocol import encode
+from rlens_tvm.backends.linker import link, merge
 from rlens_tvm.backends.template import CpuTemplate
 from rlens_tvm.backends.tools import Tools
 from rlens_tvm.ir.binary import Binary
@@ -37,8 +36,12 @@ class BuiltForCpu(Built):
     functions: dict[str, Report]
 
     @cached_property
+    def code(self) -> bytes:
+        return merge(self.pieces) if len(self.pieces) > 1 else self.pieces[0]
+
+    @cached_property
     def binary(self) -> Binary:
-        return Binary(self.code, link([self.code]), self.lowered.layout)
+        return Binary(link(self.pieces), self.lowered.layout)
 
     @property
     def hot(self) -> Report:
@@ -100,19 +103,26 @@ class CpuBackend(Backend):
             if not packer_on:
                 template.run(code, arguments)
         target = packer_on or template.target
-        exports = PACK, RUN, *_SOFT_CONVERSIONS * targets.converted_in_software(workload, target)
-        bitcode = (to_optimized_llvm if template.is_foreign else to_llvm)(code.functions, target)
-        facts = code.hot_function, code.scratch_bytes, exports, template.hot_loop.in_order
-        return Generated(encode(bitcode), *facts, linked=definitions(code.instructions, code.lanes))
+        functions, soft = code.finish(), targets.converted_in_software(workload, target)
+        exports = PACK, RUN, *_SOFT_CONVERSIONS * soft
+        linked = definitions(code.instructions, code.lanes)
+        fields = {"in_order": template.hot_loop.in_order, "linked": linked}
+        if separable := not (template.is_foreign or soft):
+            ir = optimize_each(functions, target, exports, **fields)
+        else:
+            bitcode = (to_optimized_llvm if template.is_foreign else to_llvm)(functions, target)
+            ir = optimize(bitcode, target, exports, **fields)
+        return Generated(ir, code.hot_function, code.scratch_bytes, separable=separable)
 
-    def optimize(self, generated: Generated, target: Target, tools: Tools) -> str:
-        fields = {name: getattr(generated, name) for name in ("exports", "in_order", "linked")}
-        return _without_addresses(tools.llc.optimize(target, bitcode=generated.ir, **fields))
-
-    def emit(self, lowered: Lowered, hints: Hints, tools: Tools, **fields: Any) -> Built:
+    def emit(
+        self, lowered: Lowered, hints: Hints, tools: Tools, apart: bool = False, **fields: Any
+    ) -> Built:
+        """`apart` is for one of many like kernels: it takes the functions that others have left."""
         fields = {"ranges_of": lowered.hot_function, **fields}  # others' are never hinted from here
+        if apart and lowered.separable:
+            return BuiltForCpu(lowered, *tools.functions.emit(lowered, hints, **fields))
         emitted = tools.llc.emit(lowered.ir, lowered.target, hints, **fields)
-        return BuiltForCpu(lowered, emitted.code, emitted.functions)
+        return BuiltForCpu(lowered, [emitted.code], emitted.functions)
 
     def predict(self, templates: Sequence[Any], modelled: Array) -> Prediction:
         from rlens_tvm.backends.cpu.pressure import shipped_model
@@ -123,7 +133,7 @@ class CpuBackend(Backend):
         return listing.hot_loops(tools.llc, lowered, hints)
 
     def needs(self, built: Built, hints: Hints, tools: Tools) -> tuple[str, ...]:
-        unit = Unit(built.lowered.ir, hints, built.code)
+        unit = Unit(built.lowered.ir, hints, self.emit(built.lowered, hints, tools).code)
         return used_features(tools.llc, built.lowered.target, [unit])
 
     def caveats(self, workload: Workload, target: Target) -> list[str]:
@@ -131,11 +141,3 @@ class CpuBackend(Backend):
         left = workload.unscheduled if isinstance(workload, Compute) else []
         notes = [f"the stage {quote(s.name)} has TVM's own lowering: {s.reason}" for s in left]
         return [slow] * targets.converted_in_software(workload, target) + notes
-
-
-def _without_addresses(ir: str) -> str:
-    """TVM names alias classes after its own pointers, which differ from run to run."""
-    numbers: dict[str, int] = {}
-    return re.sub(
-        r'!"0x[0-9a-f]+', lambda found: f'!"buffer{numbers.setdefault(found[0], len(numbers))}', ir
-    )

@@ -1,10 +1,11 @@
 """Writes a CPU kernel: functions under the kernel contract, and explicit vectors."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 from rlens_tvm.backends.lazy_tvm import tirx
 from rlens_tvm.backends.statements import Index, Pointer, Statements, pointer_type
@@ -50,6 +51,23 @@ class Cell:
         return tirx.BufferLoad(self.buffer, [0])
 
 
+class _Function(NamedTuple):
+    parameters: list[Any]
+    body: Any
+
+    def to_tir(self, name: str, calls: Sequence[Sequence[int | None]]) -> Any:
+        """A number that every call passes is built in, which the optimiser could not know."""
+        parameters, known = list(self.parameters), []
+        for n, (first, *others) in enumerate(zip(*calls, strict=True)):
+            if first is not None and all(other == first for other in others):
+                known.append(tirx.Bind(parameters[n], tirx.IntImm("int64", first)))
+                parameters[n] = tirx.Var("a", "int64")
+        function = tirx.PrimFunc(
+            parameters, tirx.SeqStmt([*known, self.body]) if known else self.body
+        )
+        return function.with_attr({"global_symbol": name, "tirx.noalias": True})
+
+
 def _map_parameters(arguments: Sequence[Any], change: Callable[[Any], Any]) -> list[Any]:
     def nested(value: Any) -> Any:
         if isinstance(value, tuple):
@@ -62,6 +80,12 @@ def _map_parameters(arguments: Sequence[Any], change: Callable[[Any], Any]) -> l
     ]
 
 
+def _passed(arguments: Sequence[Any]) -> list[Any]:
+    passed: list[Any] = []
+    _map_parameters(arguments, passed.append)
+    return passed
+
+
 class Code(Statements):
     """A module under construction. Arithmetic has 32 bits; narrower types exist only in memory."""
 
@@ -69,38 +93,43 @@ class Code(Statements):
         super().__init__("int64")
         self.target = target
         self.lanes = target.lanes
-        self.functions: dict[str, Any] = {}
         self.scratch_bytes = 0
         self.instructions: set[str] = set()
+        self._functions: dict[str, _Function] = {}
+        self._calls = defaultdict[str, list[list[int | None]]](list)  # their plain numbers
         self._work: dict[str, float] = {}
         self._scratch: Pointer | None = None
 
     @property
     def hot_function(self) -> str:
         """The function that was said to do the most work, or else the last entry point."""
-        return max(self._work, key=self._work.__getitem__, default=list(self.functions)[-1])
+        return max(self._work, key=self._work.__getitem__, default=list(self._functions)[-1])
 
     # Functions
+
+    def finish(self) -> dict[str, Any]:
+        """TVM's functions, by name."""
+        return {name: own.to_tir(name, self._calls[name]) for name, own in self._functions.items()}
 
     @contextmanager
     def entry(
         self, name: str, tensors: Sequence[Tensor], packed: DType, varying: bool = False
     ) -> Iterator[Arguments]:
         """Defines `pack` or `run`. `packed` is the element type of the packed weights."""
-        kinds = [DType.UINT64, packed, FLOAT32, None, None]
-        with self._function(name, kinds) as (table, packed_weights, scratch, thread, threads):
-            self._scratch = scratch
-            pointers = []
-            for number, tensor in enumerate(tensors):
-                address = tirx.reinterpret(pointer_type(tensor.dtype.storage), table.buffer[number])
-                pointers.append(self._declare(self.let(address), tensor.dtype))
-            named = {t.name: pointer for t, pointer in zip(tensors, pointers, strict=True)}
-            sizes = []
-            if varying:
-                address = tirx.reinterpret(pointer_type("int64"), table.buffer[_SIZES])
-                values = self._declare(self.let(address), DType.INT64).buffer
-                sizes = [self.let(values[number]) for number in range(MOST_SIZES)]
-            yield Arguments(pointers, packed_weights, thread, threads, named, sizes)
+        variables, parameters = self._open_function([DType.UINT64, packed, FLOAT32, None, None])
+        table, packed_weights, self._scratch, thread, threads = parameters
+        pointers = []
+        for number, tensor in enumerate(tensors):
+            address = tirx.reinterpret(pointer_type(tensor.dtype.storage), table.buffer[number])
+            pointers.append(self._declare(self.let(address), tensor.dtype))
+        named = {t.name: pointer for t, pointer in zip(tensors, pointers, strict=True)}
+        sizes = []
+        if varying:
+            address = tirx.reinterpret(pointer_type("int64"), table.buffer[_SIZES])
+            values = self._declare(self.let(address), DType.INT64).buffer
+            sizes = [self.let(values[number]) for number in range(MOST_SIZES)]
+        yield Arguments(pointers, packed_weights, thread, threads, named, sizes)
+        self._functions[name] = _Function(variables, self._close_block())
 
     def call(self, name: str, body: Callable[..., None], *arguments: Any, work: float = 0) -> None:
         """Calls `body` as a function of its own, written on the first call under that name.
@@ -109,15 +138,32 @@ class Code(Statements):
         else is built in, so it must follow from the name. Memory that is written has one pointer.
         `work` says how much of the kernel's time these calls take, in any unit.
         """
-        passed: list[Any] = []
-        _map_parameters(arguments, passed.append)
-        if name not in self.functions:
-            kinds = [value.dtype if isinstance(value, Pointer) else None for value in passed]
-            with self._function(name, kinds) as parameters:
-                body(*_map_parameters(arguments, lambda _: parameters.pop(0)))
+        passed = _passed(arguments)
+        if name not in self._functions:
+            self._functions[name] = self._written(body, arguments)
+        self._calls[name].append([value if isinstance(value, int) else None for value in passed])
         self._work[name] = self._work.get(name, 0) + work
         values = [self._address(v) if isinstance(v, Pointer) else self._index(v) for v in passed]
         self.add(tirx.Evaluate(tirx.call_extern("void", name, *values)))
+
+    def call_shared(
+        self, name: str, body: Callable[..., None], *arguments: Any, **constants: Hashable
+    ) -> None:
+        """The same for a module's function, which is written once for every kernel that calls it.
+
+        It gets a Code of its own, with no scratch and no calls, and then these arguments, whose
+        only parameters are pointers.
+        """
+        assert all(isinstance(value, Pointer) for value in _passed(arguments))
+        kinds = _map_parameters(arguments, lambda value: Pointer(None, value.dtype))
+        self._functions.setdefault(name, _shared(self.target, body, *kinds, **constants))
+        self.call(name, body, *arguments)
+
+    def _written(self, body: Callable[..., None], arguments: Sequence[Any]) -> _Function:
+        kinds = [v.dtype if isinstance(v, Pointer) else None for v in _passed(arguments)]
+        variables, parameters = self._open_function(kinds)
+        body(*_map_parameters(arguments, lambda _: parameters.pop(0)))
+        return _Function(variables, self._close_block())
 
     def scratch(self, elements: int, dtype: DType = FLOAT32) -> Pointer:
         """Claims some of the thread's scratch memory, aligned to a cache line."""
@@ -358,16 +404,23 @@ class Code(Statements):
         lane = tirx.Ramp(0, 1, self.lanes)
         return tirx.And(lane >= self.constant(skip, "int32"), lane < self.constant(count, "int32"))
 
-    @contextmanager
-    def _function(self, name: str, kinds: Sequence[DType | None]) -> Iterator[list[Any]]:
-        """Defines a function. Each kind is a pointer's element type, or None for an index."""
+    def _open_function(self, kinds: Sequence[DType | None]) -> tuple[list[Any], list[Any]]:
+        """Its variables, and what each stands for: a pointer to that kind, or for None an index."""
         variables = [
             tirx.Var("a", pointer_type(kind.storage) if kind else "int64") for kind in kinds
         ]
         self._blocks.append([])
-        yield [
+        return variables, [
             self._declare(variable, kind) if kind else variable
             for variable, kind in zip(variables, kinds, strict=True)
         ]
-        function = tirx.PrimFunc(variables, self._close_block())
-        self.functions[name] = function.with_attr({"global_symbol": name, "tirx.noalias": True})
+
+
+@lru_cache(128)
+def _shared(
+    target: Target, body: Callable[..., None], *arguments: Any, **constants: Any
+) -> _Function:
+    code = Code(target)
+    function = code._written(partial(body, code, **constants), arguments)
+    assert not any((code._functions, code.instructions, getattr(body, "__closure__", None)))
+    return function

@@ -27,11 +27,13 @@ class BuiltForGpu(Built):
     compiled: Cubin
 
     @cached_property
+    def code(self) -> bytes:
+        return host_object(self.compiled, self.lowered)
+
+    @cached_property
     def binary(self) -> Binary:
-        source = self.lowered
-        code = host_object(self.compiled, source)
         readable = (".cu", self.text.encode()), (".cubin", self.compiled.cubin)
-        return Binary(code, link([code]), source.layout, readable)
+        return Binary(link([self.code]), self.lowered.layout, readable)
 
     @property
     def counts(self) -> dict[str, float]:
@@ -64,7 +66,7 @@ def emit(tools: Tools, source: Lowered, hints: Hints) -> BuiltForGpu:
         raise WorkerError(refusal)
     # A driver that compiles for itself may make different code of hints that were a tie here.
     code = compiled.ptx.encode() if source.target.compiles_on_device else compiled.machine_code
-    return BuiltForGpu(source, code, gpu, text, compiled)
+    return BuiltForGpu(source, [code], gpu, text, compiled)
 
 
 def _hinted(source: Lowered, hints: Hints) -> str:

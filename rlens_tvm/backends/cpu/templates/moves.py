@@ -8,8 +8,6 @@ from typing import NamedTuple
 from rlens_tvm.backends.blocks import ceil_div
 from rlens_tvm.backends.cpu.code import Code, Index, Pointer, Vector
 
-_Load = Callable[[Pointer, int], Vector]
-
 _UNROLLED_VECTORS = 8
 
 
@@ -45,12 +43,12 @@ def copy(code: Code, to: Block, source: Block, rows: int, columns: int, plus: in
     mover = _copy_rows if source.column == 1 else _transpose
     strides = f"{to.start.dtype}_{to.row}_{source.start.dtype}_{source.row}_{source.column}"
     name = f"copy_{rows}x{columns}_{strides}{f'_plus_{plus % 256}' * bool(plus)}"
+    code.call_shared(name, mover, to, source, rows=rows, columns=columns, plus=plus)
 
-    def load(at: Pointer, count: int) -> Vector:
-        value = code.load(at, count)
-        return value + code.constant(plus, at.dtype.wide) if plus else value
 
-    code.call(name, lambda t, s: mover(code, load, t, s, rows, columns), to, source)
+def _load(code: Code, at: Pointer, count: int, plus: int) -> Vector:
+    value = code.load(at, count)
+    return value + code.constant(plus, at.dtype.wide) if plus else value
 
 
 def clear(code: Code, to: Block, rows: Index, columns: int, value: Vector = None) -> None:
@@ -69,10 +67,12 @@ def _vectors(code: Code, extent: int) -> Iterator[Index]:
         yield max(0, extent - code.lanes)
 
 
-def _copy_rows(code: Code, load: _Load, to: Block, source: Block, rows: int, columns: int) -> None:
+def _copy_rows(code: Code, to: Block, source: Block, rows: int, columns: int, plus: int) -> None:
     with code.loop(rows) as row:
         for column in _vectors(code, columns):
-            code.store(to.at(row, column), load(source.at(row, column), columns), columns)
+            code.store(
+                to.at(row, column), _load(code, source.at(row, column), columns, plus), columns
+            )
 
 
 @contextmanager
@@ -81,10 +81,11 @@ def _squares(code: Code, extent: int) -> Iterator[Index]:
         yield code.minimum(square * code.lanes, max(0, extent - code.lanes))
 
 
-def _transpose(code: Code, load: _Load, to: Block, source: Block, rows: int, columns: int) -> None:
+def _transpose(code: Code, to: Block, source: Block, rows: int, columns: int, plus: int) -> None:
     with _squares(code, columns) as column, _squares(code, rows) as row:
         square = [
-            load(source.at(row, column + j), rows if j < columns else 0) for j in range(code.lanes)
+            _load(code, source.at(row, column + j), rows if j < columns else 0, plus)
+            for j in range(code.lanes)
         ]
         span = code.lanes // 2
         while span:

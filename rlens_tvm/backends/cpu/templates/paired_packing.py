@@ -92,23 +92,26 @@ def pack_rows(
     if source.column != 1:
         source, turned = Block(code.scratch(rows * strip.row), strip.row), source
         copy(code, source, turned, rows, terms)
+    shape = {"rows": rows, "terms": terms, "as_differences": as_differences}
+    code.call_shared(f"pack_rows_{rows}x{terms}", _pack_rows, strip, source, **shape)
 
-    def body(strip: Block, source: Block) -> None:
-        sums, scales = Block(code.stack(3 * rows * code.lanes), code.lanes), code.stack(rows)
-        with code.loop(rows) as i:
-            for n, vector in enumerate(_measure_row(code, source.at(i), terms)):
-                code.store(sums.at(n * rows + i), vector)
-        _scale_rows(code, strip, sums, scales, rows, terms)
-        code.store(strip.start, code.constant(round_up(terms, TERMS)), 1)
-        group = code.lanes // 4 * TERMS
-        whole = max(0, (terms - code.lanes) // group + 1)
-        move = partial(_interleave, code, strip, source, scales, rows, as_differences)
-        with code.loop(whole) as turn:
-            move(turn * group, code.lanes)
-        for k in range(whole * group, terms, group):
-            move(k, terms - k)
 
-    code.call(f"pack_rows_{rows}x{terms}", body, strip, source)
+def _pack_rows(
+    code: Code, strip: Block, source: Block, rows: int, terms: int, as_differences: bool
+) -> None:
+    sums, scales = Block(code.stack(3 * rows * code.lanes), code.lanes), code.stack(rows)
+    with code.loop(rows) as i:
+        for n, vector in enumerate(_measure_row(code, source.at(i), terms)):
+            code.store(sums.at(n * rows + i), vector)
+    _scale_rows(code, strip, sums, scales, rows, terms)
+    code.store(strip.start, code.constant(round_up(terms, TERMS)), 1)
+    group = code.lanes // 4 * TERMS
+    whole = max(0, (terms - code.lanes) // group + 1)
+    move = partial(_interleave, code, strip, source, scales, rows, as_differences)
+    with code.loop(whole) as turn:
+        move(turn * group, code.lanes)
+    for k in range(whole * group, terms, group):
+        move(k, terms - k)
 
 
 def _measure_row(code: Code, row: Pointer, terms: int) -> list[Vector]:
@@ -175,20 +178,22 @@ def _interleave(
 
 
 def pack_columns(code: Code, panel: Block, source: Block, terms: int, width: int) -> None:
-    def body(panel: Block, source: Block | None) -> None:
-        vectors = ceil_div(width, code.lanes)
-        held = Block(code.stack(3 * vectors * code.lanes), vectors * code.lanes)
-        for j, sums in _measure_columns(code, panel, source, terms, width).items():
-            for n, vector in enumerate(sums):
-                code.store(held.at(n, j), vector)
-        with code.loop(vectors) as number:
-            squares, excess, bits = (code.load(held.at(n, number * code.lanes)) for n in range(3))
-            own = panel._replace(start=panel.at(0, number * code.lanes))
-            _scale_columns(code, own, terms, squares, excess, code.reinterpret(INT32, bits))
-
     if is_turned := source.column != 1:
         pack_panel(code, panel, source, terms, width)
-    code.call(f"pack_columns_{terms}x{width}", body, panel, None if is_turned else source)
+    name, unread = f"pack_columns_{terms}x{width}", None if is_turned else source
+    code.call_shared(name, _pack_columns, panel, unread, terms=terms, width=width)
+
+
+def _pack_columns(code: Code, panel: Block, source: Block | None, terms: int, width: int) -> None:
+    vectors = ceil_div(width, code.lanes)
+    held = Block(code.stack(3 * vectors * code.lanes), vectors * code.lanes)
+    for j, sums in _measure_columns(code, panel, source, terms, width).items():
+        for n, vector in enumerate(sums):
+            code.store(held.at(n, j), vector)
+    with code.loop(vectors) as number:
+        squares, excess, bits = (code.load(held.at(n, number * code.lanes)) for n in range(3))
+        own = panel._replace(start=panel.at(0, number * code.lanes))
+        _scale_columns(code, own, terms, squares, excess, code.reinterpret(INT32, bits))
 
 
 def _measure_columns(

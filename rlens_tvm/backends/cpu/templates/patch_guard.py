@@ -268,7 +268,7 @@ class Guard:
                     for n in (0, 1)
                 )
                 end = w.OW * across.stride
-                end = code.select(rows_left > y, end, 0) if y else end
+                end = code.select(rows_left > y, end, 0) if y and w.OH % down.m else end
                 is_inside = code.lane_numbers(x - end) < code.constant(0, INT32)
                 square = code.let(square + code.minimum(size, code.constant(_UNDERFLOW)))
                 norms.append(code.let(code.select(is_inside, square, zero)))
