@@ -9,6 +9,7 @@ import torch
 from onnx import helper, numpy_helper
 from torch import nn
 
+import rlens_tvm
 from rlens_tvm.config.options import Options
 from rlens_tvm.models.codegen.library import build_program
 from rlens_tvm.models.codegen.loaded import LoadedModel
@@ -114,3 +115,11 @@ FILTER = """int main() {
   if (!net.set_num_threads(2) || !net.Run()) return std::fputs(net.error_msg(), stderr), 1;
   std::fwrite(net.result0_data(), 4, net.kResult0Count, stdout);
 }"""
+
+
+IMAGE = torch.randn(1, 3, 24, 24, generator=torch.Generator().manual_seed(5))
+
+
+def export(model, folder, name="demo::Net", **flags):
+    given = {"budget": 0, "db": folder / "trials.db", "example_inputs": IMAGE, **flags}
+    return rlens_tvm.export_cpp(model, cpp_class=name, out=folder / name.split(":")[-1], **given)

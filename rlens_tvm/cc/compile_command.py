@@ -15,6 +15,7 @@ from rlens_tvm.cc.clang_jobs import as_ours, list_jobs
 from rlens_tvm.cc.command_line import CommandLine
 from rlens_tvm.cc.driver import Driver, write_output
 from rlens_tvm.cc.main import is_clangs
+from rlens_tvm.cc.objects import Objects
 from rlens_tvm.cc.one_compile import Advised, compile_with_policy
 from rlens_tvm.cc.overwrites import overwritten_input
 from rlens_tvm.ir.decisions import STOCK
@@ -58,7 +59,7 @@ def _compile(source: Path, command: list[str], policy: str) -> Advised | None:
 
     status = None
     if source.suffix.lower() not in IR_SUFFIXES:
-        status = None if is_clangs(command) else Driver(back_end).run(command)
+        status = None if is_clangs(command) else Driver(Objects(back_end)).run(command)
     # IR meets no front end and no optimiser, so the level is only the back end's.
     elif (jobs := list_jobs([*command, "-O3"])[0]) and (own := as_ours(jobs[0], ("ir",))):
         with as_bad_input(f"cannot compile {quote(source)}", WorkerError):

@@ -2,42 +2,23 @@
 
 import os
 import subprocess
-import sys
-from collections.abc import Callable, Container, Sequence
-from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from contextlib import ExitStack
 
-from rlens_tvm.backends.llc_protocol import Compilation, compile_once, encode
 from rlens_tvm.cc import clang_jobs
 from rlens_tvm.cc.clang_jobs import Compile, list_jobs, makes_code
 from rlens_tvm.cc.link_inputs import has_bitcode, is_lto
+from rlens_tvm.cc.objects import Objects, say
 from rlens_tvm.support.errors import InputError, WorkerError, quote
 from rlens_tvm.support.toolchain import ZIG, zig_cc
 
-if TYPE_CHECKING:
-    from rlens_tvm.cc.hints_file import ProgramHints
-
-NO_ADVICE = "advice needs -O1 to -O3, -Os or -Oz, and none of the flags that docs/programs.md lists"
-
 
 class Driver:
-    """`back_end` answers the request of a source that the hints file does not name.
+    """With `bare`, Zig links for that architecture."""
 
-    With `bare`, Zig links for that architecture. With `record`, `tune` is watching.
-    """
-
-    def __init__(
-        self,
-        back_end: Callable[[dict[str, Any]], Compilation],
-        hints_file: str = "",
-        bare: str | None = None,
-        record: str | None = None,
-    ) -> None:
-        self._back_end, self._hints_file = back_end, hints_file
-        self._bare, self._record = bare, record
+    def __init__(self, objects: Objects, bare: str | None = None) -> None:
+        self._objects, self._bare, self._record = objects, bare, objects.record
         self._unadvised: list[list[str]] = []  # the jobs that could take no advice
-        self._warned: dict[str, str] = {}  # the source that told of each changed function
-        self._read: ProgramHints | None = None
 
     def run(self, command: list[str], words: Sequence[str] = ()) -> int | None:
         """The exit status, or None if there is nothing but to hand clang the whole command.
@@ -58,26 +39,17 @@ class Driver:
             link = self._linker(jobs, words) if links else None
             is_watched = self._record and (link or any(map(makes_code, jobs)))
             if not (any(ours) or is_watched or (link and (link != jobs[-1] or is_lto(link)))):
-                self.warn(jobs)
+                self._objects.warn_of_jobs(jobs)
                 return None
-            _say(warnings)
+            say(warnings)
             statuses = [
                 self._compile(own, job) if own else self._by_clang(job)
                 for own, job in zip(ours[: len(jobs) - links], jobs, strict=False)
             ]
-            self.warn(self._unadvised)
+            self._objects.warn_of_jobs(self._unadvised)
             if any(statuses) or not link:
                 return int(any(statuses))
             return self._link_time(link) if is_lto(link) else self._link(link)
-
-    def warn(self, jobs: list[list[str]]) -> None:
-        """Once for the command, if the hints file has advice for the source of any of those."""
-        sources = dict.fromkeys(clang_jobs.source_name(job) for job in jobs if makes_code(job))
-        if not (self._hints_file and sources):
-            return
-        named = {function.file for function in self._hints().function}
-        if missed := [source for source in sources if source in named]:
-            _say(f"{self._not_taken(', '.join(missed))}: {NO_ADVICE}\n")
 
     def _by_clang(self, job: list[str]) -> int:
         if not (status := _call(job)):
@@ -114,7 +86,7 @@ class Driver:
         pipe = subprocess.PIPE if quietly else None
         done = subprocess.run(link, stderr=pipe, close_fds=False, check=False)
         if not done.returncode:
-            _say(done.stderr or "")
+            say(done.stderr or "")
             if self._record:
                 from rlens_tvm.cc.build_log import record_link
 
@@ -133,81 +105,30 @@ class Driver:
             try:
                 split = SplitLink(link, Path(folder))
                 with ThreadPoolExecutor(split.jobs) as threads:
-                    objects = list(threads.map(lambda part: self._object(*part), split.parts))
+                    objects = list(threads.map(lambda part: self._objects.make(*part), split.parts))
                 if self._link(split.command(objects), quietly=True):
                     raise WorkerError("our objects did not link")
                 split.mend_dependencies()
                 return 0
             except WorkerError as error:
                 reason = str(error)
-        if not (status := self._link(link)) and self._hints_file and reason:
-            _say(f"{self._not_taken(clang_jobs.output_of(link))}: {reason}\n")
+        if not (status := self._link(link)) and reason:
+            self._objects.warn(clang_jobs.output_of(link), reason)
         return status
 
     def _compile(self, own: Compile, job: list[str]) -> int:
         front = subprocess.run(own.front_end, capture_output=True, check=False)
         if front.returncode:
-            _say(front.stderr)
+            say(front.stderr)
             return 1
         try:
             given = os.path.basename(own.source), own.request, front.stdout
-            code = front.stdout if own.waits_for_link else self._object(*given)
+            code = front.stdout if own.waits_for_link else self._objects.make(*given)
         except WorkerError:
             return self._by_clang(job)
-        _say(front.stderr)  # only now, since clang would have repeated its warnings
+        say(front.stderr)  # only now, since clang would have repeated its warnings
         write_output(own.output, code)
         return 0
-
-    def _object(
-        self,
-        file: str,
-        request: dict[str, Any],
-        bitcode: bytes,
-        held: Container[tuple[str, str]] = (),
-    ) -> bytes:
-        whole, advice = {**request, "bitcode": encode(bitcode), "optimize": True}, None
-        if self._hints_file:
-            advice = self._hints().request_for(file, held)
-        compiled = self._with_advice(file, whole, advice) if advice else self._back_end(whole)
-        if compiled.warned:
-            raise WorkerError(f"the back end has a warning about {file}")
-        if stale := [
-            name for name in compiled.stale if self._warned.setdefault(name, file) == file
-        ]:
-            _say(
-                f"{file}: warning: dropped the advice of {quote(self._hints_file)} for "
-                f"what has changed since it was tuned: {', '.join(dict.fromkeys(stale))}\n"
-            )
-        if self._record:
-            from rlens_tvm.cc.build_log import record_compile
-
-            record_compile(self._record, file, request, bitcode, compiled)
-        return compiled.code
-
-    def _hints(self) -> "ProgramHints":
-        from rlens_tvm.cc.hints_file import read_hints
-
-        self._read = self._read or read_hints(self._hints_file)
-        return self._read
-
-    def _not_taken(self, by: str) -> str:
-        return f"{by}: warning: the advice of RLENS_HINTS ({quote(self._hints_file)}) was not taken"
-
-    def _with_advice(
-        self, file: str, request: dict[str, Any], advice: dict[str, Any]
-    ) -> Compilation:
-        with suppress(WorkerError):
-            return compile_once(request | advice)
-        # Other flags can number the live ranges anew, though the IR is the same.
-        ranged = [source["name"] for source in advice["sources"] if source.pop("regalloc", None)]
-        try:
-            compiled = compile_once(request | advice)
-        except WorkerError as error:
-            compile_once(request)  # if this fails too, the hints are not the cause
-            where = f"the hints file {quote(self._hints_file)}"
-            raise InputError(f"{where} cannot be used for {file}: {error}") from None
-        compiled.stale += ranged
-        return compiled
 
 
 def write_output(path: str, code: bytes) -> None:
@@ -222,8 +143,3 @@ def write_output(path: str, code: bytes) -> None:
 
 def _call(command: list[str]) -> int:
     return subprocess.call(command, close_fds=False)  # make's job server is among them
-
-
-def _say(text: str | bytes) -> None:
-    sys.stderr.buffer.write(os.fsencode(text))
-    sys.stderr.buffer.flush()

@@ -48,16 +48,17 @@ def _main(mode: list[str]) -> NoReturn:
     if hints or (may_be_ours and not is_clangs(words)):
         from rlens_tvm.cc.clang_jobs import list_jobs
         from rlens_tvm.cc.driver import Driver
+        from rlens_tvm.cc.objects import Objects
         from rlens_tvm.cc.one_compile import compile_with_policy
         from rlens_tvm.support.errors import InputError
 
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
         try:
             policy = _policy(hints)
-            driver = Driver(lambda r: compile_with_policy(policy, r).compiled, hints, arch, record)
+            objects = Objects(lambda r: compile_with_policy(policy, r).compiled, hints, record)
             if is_clangs(words):
-                driver.warn(list_jobs(command)[0])
-            elif (status := driver.run(command, words)) is not None:
+                objects.warn_of_jobs(list_jobs(command)[0])
+            elif (status := Driver(objects, arch).run(command, words)) is not None:
                 os._exit(status)  # nothing is buffered, and Python's own shutdown is slow
         except (InputError, OSError) as error:
             sys.exit(f"{name}: error: {error}")

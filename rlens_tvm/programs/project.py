@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from rlens_tvm.backends.linker import archive
 from rlens_tvm.backends.llc_protocol import Source, compile_once, encode
 from rlens_tvm.cc.build_log import SETTINGS, digest
-from rlens_tvm.cc.driver import NO_ADVICE
 from rlens_tvm.cc.link_inputs import ARCHIVE, ELF, is_lto, members
+from rlens_tvm.cc.objects import NO_ADVICE
 from rlens_tvm.farm.commands import Files
 from rlens_tvm.ops.program import Program
 from rlens_tvm.programs.own_build import build_copy, needed_files, our_compilers

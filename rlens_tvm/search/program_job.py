@@ -15,8 +15,8 @@ from typing import Any, cast
 from rlens_tvm.backends.builder import Builder
 from rlens_tvm.backends.cpu.clang import cpu_flags
 from rlens_tvm.cc.build_log import digest
-from rlens_tvm.cc.driver import NO_ADVICE
 from rlens_tvm.cc.hints_file import ProgramHints, format_hints
+from rlens_tvm.cc.objects import NO_ADVICE
 from rlens_tvm.config.options import Options
 from rlens_tvm.farm.pool import Pool
 from rlens_tvm.farm.statistics import NO_GAIN, gain, is_noisy, is_steady, steadiest

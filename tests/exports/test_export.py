@@ -1,56 +1,33 @@
 """Exported libraries, as C++ programs use them."""
 
-import hashlib
-import json
 import os
 import platform
 import re
-import resource
-import shutil
 import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from accuracy import assert_computes, random_inputs, torch_answer
-from gpus import NO_GPU
-from models import FILTER, Lambda, build_app, filter_through, node, onnx_file, small_cnn, weights
-from support import ROOT, json_lines, refusal, run_command, run_tune
+from models import (
+    FILTER,
+    IMAGE,
+    Lambda,
+    build_app,
+    export,
+    filter_through,
+    node,
+    onnx_file,
+    small_cnn,
+)
+from support import ROOT, json_lines, run_command, run_tune
 
-import rlens_tvm
 from rlens_tvm.backends.cpu.features import Unit, used_features
 from rlens_tvm.ir.decisions import STOCK
 from rlens_tvm.models.codegen import library as building
-from rlens_tvm.models.codegen.class_name import ClassName
-from rlens_tvm.ops.operators import parse_workload
-from rlens_tvm.search import budgets
 
-IMAGE = torch.randn(1, 3, 24, 24, generator=torch.Generator().manual_seed(5))
 HOSTILE = 'a"; */ #error \\\n??/ é{{ x }}\r//\\'
-
-
-def export(model, folder, name="demo::Net", **flags):
-    given = {"budget": 0, "db": folder / "trials.db", "example_inputs": IMAGE, **flags}
-    return rlens_tvm.export_cpp(model, cpp_class=name, out=folder / name.split(":")[-1], **given)
-
-
-@pytest.fixture(scope="module")
-def cnn(tmp_path_factory):
-    """A folder with the same model as two classes, and the model's answer."""
-    folder, model = tmp_path_factory.mktemp("cnn"), small_cnn()
-    program = torch.export.export(model, (IMAGE,))
-    export(model, folder)
-    export(program, folder, "Twin")
-    return folder, model(IMAGE).detach().numpy().ravel()
-
-
-@pytest.fixture
-def dense(tmp_path):
-    nodes = [node("MatMul", "x,w", "h"), node("Softmax", "h", "y")]
-    return onnx_file(tmp_path / "m.onnx", nodes, {"x": [24, 64]}, {"w": weights(64, 48)})
 
 
 def test_plain_gcc_links_it(cnn):
@@ -120,30 +97,6 @@ def test_a_feature_that_the_code_does_use_is_demanded(shop):
         )
         used = used_features(shop.builder.llc, avx2, [Unit(built.lowered.ir, STOCK, built.code)])
         assert ("f16c" in used) == (dtype == "float16")
-
-
-@pytest.mark.parametrize("has_hash", [True, False])
-@pytest.mark.parametrize("damage", [lambda o: o[:200] + bytes(512) + o[712:], lambda o: o[:900]])
-def test_a_damaged_object_is_refused(tmp_path, has_hash, damage):
-    artifact = shutil.copytree(ROOT / "tests/formats/artifact-1", tmp_path / "artifact")
-    (code,), manifest = artifact.glob("*.o"), artifact / "manifest.json"
-    if has_hash:
-        digest = {"object_sha256": hashlib.sha256(code.read_bytes()).hexdigest()}
-        manifest.write_text(json.dumps(json.loads(manifest.read_text()) | digest))
-    export(artifact, tmp_path, "Whole")
-    code.write_bytes(damage(code.read_bytes()))
-    with pytest.raises(rlens_tvm.InputError, match=r"\.o' is damaged"):
-        export(artifact, tmp_path)
-    assert not (tmp_path / "Net").exists()
-
-
-@pytest.mark.long
-def test_a_write_that_fails_is_named(dense, tmp_path):
-    limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (10 << 10, 10 << 10))
-    flags = "--cpp-class", "Net", "--out", "Net", "--budget", 0
-    said = refusal(run_command("export", tmp_path, dense, *flags, preexec_fn=limit))
-    assert re.search("cannot write .*File too large", said)
-    assert not list(tmp_path.glob("Net/*"))
 
 
 def test_two_classes_run_from_two_threads(cnn):
@@ -293,139 +246,6 @@ def test_tuned_records_serve_an_export_with_no_device(dense, tmp_path):
         "ONNX Runtime",
         True,
     )
-
-
-def test_a_budget_goes_where_the_time_is(shop):
-    small, large = (parse_workload(f"matmul:M={m},N=256,K=256") for m in (64, 512))
-    light, heavy, repeated = budgets.share(
-        100, [(small, 1), (large, 1), (small, 20)], shop.target, 1
-    )
-    assert 4 <= light < heavy / 3 < repeated / 6
-    assert light + heavy + repeated == pytest.approx(100)
-    assert budgets.share(5, [(small, 1), (large, 1)], shop.target, 1) == [0, 5]
-
-
-@pytest.mark.long
-def test_an_artifact_exports_with_its_weights_as_arguments(tmp_path):
-    spec = "matmul:M=5,N=20,K=9,bias=1,const=1,out=float16"
-    tuned = rlens_tvm.autotune(
-        spec, schedule="gemm", trials=1, out=tmp_path, policy="stock", quiet=True
-    )
-    export(tuned.artifact, tmp_path)
-    source = """#include <algorithm>
-    int main() {
-      demo::Net net;
-      std::size_t counts[] = {net.kArg0Count, net.kArg1Count, net.kArg2Count};
-      for (int i = 0; i < 3; i++) if (!std::fread(net.arg_data(i), 4, counts[i], stdin)) return 9;
-      for (int turn = 0; turn < 2; turn++) {
-        if (!net.Run() || !net.PackWeights()) return 1;
-        std::fwrite(net.result0_data(), 2, net.kResult0Count, stdout);
-        std::fill_n(net.arg1_data(), net.kArg1Count, 0.f);
-      }
-    }"""
-    inputs = random_inputs(spec)
-    got = filter_through([build_app(tmp_path, source, "Net")], np.concatenate(inputs, axis=None))
-    np.testing.assert_allclose(
-        got.view(np.float16).reshape(2, 5, 20), [torch_answer(spec, inputs)] * 2, atol=3e-3
-    )
-
-
-@pytest.mark.long
-@pytest.mark.parametrize(
-    "spec", ["matmul:M=5,N=20,K=9,dtype=int8,a=uint8,bias=1", "attention:B=1,H=2,T=5,D=8,mask=1"]
-)
-def test_the_other_kinds_of_artifact_export(tmp_path, spec):
-    tuned = rlens_tvm.autotune(spec, trials=1, out=tmp_path, policy="stock", quiet=True)
-    export(tuned.artifact, tmp_path)
-    app = build_app(tmp_path, "int main() { return !demo::Net().Run(); }", "Net")
-    assert subprocess.run(app).returncode == 0
-    assert_computes(spec, lambda *inputs: rlens_tvm.load(tmp_path / "Net")(*inputs)["out"])
-
-
-@pytest.mark.long
-def test_a_cuda_kernel_exports_as_a_class_that_needs_only_the_driver(
-    mock_gpu, monkeypatch, tmp_path
-):
-    spec = "conv2d:N=1,C=4,H=5,W=5,K=8,R=3,S=3,layout=nhwc"
-    mock_gpu.plug_in(monkeypatch)
-    flags = {"schedule": "tiled:ty=2,tx=2", "trials": 1, "out": tmp_path, "quiet": True}
-    export(rlens_tvm.autotune(spec, target="cuda", **flags).artifact, tmp_path)
-    source = """alignas(16) float memory[100 + 288], out[72], packed[demo::Net::kPackedBytes / 4];
-    int main() {
-      demo::Net net;
-      if (!std::fread(memory, 4, 388, stdin) || net.Run(memory + 1, packed, out)) return 9;
-      if (!net.PackWeights(memory + 100, packed, nullptr) || !net.Run(memory, packed, out, nullptr))
-        return std::fputs(net.error_msg(), stderr), 1;
-      std::fwrite(out, 4, 72, stdout);
-    }"""
-    app, inputs = build_app(tmp_path, source, "Net"), random_inputs(spec)
-    got = filter_through([app], np.concatenate(inputs, axis=None))
-    np.testing.assert_allclose(got, torch_answer(spec, inputs).ravel(), atol=1e-5)
-    done = subprocess.run([app], input=bytes(1552), capture_output=True, env=NO_GPU)
-    assert (done.returncode, b"no CUDA driver" in done.stderr) == (1, True)
-
-
-@pytest.mark.parametrize(
-    ("flags", "cause"),
-    [
-        ({"name": "demo::class"}, "'class' cannot be a name"),
-        ({"name": "a::../b"}, "cannot be a name"),
-        ({"name": "FILE"}, "'FILE' cannot be a name"),
-        ({"name": "dim"}, "'dim' cannot be a name"),
-        ({"name": "linux::Net"}, "'linux' cannot be a name"),
-        ({"target": "cuda"}, "whole model cannot be built for --target cuda"),
-        ({"budget": -1}, "--budget"),
-        ({"tracker": "127.0.0.1:1", "key": "k"}, "asks no device"),
-    ],
-)
-def test_bad_input_writes_nothing(dense, tmp_path, flags, cause):
-    with pytest.raises(rlens_tvm.InputError, match=cause):
-        export(dense, tmp_path, **flags)
-    assert list(tmp_path.iterdir()) == [dense]
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        *("a::EOF", "a::errno", "a::assert", "unix::a", "a::typeof", "a::std::b", "a::features"),
-        *("size_t", "printf", "time::Net", "main", "a::swap", "a::arg0_data", "a::kAlignment"),
-        *("a::instance_", "a::set_scratch", "a::ParallelFor", "a::kResult1Shape"),
-    ],
-)
-def test_a_name_that_cpp_or_the_class_uses_is_refused(name):
-    with pytest.raises(rlens_tvm.InputError, match="cannot be a name"):
-        ClassName.parse(name)
-
-
-def test_a_name_that_is_only_like_those_compiles(cnn, tmp_path):
-    names = [*map(ClassName.parse, ("a::FILE", "dim::count", "b::time::kNN", "other", "result"))]
-    names += map(ClassName.after, ("FILE", "EOF", "run", "3d", "resnet_50"))
-    assert [name.name for name in names[-2:]] == ["Model3d", "Resnet50"]
-    text, source = (cnn[0] / "Net/Net.h").read_text(), "#include <iostream>\n#include <thread>\n"
-    for number, name in enumerate(names):
-        spaces = "::".join(name.namespaces)
-        own = text.replace(
-            "namespace demo {", f"namespace {spaces} {{" if spaces else 'extern "C++" {'
-        )
-        (tmp_path / f"{name.name}.h").write_text(re.sub(r"\bNet\b", name.name, own))
-        source += f'#include "{name.name}.h"\nbool run{number}() {{ return {name}().Run(); }}\n'
-    command = "g++", "-std=gnu++17", "-fsyntax-only", f"-I{tmp_path}", "-xc++", "-"
-    done = subprocess.run(command, input=source, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
-
-
-@pytest.mark.parametrize("words", ["tune", "bench", "export --cpp-class Net --out net"])
-def test_a_model_past_the_limit_is_refused_unread(tmp_path, words):
-    with (tmp_path / "m.ONNX").open("wb") as file:
-        file.truncate(3 << 30)
-    command, *flags = words.split()
-    assert "limit of 2 GiB" in refusal(run_command(command, tmp_path, "m.ONNX", *flags))
-
-
-@pytest.mark.long
-def test_an_open_batch_size_names_the_flag(tmp_path):
-    onnx_file(tmp_path / "m.onnx", [node("Softmax", "x", "y")], {"x": ["batch", 4]})
-    assert "--shape 'x=1x4'" in refusal(run_tune(tmp_path, "m.onnx"))
 
 
 @pytest.mark.long

@@ -14,6 +14,7 @@ from support import assert_right_and_in_bounds, spilling_tile
 
 from rlens_tvm.backends import catalog
 from rlens_tvm.backends.builder import Builder
+from rlens_tvm.backends.function_cache import FunctionCache
 from rlens_tvm.backends.linker import link
 from rlens_tvm.ir.decisions import Advice, Hints
 from rlens_tvm.ops.operators import parse_workload
@@ -63,14 +64,12 @@ def test_functions_apart_are_right_and_have_the_code_of_the_whole(shop, case, th
 
 def test_hints_compile_only_their_function_again(shop):
     lowered, llc = shop.lower(*spilling_tile(shop.target)), shop.builder.llc
-    stock = shop.builder.emit(lowered, apart=True)
-    hints = Hints.of(Advice(lowered.hot_function, (("next-use-spills", "true"),)))
+    hints = Hints.of(Advice(lowered.hot_function, (("next-use-spills", "tight"),)))
+    cache, hot = FunctionCache(llc), lowered.hot_function
     with mock.patch.object(llc, "emit_each", wraps=llc.emit_each) as emit_each:
-        hinted = shop.builder.emit(lowered, hints, apart=True, verify=False)
-        shop.builder.emit(lowered, apart=True, verify=False)
-    modules = [text for call in emit_each.call_args_list for text in call.args[0]]
-    assert len(modules) == len(stock.pieces) + 1
-    assert sum(a != b for a, b in zip(stock.pieces, hinted.pieces, strict=True)) == 1
+        stock, hinted = (cache.emit(lowered, own, hot)[0] for own in (Hints(), hints))
+    assert [len(call.args[0]) for call in emit_each.call_args_list] == [len(stock), 1]
+    assert sum(a != b for a, b in zip(stock, hinted, strict=True)) == 1
 
 
 def test_hints_for_a_function_that_the_kernel_lacks_are_refused(shop):

@@ -51,7 +51,7 @@ def test_random_hints_pass_the_verifier_and_keep_results(shop, subjects, isa, fa
         if random.random() < share
     )
     hints = Hints.of(Advice(subject.function, switches, ranges))
-    verified = shop.builder.emit(subject.stock.lowered, hints, verify=True)
-    assert verified.code == subject.build(hints).code
+    verified = shop.builder.emit(subject.stock.lowered, hints, apart=True, verify=True)
+    assert verified.pieces == subject.build(hints).pieces
     if isa == "here":
         assert isinstance(subject.runner.checked(Candidate(subject.schedule, hints)), Built)

@@ -151,7 +151,7 @@ def upgrade(monkeypatch, changed=lambda schedule: False):
 
     def lower(builder, workload, target, schedule, **more):
         lowered = real(builder, workload, target, schedule, **more)
-        more_ir = "\ndefine void @added() { ret void }\n" * changed(schedule)
+        more_ir = "\ndefine internal void @added() {\nret void\n}" * changed(schedule)
         return replace(lowered, ir=lowered.ir + more_ir)
 
     monkeypatch.setattr(catalog, "revision", lambda kind: "newer")

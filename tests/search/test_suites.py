@@ -83,3 +83,13 @@ def test_every_kind_of_kernel_builds_with_no_device(tmp_path, monkeypatch):
 def test_what_cannot_be_honoured_is_refused(tmp_path, given, cause):
     with pytest.raises(rlens_tvm.InputError, match=cause):
         rlens_tvm.autotune(LARGE, out=tmp_path, **given)
+
+
+def test_a_budget_goes_where_the_time_is(shop):
+    small, large = (parse_workload(f"matmul:M={m},N=256,K=256") for m in (64, 512))
+    light, heavy, repeated = budgets.share(
+        100, [(small, 1), (large, 1), (small, 20)], shop.target, 1
+    )
+    assert 4 <= light < heavy / 3 < repeated / 6
+    assert light + heavy + repeated == pytest.approx(100)
+    assert budgets.share(5, [(small, 1), (large, 1)], shop.target, 1) == [0, 5]
