@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
+_SPILLING = 0.03  # of all that a function runs
+
 
 class Counts(NamedTuple):
     instructions: float
@@ -123,3 +125,9 @@ class Report:
     @property
     def hot_spills(self) -> int:
         return int(self.hot_loop.stack_traffic)
+
+    @property
+    def is_spilling(self) -> bool:
+        """In its hot loop, or elsewhere enough to be worth advice."""
+        overall = self.weighted
+        return bool(self.hot_spills) or overall.stack_traffic > _SPILLING * overall.instructions

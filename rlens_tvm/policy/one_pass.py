@@ -26,7 +26,6 @@ from rlens_tvm.policy.reward_model import RewardModel
 ALLOWANCE, LOOK_OVERHEAD = 4000, 200
 FEWEST_LOOKS = 5  # however long the function, so the cost of advice is in proportion to it
 TOO_SMALL = 16  # IR instructions
-STRAINED = 0.03  # of all that runs; from this share, spills outside the hot loop are worth a look
 MAX_DRAWS, TEMPERATURE = 16, 1.0
 
 
@@ -74,10 +73,7 @@ class Proposer:
 
 def advise(policy: Checkpoint, function: str, size: int, look: Look) -> Advice:
     best, best_gain = Advice(function), 0.0
-    if size < TOO_SMALL or (stock := look(best)) is None:
-        return best
-    overall = stock.weighted
-    if not stock.hot_spills and overall.stack_traffic <= STRAINED * overall.instructions:
+    if size < TOO_SMALL or (stock := look(best)) is None or not stock.is_spilling:
         return best
     # Nothing will time it, so an action that the policy was not trained with is left to LLVM.
     proposer = Proposer(policy.weights, function, stock, look, offered(policy.names))

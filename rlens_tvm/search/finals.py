@@ -18,7 +18,7 @@ from rlens_tvm.farm.statistics import (
     steadiest,
     unless_noisy,
 )
-from rlens_tvm.ir.timing import Clock, Failure, Fault, Timing
+from rlens_tvm.ir.timing import Clock, Failure, Timing
 from rlens_tvm.search.runner import Candidate
 
 FINALISTS = 4
@@ -52,22 +52,17 @@ def seconds_needed(call_seconds: float) -> float:
     def cost(effort: Effort) -> float:
         return max(effort.seconds, 4 * effort.rounds * call_seconds) + 2 * call_seconds + 0.02
 
-    return (FINALISTS + 3) * cost(RUN_OFF) + 2 * PROCESSES * cost(RETIMING)
+    return FINALISTS * cost(RUN_OFF) + PROCESSES * cost(RETIMING)
 
 
 def decide(
     finalists: Sequence[Candidate], default: Candidate, time: Timer, count: int = PROCESSES
 ) -> Verdict | Failure:
     """At least one of `finalists` must be stock: hints have to beat it to be kept."""
-    if list(finalists) == [default]:  # nothing to choose, and no gain to give an interval for
-        timing = retime(default, default, time, min(count, 2))
-        if isinstance(timing, Failure):
-            return Verdict(default) if timing.fault == Fault.NOISE else timing
-        return Verdict(default, timing, NO_GAIN, NO_GAIN)
-    outcomes = {
-        c: steadiest(partial(time, c, default, RUN_OFF), same=c == default) for c in finalists
-    }
-    speeds = {c: outcome.speedup for c, outcome in outcomes.items() if isinstance(outcome, Timing)}
+    others = (candidate for candidate in finalists if candidate != default)
+    outcomes = {c: steadiest(partial(time, c, default, RUN_OFF)) for c in others}
+    speeds = {default: 1.0} if default in finalists else {}
+    speeds |= {c: own.speedup for c, own in outcomes.items() if isinstance(own, Timing)}
     ranked = sorted(speeds, key=speeds.__getitem__, reverse=True)
     best_stock = next((candidate for candidate in ranked if not candidate.hints), None)
     if best_stock is None:
@@ -83,7 +78,8 @@ def decide(
         elif found.ratio == 1 and ranked[0].stock == best_stock:
             hints = found
 
-    stock = _retimed(winner.stock, default, time, count)
+    # Against itself, the default has no gain to give an interval for.
+    stock = _retimed(winner.stock, default, time, min(count, 2) if winner == default else count)
     if isinstance(stock, Failure):
         return stock
     schedule = NO_GAIN if winner.stock == default else gain(stock.ratios)

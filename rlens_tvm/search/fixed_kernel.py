@@ -5,6 +5,7 @@ from functools import cached_property, partial
 from typing import Any, Generic, TypeVar
 
 from rlens_tvm.backends.built import Built
+from rlens_tvm.backends.cpu.backend import BuiltForCpu
 from rlens_tvm.backends.llc import Advisor
 from rlens_tvm.farm.request import Effort
 from rlens_tvm.farm.statistics import sign_interval
@@ -45,9 +46,13 @@ class FixedKernel(Generic[Candidates]):
         return None if isinstance(built, Failure) else built.hot
 
     def consult(self, advisor: Advisor) -> Hints:
-        """What `advisor` settles on in one compile, as `compile` would run it."""
-        lowered, runner = self.stock.lowered, self.runner
-        return runner.tools.llc.converse(lowered.ir, lowered.target, advisor, **runner.fields)[1]
+        """What `advisor` settles on in one compile, for the functions that spill."""
+        stock, runner = self.stock, self.runner
+        assert isinstance(stock, BuiltForCpu)
+        if not (spilling := [name for name, own in stock.functions.items() if own.is_spilling]):
+            return STOCK
+        lowered, fields = stock.lowered, {"only": spilling, **runner.fields}
+        return runner.tools.llc.converse(lowered.ir, lowered.target, advisor, **fields)[1]
 
     def one_compile(self, policy: Checkpoint | None) -> Hints:
         """The policy's advice with no timing, if the hot loop spills."""

@@ -41,6 +41,7 @@ HINT_TRIALS_CLEAN = 8  # for a loop with no spills and no copies, unless one of 
 PROMISING = 1.015
 MOST_TIES = 20  # hints that give known code are no trials, and so many in a row end a policy's turn
 CONTENDER = 0.85  # a spilling schedule this close to the best may overtake it with hints
+FINALIST = 0.96  # of the best speed; no mere bad luck puts a timing further behind
 _MOST_AHEAD = 12  # half of what a runner remembers
 
 _Measure = Callable[[], Timing | Failure]
@@ -50,6 +51,7 @@ _Measure = Callable[[], Timing | Failure]
 class Limits:
     seconds: float = math.inf
     trials: float = math.inf
+    clean_hints: int = HINT_TRIALS_CLEAN
 
 
 class Search:
@@ -112,14 +114,16 @@ class Search:
         return dict(sorted(speeds.items(), key=lambda item: item[1], reverse=True))
 
     def finalists(self) -> list[Candidate]:
-        leaders = list(self.leaders())
+        speeds = self.leaders()
+        leaders, best = list(speeds), max((speeds[c] for c in speeds if not c.hints), default=0)
         hinted = [candidate for candidate in leaders[: finals.FINALISTS] if candidate.hints][:2]
         stock = [candidate for candidate in leaders if not candidate.hints]
         fallback = [self.default] if self.default in stock else []
         # One timing may be lucky or unlucky, so the refitted model, which pools them, has a say.
         favoured = map(Candidate, self._ranking.favourites([own.schedule for own in stock]))
         fastest = hinted + stock[: finals.FINALISTS - len(hinted)]
-        return list(dict.fromkeys([*fastest, *favoured, *fallback]))
+        hopeful = (own for own in (*fastest, *favoured) if speeds[own] >= FINALIST * best)
+        return list(dict.fromkeys([*hopeful, *fallback]))
 
     def _clock(self) -> float:
         """It stands still while there is no device, so an outage does not use up the budget."""
@@ -223,7 +227,7 @@ class Search:
         due = [
             schedule
             for schedule in (ranked[0], *contenders[:1])
-            if had[schedule] < (HINT_TRIALS if schedule in worthy else HINT_TRIALS_CLEAN)
+            if had[schedule] < (HINT_TRIALS if schedule in worthy else self._limits.clean_hints)
             and schedule not in self._exhausted
         ]
         return min(due, key=had.__getitem__, default=None)

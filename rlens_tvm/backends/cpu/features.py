@@ -12,6 +12,7 @@ from rlens_tvm.support.errors import WorkerError
 
 # Vector code is made of these, so it would be a waste to ask.
 _VECTORS = frozenset(("sse3", "ssse3", "sse4.1", "sse4.2", "avx", "avx2", "fma", "avx512f"))
+_WITH_AVX2 = "bmi2"  # LLVM uses it in most kernels, and no CPU with AVX2 lacks it
 
 
 class Unit(NamedTuple):
@@ -22,7 +23,8 @@ class Unit(NamedTuple):
 
 def used_features(llc: Llc, target: Target, units: Iterable[Unit]) -> tuple[str, ...]:
     """A feature is unused if LLVM makes the very same code without it."""
-    unused = [name for name in target.features if name not in _VECTORS]
+    taken = _VECTORS | ({_WITH_AVX2} if "avx2" in target.features else set())
+    unused = [name for name in target.features if name not in taken]
     for unit in units:
         unused = _dispensable(llc, target, unit, unused)
     return tuple(name for name in target.features if name not in unused)

@@ -21,9 +21,10 @@ def hot_loops(llc: Llc, lowered: Lowered, hints: Hints) -> dict[str, Any]:
     There is none for a loop too long to read. A kernel is not lost for want of them.
     """
     variants = {"stock": STOCK, "hinted": hints} if hints else {"stock": STOCK}
+    only = [lowered.hot_function, *(advice.function for advice in hints.functions)]
     try:
         emitted = [
-            llc.emit(lowered.ir, lowered.target, each, ask=["listing"], assembly=True)
+            llc.emit(lowered.ir, lowered.target, each, ask=["listing"], assembly=True, only=only)
             for each in variants.values()
         ]
     except WorkerError as error:
