@@ -49,8 +49,6 @@ class KernelJob(Job):
         opening = fixed or ranking.default, ranking.default
         trials, old_best = resume(context.store, self._key, self._runner, *opening)
         limits = Limits(options.seconds, options.trials or math.inf)
-        if options.total:  # another schedule gains more than hints for a loop that wastes nothing
-            limits = replace(limits, clean_hints=0)
         seed = options.seed + len(trials)  # a resumed search must not repeat its draws
         ranking.reseed(seed)
         policy = None if policies.name == "stock" else partial(policies.make, seed=seed)

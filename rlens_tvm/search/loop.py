@@ -51,7 +51,6 @@ _Measure = Callable[[], Timing | Failure]
 class Limits:
     seconds: float = math.inf
     trials: float = math.inf
-    clean_hints: int = HINT_TRIALS_CLEAN
 
 
 class Search:
@@ -227,7 +226,7 @@ class Search:
         due = [
             schedule
             for schedule in (ranked[0], *contenders[:1])
-            if had[schedule] < (HINT_TRIALS if schedule in worthy else self._limits.clean_hints)
+            if had[schedule] < (HINT_TRIALS if schedule in worthy else HINT_TRIALS_CLEAN)
             and schedule not in self._exhausted
         ]
         return min(due, key=had.__getitem__, default=None)
