@@ -72,6 +72,16 @@ def draw_workload(family: str, draw: random.Random) -> Workload:
     return parse_workload(_MAKERS[family](draw))
 
 
+def draw_layer(draw: random.Random) -> Workload:
+    """As in a deep network, where channels grow as the image shrinks."""
+    side, width = draw.choice([(6, 640), (10, 384), (16, 256), (24, 160), (32, 128), (48, 64)])
+    size, stride = draw.choice([(1, 1), (1, 1), (1, 1), (3, 1), (3, 1), (3, 2)])
+    c, k = (width * draw.choice([1, 2, 4] if size == 1 else [1]) for _ in range(2))
+    shape = f"C={c},H={side * stride},W={side * stride},K={k},R={size},S={size},pad={size // 2}"
+    ending = f"bias=1,act=relu,residual={draw.randrange(2) * (size == 1)},cold={draw.randrange(2)}"
+    return parse_workload(f"conv2d:N=1,{shape},stride={stride},layout=nhwc,const=1,{ending}")
+
+
 def draw_gpu_workload(draw: random.Random) -> Workload:
     m, n, k = draw.choices([72, 250, 384, 1001, 2560], k=3)
     dtype = draw.choice(["float32", "float32", "float16", "float16", "bfloat16", "int8"])

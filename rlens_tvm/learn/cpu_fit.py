@@ -4,6 +4,7 @@ import itertools
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,7 +25,7 @@ from rlens_tvm.farm.pool import Pool
 from rlens_tvm.ir.dtypes import Array
 from rlens_tvm.ir.target import Target
 from rlens_tvm.ir.timing import Timing
-from rlens_tvm.learn.corpus import TRAINED_FAMILIES, draw_workload
+from rlens_tvm.learn.corpus import TRAINED_FAMILIES, draw_layer, draw_workload
 from rlens_tvm.search.loop import SEARCH
 from rlens_tvm.search.runner import Candidate, Runner
 from rlens_tvm.views.progress import counted
@@ -100,9 +101,12 @@ def _measure(
     builder: Builder, pool: Pool, target: Target, count: int, draw: random.Random
 ) -> Iterator[Measured]:
     # The widest spaces get the most data.
-    families = itertools.cycle(("gemm", "direct", "gemm", "winograd", *TRAINED_FAMILIES))
-    for family in counted(list(itertools.islice(families, count)), "timing"):
-        workload = draw_workload(family, draw)
+    families = "gemm", "direct", "gemm", "winograd", *TRAINED_FAMILIES
+    makers = itertools.cycle(
+        own for f in families for own in (partial(draw_workload, f), draw_layer)
+    )
+    for make in counted(list(itertools.islice(makers, count)), "timing"):
+        workload = make(draw)
         space = catalog.templates(workload, target, 1)
         modelled = modelled_speed(space, 1)
         default = Candidate(space[default_schedule(space, modelled)].schedule)

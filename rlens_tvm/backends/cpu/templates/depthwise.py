@@ -27,6 +27,7 @@ from rlens_tvm.ops.workload import Workload
 
 _EXACT_TAPS = 2**24 // 255**2
 _MISS_CYCLES = 4  # for a line from L2
+_FOLLOWED = 9  # the pixels of a row that the hardware fetches ahead from L3, side by side
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,10 @@ class Depthwise(CpuTemplate[Conv2d]):
         if w.layout == "nhwc" and min(w.R, 3) * window + self.mr > WAYS * sets:
             # The tile's pixels push each other out of L1, so each line should be used up at once.
             row += _MISS_CYCLES * window * max(1 / self.nv, w.data_dtype.size(lanes) / LINE_BYTES)
-        cycles = w.OH * ceil_div(w.OW, self.mr) * (w.R * row + self.mr + 12 / self.nv)
+        tile = w.R * row + self.mr + 12 / self.nv
+        if w.layout == "nhwc" and w.tensors[0].nbytes + w.tensors[-1].nbytes > self.target.l2_bytes:
+            tile += 2 * w.stride[0] * max(0, window - _FOLLOWED)
+        cycles = w.OH * ceil_div(w.OW, self.mr) * tile
         staged = ((band - 1) * w.stride[0] + w.span[0]) * w.W * ceil_div(w.OH, band)
         if w.layout == "nchw":
             cycles += 3 * (staged + w.OH * w.OW)

@@ -23,7 +23,7 @@ MICROKERNELS: tuple[type[Microkernel], ...] = (
     Paired,
 )
 _FAR_BYTES = 16 << 20  # no more than this stays in a shared cache from one call to the next
-_CYCLES_A_BYTE = 0.25  # for one core to read main memory
+_CYCLES_A_BYTE = 0.17  # for one core to read main memory
 
 
 @dataclass(frozen=True)

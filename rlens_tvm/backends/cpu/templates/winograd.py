@@ -24,6 +24,7 @@ from rlens_tvm.ops.conv2d import Conv2d
 from rlens_tvm.ops.workload import Workload
 
 _MOST_TAPS = 256
+_FEWEST_ROWS_FROM_L2 = 2.5  # a tile with fewer uses up its weights faster than they come
 _LARGEST_BYTE = 255  # less its zero point; a transformed one must fit in int16
 
 
@@ -128,6 +129,8 @@ class Winograd(Tiled[Conv2d]):
         bands, filters, positions = ceil_div(rows, p.band), w.K // w.groups, p.positions
         step = self.microkernel.step_cycles(p.run, filters) * rows * columns / p.run
         steps, item_bytes = p.terms / self.microkernel.depth, self.microkernel.data.nbytes
+        if item_bytes * p.terms / positions * self.nr > target.l1_bytes:  # each strip reads L2
+            step *= max(1, _FEWEST_ROWS_FROM_L2 / self.mr)
         cycles = step * (steps * (1 + 0.01 / self.unroll + 0.005 * self.prefetch) + 8 * positions)
         part = min(filters, image.part_width(filters, self.split, self.panels * self.nr))
         parts = ceil_div(filters, part)
