@@ -19,6 +19,7 @@ from rlens_tvm.ops.weighted_sum import WeightedSum
 from rlens_tvm.ops.workload import Workload
 
 _STREAMS = 16  # the rows of B that a hardware prefetcher follows at once
+_NEW_STREAM = 15  # the cycles until it follows another piece of a row
 _MOST_SLICES, _LONG_SLICE = 1024, 256
 _MOST_OF_L1 = 0.75  # for a panel of B, where a narrower or shorter one would cost more
 
@@ -51,7 +52,7 @@ class Gemm(Tiled[WeightedSum]):
             nr = nv * target.lanes
             depths = choices["kc"] + (choices["kc_skinny"] if skinny else [])
             depths += [int(target.l1_bytes * part) // (4 * nr) for part in choices["b_in_l1"]]
-            depths += [p.k] * (4 * p.k * nr <= target.l1_bytes * _MOST_OF_L1)
+            depths += [p.k] * (4 * p.k * nr <= target.l1_bytes * _MOST_OF_L1 or p.n <= nr)
             if not self.workload.is_quantized:  # each slice costs a rounding of the whole sum
                 least = min(p.k // _MOST_SLICES, math.isqrt(p.k))
                 depths = [min(max(most, least), self.longest_slice) for most in depths]
@@ -179,8 +180,11 @@ class Gemm(Tiled[WeightedSum]):
         if strips > 1 and item_bytes * kc * self.nr > room:
             each = self.microkernel.ports(self.mr, self.nv).multiply / (self.mr * self.nv)
             cycles += 0.06 * b_vectors * strips * each / self.microkernel.depth
-        if item_bytes * kc * (mc + 2 * self.nr) > self.target.l2_bytes * 0.7:
+        kept_rows = mc if p.n > self.nr or self.copies_a else 0  # one panel reads each row once
+        if item_bytes * kc * (kept_rows + 2 * self.nr) > self.target.l2_bytes * 0.7:
             cycles *= 1.05
+        if p.a.column == 1 and item_bytes * p.m * p.k > self.target.l2_bytes:
+            cycles += _NEW_STREAM * p.m * slices
         cycles += row_blocks * self._waits_for_b(threads)
         if threads > 1 and column_blocks > 1:  # two threads write the cache line at each seam
             cycles += 100 * p.m * slices * min(threads, column_blocks)
