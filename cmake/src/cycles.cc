@@ -116,7 +116,8 @@ double simulate(ArrayRef<Operation> Operations, const TargetSchedModel &Model) {
   std::vector<unsigned> Started;
   double Entry = 0;
   auto Load = [&](unsigned Port, unsigned Cycle) -> unsigned & {
-    Busy[Port].resize(std::max<size_t>(Busy[Port].size(), Cycle + 1));
+    if (Cycle >= Busy[Port].size())
+      Busy[Port].resize(2 * Cycle + 1);
     return Busy[Port][Cycle];
   };
   auto IsFull = [&](unsigned Port, unsigned Cycle) {

@@ -30,8 +30,7 @@ static void prepare(Function &F, bool Exported) {
   F.setDLLStorageClass(GlobalValue::DefaultStorageClass);
   if (!Exported)
     F.setLinkage(GlobalValue::InternalLinkage);
-  // TVM names its alias classes after addresses, which differ from run to run. Parameters say as
-  // much.
+  // TVM's alias classes are named after addresses, which vary, and add nothing to `noalias`.
   for (Instruction &I : instructions(F))
     I.setMetadata(LLVMContext::MD_tbaa, nullptr);
   // A register tile stays a function of its own, so that outer loops add nothing to its pressure.
@@ -76,11 +75,9 @@ json::Object optimize(const Request &R) {
   // No unrolling and no vectoriser: the schedule has decided both, and so its register count.
   // Nothing may pass between functions, since a client keeps each for use beside others.
   Pipeline(*Machine).run(
-      "always-inline,globaldce,"
-      "function(sroa,early-cse,sccp,instcombine<no-verify-fixpoint>,simplifycfg,loop-mssa(loop-"
-      "rotate,licm),"
-      "loop(indvars,loop-deletion),early-cse<memssa>,instcombine<no-verify-fixpoint>,"
-      "simplifycfg),globaldce",
+      "always-inline,globaldce,function(sroa,early-cse,sccp,instcombine<no-verify-fixpoint>,"
+      "simplifycfg,loop-mssa(loop-rotate,licm),loop(indvars,loop-deletion),early-cse<memssa>,"
+      "instcombine<no-verify-fixpoint>,simplifycfg),globaldce",
       *Source);
   return json::Object{{"ir", to_string(*Source)}};
 }

@@ -28,7 +28,7 @@ class Generated(NamedTuple):
     hot_function: str
     scratch_bytes: int = 0
     launches: Sequence[Sequence[int]] = ()  # of a GPU's kernels
-    separable: bool = False
+    separable: bool = False  # as in Lowered
 
 
 @dataclass(frozen=True)

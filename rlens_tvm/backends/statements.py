@@ -7,7 +7,7 @@ per-thread scratch have no scheduling primitive.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import reduce
+from functools import cache, lru_cache, reduce
 from typing import Any
 
 from rlens_tvm.backends.lazy_tvm import ir, tirx
@@ -35,6 +35,12 @@ class Pointer:
         return Pointer(self.buffer, DType(self.dtype.storage), offset)
 
 
+@lru_cache(4096)
+def _number(dtype: str, value: int) -> Any:
+    return tirx.IntImm(dtype, value)
+
+
+@cache
 def pointer_type(dtype: str, scope: str = "global") -> Any:
     return ir.PointerType(ir.PrimType(dtype), scope)
 
@@ -112,7 +118,7 @@ class Statements:
         return reduce(tirx.And, unknown) if unknown else True
 
     def _index(self, value: Index) -> Any:
-        return tirx.IntImm(self._index_type, value) if isinstance(value, int) else value
+        return _number(self._index_type, value) if isinstance(value, int) else value
 
     def _address(self, pointer: Pointer) -> Any:
         return tirx.address_of(tirx.BufferLoad(pointer.buffer, [self._index(pointer.raw.offset)]))

@@ -11,6 +11,7 @@ from rlens_tvm.ops.workload import Workload
 FEWEST_SECONDS = 4.0  # for a layer
 _FEWEST_FOR_A_ROW = 2.0  # with less, the finals would take it all
 _USUAL_OVERRUN = 0.7  # seconds for a row beside its search: the last checks, and the artifact
+_MOST_EARLY = 1.0  # a row that ends sooner has run out of schedules, which says nothing of others
 
 
 def share(
@@ -32,7 +33,7 @@ class Total:
 
     def next_share(self) -> float:
         now = time.monotonic()
-        self._overruns += [] if self._due is None else [now - self._due]
+        self._overruns += [] if self._due is None else [max(-_MOST_EARLY, now - self._due)]
         seconds = self._until - now - len(self._left) * statistics.mean(self._overruns)
         own = _divide(seconds, self._left, _FEWEST_FOR_A_ROW)[0] if seconds > 0 else 0.0
         self._left, self._due = self._left[1:], now + own

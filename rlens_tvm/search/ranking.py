@@ -21,7 +21,7 @@ from rlens_tvm.ir.timing import Trial
 OPENING_TRIALS = 10  # spent on different register tiles, before there is anything to refit on
 REFIT_EVERY = 3
 BORROWED = FAVOURITES = 3
-_REFIT = {"eta": 0.15, "lambda": 2.0, "min_child_weight": 0}
+_REFIT = {"eta": 0.28, "lambda": 2.0, "min_child_weight": 0}
 
 
 class Ranking:
@@ -104,12 +104,12 @@ class Ranking:
             return pressure.apply(model, features, margin)
 
         spilled = np.array([bool(t.registers and t.registers.hot_spills) for t in trials.values()])
-        self._spilling = correct(spilled, prior.spilling, 10, objective="binary:logistic")
+        self._spilling = correct(spilled, prior.spilling, 5, objective="binary:logistic")
         features = np.column_stack([features, self._spilling])
         speed = np.log([trial.speedup or 1 for trial in trials.values()])
         # Telling good schedules apart matters more than knowing how bad the bad ones are.
         speed = np.maximum(speed, speed.max() - 0.5)
-        self._speed = correct(speed, prior.speed + np.median(speed - prior.speed[rows]), 40)
+        self._speed = correct(speed, prior.speed + np.median(speed - prior.speed[rows]), 20)
         self._fitted_on = len(rows)
 
     def _explore(self, leaders: list[int]) -> Array:

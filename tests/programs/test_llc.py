@@ -203,6 +203,7 @@ def test_bad_requests_get_an_error_each_and_the_process_lives_on():
         ({"hints": []}, "unknown field hints"),
         ({"ask": ["inliner"]}, "unknown pass inliner"),
         ({"allocator": "fast"}, "unknown allocator"),
+        ({"modules": [""]}, "modules cannot go with ir"),
         ({"functions": []}, "expected object"),
         ({"functions": {"g": {}}}, "does not define"),
         (advice(switches={"regalloc": "fast"}), "unknown switch"),

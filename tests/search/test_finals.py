@@ -99,3 +99,13 @@ def test_an_interval_holds_what_a_new_run_would_see():
     runs = [finals.retime(HINTED[0], STOCK, time) for _ in range(400)]
     pairs = zip((sign_interval(run.ratios) for run in runs), runs[1:], strict=False)
     assert np.mean([low <= later.speedup <= high for (low, high), later in pairs]) > 0.92
+
+
+def test_a_default_that_wins_is_not_raced_against_itself():
+    slower, device, asked = Candidate(Schedule("gemm", (("mr", 6),))), {STOCK: 1.0}, []
+    time = noisy_device(lambda candidate: device.get(candidate, 1.2), 0, noise=0.001)
+    verdict = finals.decide(
+        [slower, STOCK], STOCK, lambda *given: asked.append(given) or time(*given)
+    )
+    assert (verdict.winner, verdict.schedule.ratio) == (STOCK, 1.0)
+    assert [candidate for candidate, *_ in asked] == [slower, STOCK, STOCK]

@@ -35,6 +35,15 @@ def test_a_total_is_kept_to_though_every_row_overruns(shop, monkeypatch):
     assert sum(shares[2::3]) > sum(shares[::3]) > sum(shares[1::3])
 
 
+def test_a_row_that_runs_out_of_schedules_makes_no_other_late(shop, monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(budgets.time, "monotonic", lambda: now[0])
+    total = budgets.Total(120, [(parse_workload(LARGE), 1)] * 3, shop.target, 1)
+    for part in (0.1, 1, 1):
+        now[0] += part * total.next_share()
+    assert now[0] == pytest.approx(120, abs=1)
+
+
 def test_a_finished_suite_needs_no_farm_until_an_artifact_is_gone(tmp_path, monkeypatch):
     given = {"total": 3, "out": tmp_path, "policy": "stock", "quiet": True}
     first = rlens_tvm.autotune([LARGE, SMALL, LARGE], **given)

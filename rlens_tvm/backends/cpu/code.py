@@ -287,7 +287,7 @@ class Code(Statements):
         return tirx.reinterpret(f"{dtype}x{self.lanes}", value)
 
     def shuffle(self, vectors: Sequence[Vector], lanes: Sequence[int]) -> Vector:
-        return self.let(tirx.Shuffle(list(vectors), [tirx.IntImm("int32", i) for i in lanes]))
+        return self.let(tirx.Shuffle(list(vectors), list(lanes)))
 
     def cell(self, value: Vector) -> Cell:
         cell = Cell(self._allocate(1, str(value.ty)))
