@@ -117,6 +117,9 @@ def test_fit_rebuilds_the_model(shop, tmp_path):
         ("matmul:M=1,N=1024,K=1024,const=1,cold=1", {"prefetch": 1}),
         ("conv2d:N=1,C=256,H=28,W=28,K=256,R=3,S=3,stride=2,groups=256,layout=nhwc", {"nv": 3}),
         ("conv2d:N=1,C=240,H=28,W=28,K=240,R=3,S=3,stride=2,groups=240,layout=nhwc", {"nv": 1}),
+        ("conv2d:N=1,C=80,H=75,W=75,K=80,R=3,S=3,stride=2,groups=80,layout=nhwc", {"mr": 4}),
+        ("conv2d:N=1,C=768,H=8,W=8,K=768,R=3,S=3,pad=1,const=1", {"m": 2, "n": 4, "mr": 4}),
+        ("matmul:M=3000,N=10,K=900", {"kc": 912}),  # its rows are read whole
     ],
 )
 def test_a_default_reads_memory_in_a_way_that_the_cache_can_follow(shop, spec, knobs):

@@ -84,7 +84,8 @@ class Depthwise(CpuTemplate[Conv2d]):
             # The tile's pixels push each other out of L1, so each line should be used up at once.
             row += _MISS_CYCLES * window * max(1 / self.nv, w.data_dtype.size(lanes) / LINE_BYTES)
         tile = w.R * row + self.mr + 12 / self.nv
-        if w.layout == "nhwc" and w.tensors[0].nbytes + w.tensors[-1].nbytes > self.target.l2_bytes:
+        nbytes = w.tensors[0].nbytes + w.tensors[-1].nbytes
+        if w.layout == "nhwc" and nbytes > 2 * self.target.l2_bytes:
             tile += 2 * w.stride[0] * max(0, window - _FOLLOWED)
         cycles = w.OH * ceil_div(w.OW, self.mr) * tile
         staged = ((band - 1) * w.stride[0] + w.span[0]) * w.W * ceil_div(w.OH, band)
