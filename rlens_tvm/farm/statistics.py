@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 from rlens_tvm.ir.noise import TAKES, TOO_NOISY, is_too_wide
@@ -23,11 +24,16 @@ NO_GAIN = Gain(1.0, (1.0, 1.0))  # of a kernel over its own machine code
 
 def sign_interval(ratios: list[float]) -> tuple[float, float] | None:
     """The 95% interval of the median. It assumes nothing about the shape of the noise."""
-    count, below, outside = len(ratios), 0, 0
-    while 40 * (below := below + math.comb(count, outside)) <= 2**count:
-        outside += 1
-    ordered = sorted(ratios)
-    return (ordered[outside - 1], ordered[-outside]) if outside else None
+    ordered, rank = sorted(ratios), _end_rank(len(ratios))
+    return (ordered[rank - 1], ordered[-rank]) if rank else None
+
+
+@cache
+def _end_rank(count: int) -> int:
+    below = rank = 0
+    while 40 * (below := below + math.comb(count, rank)) <= 2**count:
+        rank += 1
+    return rank
 
 
 def gain(ratios: list[float]) -> Gain:
