@@ -84,7 +84,13 @@ class RegisterModel:
 
 def require_room(folder: Path, names: Iterable[str]) -> None:
     for name in names:
-        require_ours(folder / name, marked(b'{"learner":{"attributes":{"features":"'))
+        require_ours(folder / name, _is_ours)
+
+
+def _is_ours(path: Path) -> bool:
+    """xgboost sorts the attributes, and only trees of speeds have `families`."""
+    start = b'{"learner":{"attributes":{"%s":"'
+    return any(marked(start % first)(path) for first in (b"families", b"features"))
 
 
 def replace_trees(folder: Path, save: Callable[[Path], None]) -> None:
