@@ -36,7 +36,7 @@ class FunctionCache:
         self, lowered: Lowered, hints: Hints, ranges_of: str, **fields: Any
     ) -> tuple[list[bytes], dict[str, Report]]:
         """An object and a report for each function. They are the same whatever was kept."""
-        kernel = lowered.layout.run.removesuffix("_run")
+        kernel = lowered.layout.stem
         modules = _split(lowered.ir, kernel)
         advice = {own.function: own for own in hints.functions}
         for name in advice.keys() - modules.keys():

@@ -17,6 +17,11 @@ class Layout:
     scratch_bytes: int  # for each thread; on a GPU, for each call
     phases: int = 1  # threads wait for each other between two
 
+    @property
+    def stem(self) -> str:
+        """What its symbols start with."""
+        return self.run.removesuffix("_run")
+
 
 @dataclass(frozen=True)
 class Binary:

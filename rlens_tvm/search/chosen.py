@@ -69,7 +69,7 @@ def advice(
 
 def renamed(code: bytes, layout: Layout, owner: str) -> tuple[bytes, Layout]:
     """Two libraries with the same kernel must not share its symbols. The new ones are as long."""
-    old, new = layout.run.removesuffix("_run"), f"rlens_{short_hash(owner + code.hex())}"
+    old, new = layout.stem, f"rlens_{short_hash(owner + code.hex())}"
     pack, run = (symbol.replace(old, new) for symbol in (layout.pack, layout.run))
     return rename(code, old, new), replace(layout, pack=pack, run=run)
 

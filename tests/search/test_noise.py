@@ -54,7 +54,7 @@ def device(first, then=None, rounds=1):
     drift = itertools.count()  # real samples never repeat
 
     def time(*_):
-        return samples(*(next(ratios) * (1 + 1e-12 * next(drift)) for _ in range(rounds)))
+        return samples(*(next(ratios) * (1 - 1e-12 * next(drift)) for _ in range(rounds)))
 
     return time
 
@@ -110,7 +110,7 @@ def test_a_noisy_run_writes_its_kernel_keeps_no_figure_and_is_timed_again(tune, 
     said = capsys.readouterr().out
     assert ("no gain" in said, "×" in said) == (False, False)
     again = tune(device([1]))
-    assert (again.seconds, again.speedup["schedule"], again.notes) == (1e-3, pytest.approx(1), [])
+    assert (again.seconds, again.speedup["schedule"], again.notes) == (1e-3, 1, [])
 
 
 def test_a_noisy_trial_is_taken_again(tune, tmp_path):

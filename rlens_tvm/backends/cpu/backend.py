@@ -133,7 +133,8 @@ class CpuBackend(Backend):
         return listing.hot_loops(tools.llc, lowered, hints)
 
     def needs(self, built: Built, hints: Hints, tools: Tools) -> tuple[str, ...]:
-        unit = Unit(built.lowered.ir, hints, self.emit(built.lowered, hints, tools).code)
+        whole = self.emit(built.lowered, hints, tools) if len(built.pieces) > 1 else built
+        unit = Unit(built.lowered.ir, hints, whole.code)
         return used_features(tools.llc, built.lowered.target, [unit])
 
     def caveats(self, workload: Workload, target: Target) -> list[str]:
