@@ -1,6 +1,7 @@
 """Candidates that are chosen with no processor to time them on, as when there is no GPU."""
 
 import time
+from dataclasses import replace
 from typing import Any
 
 from rlens_tvm.backends import catalog
@@ -79,7 +80,13 @@ class UntimedJob(Job):
         bench, context, publisher = self._bench, self._context, self._publisher
         if (stored := context.store.last_result(self._run)) and stored.schedule:
             winner = Candidate(Schedule.from_canonical(stored.schedule))
-            return publisher.ship(winner, bench.build(winner), stored)
+            # NVRTC's code for one source varies, so the winner's row must be of this build.
+            own = _describe(winner, built := bench.build(winner))
+            rows = [
+                own if (row["schedule"], row["hints"]) == (own["schedule"], own["hints"]) else row
+                for row in stored.candidates or ()
+            ]
+            return publisher.ship(winner, built, replace(stored, candidates=rows))
         found = shortlist(bench, context.policies, context.options, self._task.fixed, self._count)
         winner, built = next(iter(best_ranked(bench, found) or found.items()))
         chip = catalog.backend_of(bench.target).chip
