@@ -202,6 +202,11 @@ class Gemm(Tiled[WeightedSum]):
         return p.batch * cycles * imbalance(p.batch * row_blocks * column_blocks, threads)
 
     @property
+    def b_is_far(self) -> bool:
+        p = self.product
+        return is_far(self.workload, (self.packed if p.b_fixed else p.b).dtype.size(p.k * p.n))
+
+    @property
     def _walks_down_b(self) -> bool:
         """Whether panels take a line or two from each row of a B that is far larger than L2."""
         p = self.product
@@ -216,7 +221,7 @@ class Gemm(Tiled[WeightedSum]):
             return 0
         hidden, cycles = self.prefetch and p.m >= 4, 0.0  # fewer rows leave no work to hide behind
         if p.b_fixed and p.m < 4:  # the hardware keeps up with L3, but not with main memory
-            cycles = nbytes * (0.15 if self.prefetch == is_far(self.workload, nbytes) else 0.2)
+            cycles = nbytes * (0.15 if self.prefetch == self.b_is_far else 0.2)
         elif not p.b_fixed and p.b.column == 1:
             shares_sets = p.b.dtype.size(p.b.row) % 1024 == 0
             if kc <= (WAYS if shares_sets else _STREAMS):

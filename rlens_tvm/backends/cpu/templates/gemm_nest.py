@@ -163,9 +163,8 @@ class Nest:
         if gemm.loop.packs == Packs.BOTH:
             self._fetch_next_panel(following, strip)
         elif following.column == own.depth:
-            return tile.share_columns(
-                code, following, own.pitch * own.depth, self.mc // gemm.mr, strip
-            )
+            width, far = own.pitch * own.depth, gemm.b_is_far
+            return tile.share_columns(code, following, width, self.mc // gemm.mr, strip, far)
         return None
 
     def _fetch_next_panel(self, panel: Block, strip: Index) -> None:

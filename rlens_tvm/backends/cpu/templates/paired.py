@@ -78,8 +78,8 @@ class Paired(Microkernel):
         return HotLoop(self.mr * self.nv, held, TERMS * self.mr, unroll, 2 * unroll, spare, True)
 
     def ports(self, rows: int, vectors: int) -> Ports:
-        # Each row makes the chain of running sums longer, which costs about as much as one more.
-        cells, waits = rows * vectors, rows * self.runs_down
+        # Each row makes the chain of running sums longer, and all the rows below it wait.
+        cells, waits = rows * vectors, rows * rows / 5 * self.runs_down
         return Ports(2 * cells, load=TERMS * (rows + vectors), add=2 * cells + waits, chain=2)
 
     @property

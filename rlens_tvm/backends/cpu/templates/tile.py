@@ -26,13 +26,19 @@ class Ahead(NamedTuple):
         return self._replace(start=self.start + terms * self.step)
 
 
-def share_columns(code: Code, panel: Block, width: int, tiles: int, tile: Index) -> Ahead:
-    """The columns of the next panel that fall to one of the `tiles` that use this panel."""
+def share_columns(code: Code, panel: Block, width: int, tiles: int, tile: Index, far: bool) -> Ahead:
+    """The columns of the next panel that fall to one of the `tiles` that use this panel.
+
+    Fetched lines may push this panel out of L1, so the work is left to the last tiles. But many
+    fetches from main memory are dropped, so there the first tiles start and the rest ask again.
+    """
     line = panel.start.dtype.held_by(LINE_BYTES)
     lines = ceil_div(width, line)
     each = ceil_div(lines, tiles)
-    first = code.minimum(tile * each, lines - each)
-    return Ahead(panel.start + first * line, panel.row, range(0, each * line, line))
+    turn = tile if far else tile - (tiles - ceil_div(lines, each))
+    first = code.maximum(code.minimum(turn * each, lines - each), 0)
+    step = code.let(panel.row * code.indicator(turn >= 0))
+    return Ahead(panel.start + first * line, step, range(0, each * line, line))
 
 
 def share_run(code: Code, panel: Block, terms: int, depth: int, tiles: Index, tile: Index) -> Ahead:
