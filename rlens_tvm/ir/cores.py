@@ -50,7 +50,7 @@ def float_pipes(cpu: str) -> float:
 
     Zen adds on two of its own. Zen 4 is taken for Zen 3, and other cores add on the multipliers'.
     """
-    return {"znver3": 3.3, "znver4": 3.3, "znver5": 3.7}.get(cpu, 2.0)
+    return {"znver3": 3.55, "znver4": 3.55, "znver5": 3.7}.get(cpu, 2.0)
 
 
 def distance(a: Properties, b: Properties) -> float:

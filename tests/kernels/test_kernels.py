@@ -47,6 +47,14 @@ def test_awkward_sizes(shop, spec):
         assert_right_and_in_bounds(shop, spec, shop.build(spec, target=target))
 
 
+@pytest.mark.parametrize(("mc", "waits_in_output"), [(100, False), (1500, True)])
+def test_sums_wait_between_slices_in_scratch_unless_the_block_is_large(shop, mc, waits_in_output):
+    spec = "matmul:M=1500,N=1500,K=20,bias=1,act=relu,residual=1"
+    built = shop.build(spec, f"gemm:kc=8,mc={mc}")
+    assert (built.binary.layout.scratch_bytes < 4 * mc * 1500) == waits_in_output
+    assert_right_and_in_bounds(shop, spec, built, threads=2)
+
+
 @pytest.mark.parametrize("isa", CPUS)
 @pytest.mark.parametrize(
     "spec",

@@ -20,7 +20,9 @@ from rlens_tvm.ops.workload import Workload
 
 _STREAMS = 16  # the rows of B that a hardware prefetcher follows at once
 _NEW_STREAM = 15  # the cycles until it follows another piece of a row
+_END_STEPS = 6  # what starting and storing a tile cost
 _MOST_SLICES, _LONG_SLICE = 1024, 256
+_MOST_SUMS = 4  # that scratch memory holds between slices, in sizes of L2
 _MOST_OF_L1 = 0.75  # for a panel of B, where a narrower or shorter one would cost more
 
 
@@ -60,10 +62,10 @@ class Gemm(Tiled[WeightedSum]):
                 rows = [
                     int(target.l2_bytes * part) // (item_bytes * kc) for part in choices["a_in_l2"]
                 ]
-                if not (p.b_fixed or self.sums_apart):  # then B is packed once for each block
+                if not (p.b_fixed or self.narrows_sums):  # then B is packed once for each block
                     rows += [choices["a_in_l3"] // (item_bytes * kc)]
                 rows += [min(rows[-1], ceil_div(p.m, threads))]
-                widest = choices["nc_partial"] if kc < p.k and self.sums_apart else p.n
+                widest = choices["nc_partial"] if kc < p.k and self.narrows_sums else p.n
                 columns = [widest, min(widest, ceil_div(p.n, threads))]
                 for knobs in combinations(
                     mc=[even_block(p.m, most, mr) for most in rows],
@@ -121,9 +123,19 @@ class Gemm(Tiled[WeightedSum]):
         return bool(self.copy_a) or self.must_copy_a
 
     @property
-    def sums_apart(self) -> bool:
+    def narrows_sums(self) -> bool:
         """Whether the output's type cannot hold the sums between two slices."""
         return self.workload.out != self.workload.dtype.wide
+
+    @property
+    def sums_in_output(self) -> bool:
+        """Whether they wait there, which only a very large block needs.
+
+        In scratch memory they lie in the order of use, and share no cache line with other threads.
+        """
+        mc, nc, kc = self.block
+        is_large = 4 * mc * nc > _MOST_SUMS * self.target.l2_bytes
+        return kc < self.product.k and is_large and not self.narrows_sums
 
     @property
     def longest_slice(self) -> int:
@@ -165,7 +177,7 @@ class Gemm(Tiled[WeightedSum]):
 
     @property
     def adds_in_place(self) -> bool:
-        return self.block[2] == self.product.k  # between slices the output holds partial sums
+        return not self.sums_in_output
 
     def estimate(self, threads: int) -> float:
         p, (mc, nc, kc), lanes = self.product, self.block, self.target.lanes
@@ -173,7 +185,7 @@ class Gemm(Tiled[WeightedSum]):
         step = self.microkernel.step_cycles(p.m, p.n)
         steps, item_bytes = p.k / self.microkernel.depth, self.microkernel.data.nbytes
         cycles = step * steps * (1 + 0.01 / self.unroll)
-        cycles += step * slices * self.microkernel.end_steps * (1 if slices == 1 else 1.5)
+        cycles += step * slices * _END_STEPS * (1.5 if self.sums_in_output else 1)
         b_vectors = p.k * ceil_div(p.n, lanes)
         strips, (a_packing, b_packing) = ceil_div(p.m, self.mr), self.microkernel.packing_cycles(kc)
         room = self.target.l1_bytes * (_MOST_OF_L1 if slices == 1 or self._walks_down_b else 0.7)
@@ -187,7 +199,9 @@ class Gemm(Tiled[WeightedSum]):
             cycles += _NEW_STREAM * p.m * slices
         cycles += row_blocks * self._waits_for_b(threads)
         if threads > 1 and column_blocks > 1:  # two threads write the cache line at each seam
-            cycles += 100 * p.m * slices * min(threads, column_blocks)
+            cycles += (
+                100 * p.m * (slices if self.sums_in_output else 1) * min(threads, column_blocks)
+            )
         cycles += step * steps * 0.005 * self.prefetch
         if self.mode == PackB.NEVER and not p.b_fixed:
             cycles += b_vectors * strips * 0.15
@@ -199,6 +213,10 @@ class Gemm(Tiled[WeightedSum]):
             cycles += (2 + a_packing) * p.m * p.k / lanes * column_blocks
         elif p.a.column != 1 or (p.a.row * item_bytes % WAY_BYTES == 0 and self.mr > WAYS):
             cycles *= 1.15  # the rows of a strip share a cache set
+        if threads > 1:  # the last block is smaller than the rest
+            cycles *= math.sqrt(
+                min(mc, p.m) * row_blocks * min(nc, p.n) * column_blocks / p.m / p.n
+            )
         return p.batch * cycles * imbalance(p.batch * row_blocks * column_blocks, threads)
 
     @property
@@ -233,6 +251,7 @@ class Gemm(Tiled[WeightedSum]):
                 if_long = 4 if shares_sets else 2 if threads == 1 else 0
                 each = 2 + shares_sets + if_long * (kc > _LONG_SLICE)
                 cycles = p.k * ceil_div(p.n, self.target.lanes) * passes * each
+        cycles += nbytes * 0.055 * (self.loop.packs == Packs.BOTH)  # its loop has no slack
         return cycles + nbytes * (0.015 if hidden else 0.04) * min(threads, 2)
 
     def pack(self, code: Code, arguments: Arguments) -> None:

@@ -62,7 +62,7 @@ class Nest:
         elements = own.panel_elements(self.kc) * (gemm.mode != PackB.NEVER)
         self.panel = own.panel(code.scratch(elements, own.weights))
         self.partial = None
-        if self.sliced and gemm.sums_apart:
+        if self.sliced and not gemm.sums_in_output:
             self.partial = Block(code.scratch(self.mc * self.nc, own.data.wide), gemm.nr)
 
     def write(self) -> None:

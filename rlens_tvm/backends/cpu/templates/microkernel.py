@@ -102,11 +102,6 @@ class Microkernel:
     def ports(self, rows: int, vectors: int) -> Ports:
         return Ports(multiply=rows * vectors, load=rows + vectors)
 
-    @property
-    def end_steps(self) -> float:
-        """What starting and storing a tile cost, in steps."""
-        return 6
-
     def packing_cycles(self, terms: int) -> tuple[float, float]:
         """For a vector of the data and one of the weights, beyond copying them."""
         return 0, 0

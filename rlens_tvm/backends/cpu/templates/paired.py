@@ -78,17 +78,13 @@ class Paired(Microkernel):
         return HotLoop(self.mr * self.nv, held, TERMS * self.mr, unroll, 2 * unroll, spare, True)
 
     def ports(self, rows: int, vectors: int) -> Ports:
-        # Each row makes the chain of running sums longer, and all the rows below it wait.
-        cells, waits = rows * vectors, rows * rows / 5 * self.runs_down
+        # Each row makes the chains of running sums longer, and two vectors cannot hide that.
+        cells, waits = rows * vectors, rows * (0.5 if vectors > 2 else 1.6) * self.runs_down
         return Ports(2 * cells, load=TERMS * (rows + vectors), add=2 * cells + waits, chain=2)
-
-    @property
-    def end_steps(self) -> float:
-        return 3.5
 
     def packing_cycles(self, terms: int) -> tuple[float, float]:
         """The data takes a store for each step, and sums across the lanes for each strip."""
-        return self.target.lanes * (0.5 + 120 / (self.mr * terms)), 2
+        return self.target.lanes * (0.6 + 120 / (self.mr * terms)), 2
 
     @property
     def head(self) -> int:

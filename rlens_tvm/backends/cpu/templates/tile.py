@@ -26,7 +26,9 @@ class Ahead(NamedTuple):
         return self._replace(start=self.start + terms * self.step)
 
 
-def share_columns(code: Code, panel: Block, width: int, tiles: int, tile: Index, far: bool) -> Ahead:
+def share_columns(
+    code: Code, panel: Block, width: int, tiles: int, tile: Index, far: bool
+) -> Ahead:
     """The columns of the next panel that fall to one of the `tiles` that use this panel.
 
     Fetched lines may push this panel out of L1, so the work is left to the last tiles. But many
