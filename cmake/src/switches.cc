@@ -73,7 +73,7 @@ struct SwitchPass final : FunctionPass, OptPassGate {
   bool isEnabled() const override { return !Hoists; }
 
   bool shouldRunPass(StringRef Name, StringRef) const override {
-    return !Name.starts_with("Early Machine Loop Invariant");
+    return Name != "early-machinelicm";
   }
 
   Request &R;
