@@ -1,5 +1,6 @@
 """The changes that can be made to a program's hints."""
 
+import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -32,14 +33,20 @@ _TOGETHER = {  # each of these gains too little to be seen alone
     "slp-threshold": "12",
 }
 _OPTIONS = _TOGETHER, {"inline-threshold": "1500"}
-_X86_OPTIONS = ({"x86-pad-max-prefix-size": "5"},)
 _VECTORISERS = {"slp", "vectorize"}
+# What a second of trials gains, by the field of the hints that they change and for a like share of
+# the work. These are rounded from the training programs, with a back end's switch as 1.
+_YIELDS: Mapping[str, float] = {
+    **{"vector_bits": 12, "unroll": 8, "counts": 6, "calls": 5, "skip": 3, "files": 3, POLICY: 2},
+    **{"switches": 1, "targets": 1, "width": 1, "interleave": 0.5, "align_loops": 0.5},
+}
 
 
 class Move(NamedTuple):
     keys: tuple[Key, ...]  # the functions that it changes; none for the whole program
     kind: str  # the same for like changes in any program
     change: Callable[[Any], Any] | None  # of the functions' or the program's hints; None: POLICY's
+    promise: float  # its field's yield, times the share of the work that it reaches
     place: str = ""
 
     @property
@@ -73,49 +80,61 @@ def list_moves(
         source, key = profile.sources[function.key], (function.key,)
         own, share = source.heat / profile.heat, emitted.get(function.key, 0.0)
         passes = changed_by.get(function.name, ())
-        if max(own, share) >= HOT:
+        if (most := max(own, share)) >= HOT:
             # The vectorisers run after inlining, and the others before it too.
-            moves += (_skipping(key, p) for p in passes if share or p not in _VECTORISERS)
+            moves += (_skipping(key, p, most) for p in passes if share or p not in _VECTORISERS)
         if share >= HOT:
-            vectors = x86 and not _VECTORISERS.isdisjoint(passes)
-            moves += _for_emitted(key, x86, [128, 512][: vectors + (vectors and wide)])
-            moves += (Move(key, POLICY, None, f"try {n}") for n in (1, 2, 3))
+            vectors = not _VECTORISERS.isdisjoint(passes)
+            moves += _for_emitted(key, share, x86, wide and vectors)
+            moves += (
+                Move(key, POLICY, None, _YIELDS[POLICY] * share, f"try {n}") for n in (1, 2, 3)
+            )
         if own >= HOT:
             toggle = partial(_toggled, function.counts)
-            moves.append(Move(key, "the other choice on counts", toggle))
+            moves.append(Move(key, "the other choice on counts", toggle, _YIELDS["counts"] * own))
             if function.targets:
-                moves.append(Move(key, "keep calls indirect", partial(_with_field, "targets", [])))
+                moves.append(_setting(key, "targets", [], own, "keep calls indirect"))
         moves += _for_calls(key, source, profile.heat, remain)
-        for loop in (loop for loop in source.loops if loop.heat / profile.heat >= HOT):
-            for field, value, kind in _for_loop(loop):
-                change = partial(_with_loop, {"loop": loop.loop, field: value})
-                moves.append(Move(key, f"{field} {kind}", change, f"loop {loop.loop}"))
+        moves += _for_loops(key, source, profile.heat)
     # No one of these could show a gain above the noise.
     small = tuple(key for key, share in emitted.items() if share < 4 * HOT)
-    if len(small) > 1 and sum(emitted[key] for key in small) >= 8 * HOT:
-        moves += _for_emitted(small, x86, [])
-        moves += (_skipping(small, name) for name in ("slp", "unroll", "vectorize"))
+    if len(small) > 1 and (share := sum(emitted[key] for key in small)) >= 8 * HOT:
+        moves += _for_emitted(small, share, x86, False)
+        moves += (_skipping(small, name, share) for name in ("slp", "unroll", "vectorize"))
     return moves
 
 
+def most_promising_first(moves: Sequence[Move], seed: int) -> list[Move]:
+    """The seed shuffles those of a like promise."""
+    draws = random.Random(seed)
+    return sorted(moves, key=lambda move: -move.promise * draws.lognormvariate(0, 0.3))
+
+
 def for_whole_files(x86: bool) -> Iterator[Move]:
+    promise = _YIELDS["files"]
     if x86:
-        yield Move((), "align branches", partial(_with_field, "align_branches", True))
-    for options in _OPTIONS + _X86_OPTIONS * x86:
+        yield Move((), "align branches", partial(_with_field, "align_branches", True), promise)
+        yield Move((), "align branches by prefixes", _with_prefixes, promise / 2)
+    for options in _OPTIONS:
         kind = " ".join(f"{name}={value}" for name, value in options.items())
-        yield Move((), kind, partial(_with_options, options))
+        yield Move((), kind, partial(_with_options, options), promise)
 
 
-def _skipping(keys: tuple[Key, ...], name: str) -> Move:
-    return Move(keys, f"skip {name}", partial(_with_skip, name))
+def _skipping(keys: tuple[Key, ...], name: str, share: float) -> Move:
+    return Move(keys, f"skip {name}", partial(_with_skip, name), _YIELDS["skip"] * share)
 
 
-def _for_emitted(keys: tuple[Key, ...], x86: bool, bits: list[int]) -> Iterator[Move]:
+def _setting(keys: tuple[Key, ...], field: str, value: Any, share: float, kind: str = "") -> Move:
+    change = partial(_with_field, field, value)
+    return Move(keys, kind or f"{field} {value}", change, _YIELDS[field] * share)
+
+
+def _for_emitted(keys: tuple[Key, ...], share: float, x86: bool, wide: bool) -> Iterator[Move]:
     for switch in _SWITCHES + _X86_SWITCHES * x86:
-        yield Move(keys, switch, partial(_with_switch, switch))
-    fields = [("align_loops", 32), ("align_loops", 64)]
-    for field, value in fields + [("vector_bits", each) for each in bits]:
-        yield Move(keys, f"{field} {value}", partial(_with_field, field, value))
+        yield Move(keys, switch, partial(_with_switch, switch), _YIELDS["switches"] * share)
+    yield from (_setting(keys, "align_loops", size, share) for size in (32, 64))
+    # Copies and clearing take the preferred vectors too, so 128 bits may suit any function.
+    yield from (_setting(keys, "vector_bits", bits, share) for bits in [128] * x86 + [512] * wide)
 
 
 def _for_calls(keys: tuple[Key], source: Source, heat: float, remain: set[str]) -> Iterator[Move]:
@@ -131,10 +150,24 @@ def _for_calls(keys: tuple[Key], source: Source, heat: float, remain: set[str]) 
         if share >= HOT / 2 and size * len(calls) < 20_000:
             hints = [{"callee": callee, "site": call.site, "inline": inline} for call in calls]
             kind = "inline" if inline else "do not inline"
-            yield Move(keys, kind, partial(_with_calls, hints), f"calls to {callee}")
+            yield Move(
+                keys,
+                kind,
+                partial(_with_calls, hints),
+                _YIELDS["calls"] * share,
+                f"calls to {callee}",
+            )
 
 
-def _for_loop(loop: Loop) -> Iterator[tuple[str, int, int | str]]:
+def _for_loops(keys: tuple[Key], source: Source, heat: float) -> Iterator[Move]:
+    for loop in (loop for loop in source.loops if loop.heat / heat >= HOT):
+        for field, value, kind in _loop_hints(loop):
+            change = partial(_with_loop, {"loop": loop.loop, field: value})
+            promise = _YIELDS[field] * loop.heat / heat
+            yield Move(keys, f"{field} {kind}", change, promise, f"loop {loop.loop}")
+
+
+def _loop_hints(loop: Loop) -> Iterator[tuple[str, int, int | str]]:
     trips = round(loop.trips)
     if not loop.innermost:
         if 2 <= trips <= 17 and loop.size * trips < 3000:
@@ -155,6 +188,10 @@ def _with_field(field: str, value: Any, hints: Any) -> Any:
 
 def _with_options(options: dict[str, str], hints: ProgramHints) -> ProgramHints:
     return hints._replace(options={**hints.options, **options})
+
+
+def _with_prefixes(hints: ProgramHints) -> ProgramHints:
+    return _with_options({"x86-pad-max-prefix-size": "5"}, hints._replace(align_branches=True))
 
 
 def _toggled(counts: str, hints: FunctionHints) -> FunctionHints:

@@ -1,7 +1,6 @@
 """Tunes one whole program on one kind of device, and writes its hints file."""
 
 import math
-import random
 import re
 import time
 from collections import Counter
@@ -32,6 +31,7 @@ from rlens_tvm.programs import verdicts
 from rlens_tvm.programs.copies import build_folder
 from rlens_tvm.programs.counts import take_profile, unadvised_heat
 from rlens_tvm.programs.drafts import Drafts
+from rlens_tvm.programs.moves import most_promising_first
 from rlens_tvm.programs.project import Project
 from rlens_tvm.programs.runner import ProgramRunner
 from rlens_tvm.programs.search import PROGRAM, ProgramSearch, without_stale_ranges
@@ -135,7 +135,7 @@ class ProgramJob(Job):
         finals = 2 * drafts.compile_seconds + 2 * pairs * (runner.seconds + 0.01)
         finals += 2 * len(verdicts.PADDINGS) * runner.link_seconds
         moves = [move for move in drafts.moves() if move.is_allocators or not self._allocator_only]
-        moves = random.Random(options.seed).sample(moves, len(moves))
+        moves = most_promising_first(moves, options.seed)
         for trial in search.steps(moves, counts=not self._allocator_only):
             if trial and is_steady(trial):
                 context.store.add_trial(self._run, trial)

@@ -162,7 +162,7 @@ def test_hints_that_lose_when_timed_afresh_give_way_to_stock(demo, tmp_path, mon
 
 
 @pytest.mark.long
-def test_the_counts_come_first_and_the_rest_is_shuffled_whatever_the_policy(
+def test_the_counts_come_first_and_then_the_most_promising_whatever_the_policy(
     demo, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(verdicts, "PADDINGS", (0,))
@@ -171,6 +171,7 @@ def test_the_counts_come_first_and_the_rest_is_shuffled_whatever_the_policy(
 
     def without_the_policys(drafts):
         listed[:] = [move for move in moves(drafts) if move.change]
+        listed[-1] = listed[-1]._replace(promise=1000)
         return listed
 
     def tried(policy):
@@ -182,7 +183,7 @@ def test_the_counts_come_first_and_the_rest_is_shuffled_whatever_the_policy(
     first, second = tried("learned")
     assert tried("random") == [first, second]
     assert first == "(whole program) counts"
-    assert not second.endswith(listed[0].text)
+    assert second.endswith(listed[-1].text)
 
 
 def test_counts_are_exact_and_padding_moves_the_code(opened):
