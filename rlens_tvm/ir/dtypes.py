@@ -72,15 +72,10 @@ class DType(StrEnum):
 
     def decode(self, bits: Array) -> Array:
         """Values in float64, from their bits."""
-        if not self.is_float:
-            return bits.astype(self.storage).astype(np.float64)
-        wide = bits.astype(np.uint64)
-        one = 2**self.mantissa
-        exponent = ((wide & 2 ** (self.bits - 1) - 1) // one).astype(np.int32)
-        digits = (wide % one + (exponent > 0) * np.uint64(one)).astype(np.float64)
-        size = np.ldexp(digits, exponent.clip(1, 2 * self.bias) - self.bias - self.mantissa)
-        size = np.where(exponent > 2 * self.bias, np.where(wide % one, np.nan, np.inf), size)
-        return np.asarray(np.where(wide >> self.bits - 1, -size, size))
+        if self == DType.BFLOAT16:
+            return DType.FLOAT32.decode(bits.astype(np.uint32) << 16)
+        with np.errstate(invalid="ignore"):  # a signalling NaN
+            return bits.astype(f"u{self.nbytes}").view(self.storage).astype(np.float64)
 
 
 FLOAT32, FLOAT16, BFLOAT16 = DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16

@@ -2,6 +2,7 @@
 
 import platform
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 from rlens_tvm.ir.gpu import FAST_MATH, Gpu, GpuState, takes_cubin
@@ -92,7 +93,7 @@ class Target:
     def triple(self) -> str:
         return f"{self.arch}-linux-gnu"
 
-    @property
+    @cached_property
     def isa(self) -> str:
         if self.gpu:
             return self.mcpu

@@ -41,7 +41,7 @@ class Timing:
         counted = [sample.cycles for sample in self.rounds if sample.cycles is not None]
         return statistics.median(counted) if counted else None
 
-    @property
+    @cached_property
     def ratios(self) -> list[float]:
         """The candidate's speed over the baseline's, round by round."""
         return [d / c if c and d else t / s for s, c, t, d in self.rounds]
