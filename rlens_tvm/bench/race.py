@@ -83,7 +83,8 @@ def race(request: Message) -> Message:
         name: partial(_sample, peer.call, int(SAMPLE_SECONDS / seconds) + 1, seconds, threads)
         for name, (seconds, peer) in entrants.items()
     }
-    if not (samples := steady_samples(partial(interleave, timers, request["seconds"]))):
+    libraries = {name for name, (_, peer) in entrants.items() if peer.ranked} - {"ours", "peak"}
+    if not (samples := steady_samples(partial(interleave, timers, request["seconds"]), libraries)):
         return {}
     peak = samples.pop("peak")
     blas = [info for info in threadpoolctl.threadpool_info() if "numpy" in info["filepath"]]

@@ -1,8 +1,9 @@
 """Samples entrants in turn, and says how ours stands against each."""
 
+import math
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from rlens_tvm.farm.statistics import MIN_ROUNDS, is_noisy
@@ -35,20 +36,28 @@ def interleave(timers: Mapping[str, Callable[[], float]], seconds: float) -> dic
     return samples
 
 
-def steady_samples(take: Callable[[], Samples]) -> Samples | None:
-    """The first take that is not noisy, or else all of them as one, or None if that is too."""
+def steady_samples(take: Callable[[], Samples], libraries: Collection[str] = ()) -> Samples | None:
+    """The first take that is not noisy, or else all of them as one, or None if that is too.
 
-    def is_steady(samples: Samples) -> bool:
-        ours = samples["ours"]
-        ratios = ([a / b for a, b in zip(each, ours, strict=True)] for each in samples.values())
-        return not any(map(is_noisy, ratios))
-
+    One of the `libraries` that stays noisy is left out, if even its fastest sample is not the best.
+    """
     pooled: Samples = {}
     for _ in range(TAKES):
-        if is_steady(samples := take()):
+        if not _noisy(samples := take()):
             return samples
         pooled = {name: pooled.get(name, []) + each for name, each in samples.items()}
-    return pooled if is_steady(pooled) else None
+    noisy = _noisy(pooled)
+    best = min((statistics.median(pooled[name]) for name in {*libraries} - noisy), default=math.inf)
+    if all(name in libraries and min(pooled[name]) > best for name in noisy):
+        return {name: each for name, each in pooled.items() if name not in noisy}
+    return None
+
+
+def _noisy(samples: Samples) -> set[str]:
+    def ratios(name: str) -> list[float]:
+        return [a / b for a, b in zip(samples[name], samples["ours"], strict=True)]
+
+    return {name for name in samples if is_noisy(ratios(name))}
 
 
 def standings(samples: Mapping[str, list[float]], peers: Mapping[str, Peer]) -> Message:

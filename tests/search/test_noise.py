@@ -158,6 +158,12 @@ def test_a_noisy_race_is_run_again():
     assert steady_samples(lambda: noisy) is None
 
 
+@pytest.mark.parametrize(("fastest", "kept"), [(3, {"ours", "steady"}), (1.5, set())])
+def test_an_erratic_library_voids_a_race_only_if_it_may_be_the_best(fastest, kept):
+    samples = {"ours": [1] * 6, "steady": [2] * 6, "erratic": [fastest, 30] * 3}
+    assert set(steady_samples(lambda: samples, ["steady", "erratic"]) or ()) == kept
+
+
 def test_measure_gives_no_noisy_figure(monkeypatch):
     monkeypatch.setattr(Harness, "time", device(NOISE))
     found = rlens_tvm.measure(SPEC)
