@@ -86,9 +86,8 @@ def list_moves(
         if share >= HOT:
             vectors = not _VECTORISERS.isdisjoint(passes)
             moves += _for_emitted(key, share, x86, wide and vectors)
-            moves += (
-                Move(key, POLICY, None, _YIELDS[POLICY] * share, f"try {n}") for n in (1, 2, 3)
-            )
+            promise = _YIELDS[POLICY] * share
+            moves += (Move(key, POLICY, None, promise, f"try {n}") for n in (1, 2, 3))
         if own >= HOT:
             toggle = partial(_toggled, function.counts)
             moves.append(Move(key, "the other choice on counts", toggle, _YIELDS["counts"] * own))
@@ -149,14 +148,8 @@ def _for_calls(keys: tuple[Key], source: Source, heat: float, remain: set[str]) 
         share = (3 * runs * CALL_WORK + 0.2 * work if inline else work * (size > 60)) / heat
         if share >= HOT / 2 and size * len(calls) < 20_000:
             hints = [{"callee": callee, "site": call.site, "inline": inline} for call in calls]
-            kind = "inline" if inline else "do not inline"
-            yield Move(
-                keys,
-                kind,
-                partial(_with_calls, hints),
-                _YIELDS["calls"] * share,
-                f"calls to {callee}",
-            )
+            kind, change = "inline" if inline else "do not inline", partial(_with_calls, hints)
+            yield Move(keys, kind, change, _YIELDS["calls"] * share, f"calls to {callee}")
 
 
 def _for_loops(keys: tuple[Key], source: Source, heat: float) -> Iterator[Move]:

@@ -199,9 +199,8 @@ class Gemm(Tiled[WeightedSum]):
             cycles += _NEW_STREAM * p.m * slices
         cycles += row_blocks * self._waits_for_b(threads)
         if threads > 1 and column_blocks > 1:  # two threads write the cache line at each seam
-            cycles += (
-                100 * p.m * (slices if self.sums_in_output else 1) * min(threads, column_blocks)
-            )
+            writes = slices if self.sums_in_output else 1
+            cycles += 100 * p.m * writes * min(threads, column_blocks)
         cycles += step * steps * 0.005 * self.prefetch
         if self.mode == PackB.NEVER and not p.b_fixed:
             cycles += b_vectors * strips * 0.15
@@ -214,9 +213,8 @@ class Gemm(Tiled[WeightedSum]):
         elif p.a.column != 1 or (p.a.row * item_bytes % WAY_BYTES == 0 and self.mr > WAYS):
             cycles *= 1.15  # the rows of a strip share a cache set
         if threads > 1:  # the last block is smaller than the rest
-            cycles *= math.sqrt(
-                min(mc, p.m) * row_blocks * min(nc, p.n) * column_blocks / p.m / p.n
-            )
+            covered = min(mc, p.m) * row_blocks * min(nc, p.n) * column_blocks
+            cycles *= math.sqrt(covered / p.m / p.n)
         return p.batch * cycles * imbalance(p.batch * row_blocks * column_blocks, threads)
 
     @property
