@@ -218,22 +218,25 @@ class Gemm(Tiled[WeightedSum]):
         return p.batch * cycles * imbalance(p.batch * row_blocks * column_blocks, threads)
 
     @property
-    def b_is_far(self) -> bool:
+    def _b_bytes(self) -> int:
+        """As the tiles read it."""
         p = self.product
-        return is_far(self.workload, (self.packed if p.b_fixed else p.b).dtype.size(p.k * p.n))
+        return (self.packed if p.b_fixed else p.b).dtype.size(p.k * p.n)
+
+    @property
+    def b_is_far(self) -> bool:
+        return is_far(self.workload, self._b_bytes)
 
     @property
     def _walks_down_b(self) -> bool:
         """Whether panels take a line or two from each row of a B that is far larger than L2."""
         p = self.product
-        is_large = p.b.dtype.size(p.k * p.n) > 4 * self.target.l2_bytes
-        return is_large and not p.b_fixed and p.b.column == 1
+        return not p.b_fixed and p.b.column == 1 and self._b_bytes > 4 * self.target.l2_bytes
 
     def _waits_for_b(self, threads: int) -> float:
         """The cycles that a block of rows loses to a B that does not stay in L2."""
-        p, (mc, _, kc), l2_bytes = self.product, self.block, self.target.l2_bytes
-        nbytes = (self.packed.dtype if p.b_fixed else p.b.dtype).size(p.k * p.n)
-        if not self.workload.cold and nbytes * p.batch <= l2_bytes / 2:
+        p, (mc, _, kc), nbytes = self.product, self.block, self._b_bytes
+        if not self.workload.cold and nbytes * p.batch <= self.target.l2_bytes / 2:
             return 0
         hidden, cycles = self.prefetch and p.m >= 4, 0.0  # fewer rows leave no work to hide behind
         if p.b_fixed and p.m < 4:  # the hardware keeps up with L3, but not with main memory
