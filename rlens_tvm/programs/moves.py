@@ -35,7 +35,7 @@ _TOGETHER = {  # each of these gains too little to be seen alone
 _OPTIONS = _TOGETHER, {"inline-threshold": "1500"}
 _VECTORISERS = {"slp", "vectorize"}
 # What a second of trials gains, by the field of the hints that they change and for a like share of
-# the work. These are rounded from the training programs, with a back end's switch as 1.
+# the work. They are rough figures from the training and validation programs; a switch is 1.
 _YIELDS: Mapping[str, float] = {
     **{"vector_bits": 12, "unroll": 8, "counts": 6, "calls": 5, "skip": 3, "files": 3, POLICY: 2},
     **{"switches": 1, "targets": 1, "width": 1, "interleave": 0.5, "align_loops": 0.5},
