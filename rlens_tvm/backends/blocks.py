@@ -31,3 +31,10 @@ def imbalance(tasks: int, threads: int) -> float:
 def pieces(total: int, step: int) -> list[tuple[int, int]]:
     """The size and the count of the whole steps, and then of the edge, where there are any."""
     return [piece for piece in ((step, total // step), (total % step, 1)) if all(piece)]
+
+
+def even_pieces(total: int, most: int) -> list[tuple[int, int]]:
+    """As many pieces, whose sizes differ by one at most."""
+    count = ceil_div(total, most)
+    size, larger = divmod(total, max(1, count))
+    return [piece for piece in ((size + 1, larger), (size, count - larger)) if all(piece)]

@@ -25,7 +25,7 @@ from rlens_tvm.backends.blocks import ceil_div, round_up
 from rlens_tvm.backends.cpu.code import Code, Index, Pointer, Vector
 from rlens_tvm.backends.cpu.templates.image import Image
 from rlens_tvm.backends.cpu.templates.moves import Block, copy, totals
-from rlens_tvm.backends.cpu.templates.winograd_forms import Form
+from rlens_tvm.backends.cpu.templates.winograd_forms import Form, Points
 from rlens_tvm.ir.dtypes import FLOAT32, INT32
 from rlens_tvm.ops.conv2d import Conv2d
 from rlens_tvm.ops.workload import ACCURACY
@@ -57,13 +57,12 @@ class Patching(NamedTuple):
         return ceil_div(self.w.OH, self.down.m), ceil_div(self.w.OW, self.across.m)
 
     @property
-    def runs(self) -> int:
-        """Of evenly spaced patches, in a band. Patches that overlap across make one of each row."""
-        return self.band if self.across.m == 1 else 1
+    def point_runs(self) -> tuple[list[Points], list[Points]]:
+        return self.down.point_runs(self.w.OH), self.across.point_runs(self.w.OW)
 
-    @property
-    def run(self) -> int:
-        return self.band // self.runs * self.grid[1]
+    def runs(self, rows: int, columns: int) -> tuple[int, int]:
+        """So many runs of so many evenly spaced patches. If they overlap across, a row is a run."""
+        return (rows, columns) if self.across.m == 1 else (1, rows * columns)
 
     @property
     def width(self) -> int:

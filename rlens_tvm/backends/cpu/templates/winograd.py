@@ -10,13 +10,21 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
-from rlens_tvm.backends.blocks import ceil_div, combinations, even_block, imbalance, round_up
+from rlens_tvm.backends.blocks import (
+    ceil_div,
+    combinations,
+    even_block,
+    even_pieces,
+    imbalance,
+    pieces,
+    round_up,
+)
 from rlens_tvm.backends.cpu.code import Arguments, Code
 from rlens_tvm.backends.cpu.templates import image, winograd_nest
 from rlens_tvm.backends.cpu.templates.microkernel import Microkernel, Packs
 from rlens_tvm.backends.cpu.templates.patch_guard import Patching
 from rlens_tvm.backends.cpu.templates.tiled import Tiled, with_weights
-from rlens_tvm.backends.cpu.templates.winograd_forms import MOST_OUTPUTS, Form
+from rlens_tvm.backends.cpu.templates.winograd_forms import MOST_OUTPUTS, Form, Points
 from rlens_tvm.backends.cpu.templates.winograd_weights import Layout
 from rlens_tvm.backends.cpu.templates.words import Words
 from rlens_tvm.backends.template import Packed, knob
@@ -57,7 +65,8 @@ class Winograd(Tiled[Conv2d]):
             return
         for probe in self._likely_patches(choices, threads):
             for banded in probe._bands(choices, threads):
-                for mr, nv in self.shapes(choices, banded.patching.run, w.K // w.groups):
+                _, run = banded.patching.runs(banded.band, banded.patching.grid[1])
+                for mr, nv in self.shapes(choices, run, w.K // w.groups):
                     panels = ceil_div(w.K // w.groups, nv * target.lanes)
                     for knobs in combinations(
                         panels=choices["panels"],
@@ -127,11 +136,8 @@ class Winograd(Tiled[Conv2d]):
         p, target, lanes = self.patching, self.target, self.target.lanes
         w, down, across, (rows, columns) = p.w, p.down, p.across, p.grid
         bands, filters, positions = ceil_div(rows, p.band), w.K // w.groups, p.positions
-        step = self.microkernel.step_cycles(p.run, filters) * rows * columns / p.run
-        steps, item_bytes = p.terms / self.microkernel.depth, self.microkernel.data.nbytes
-        if item_bytes * p.terms / positions * self.nr > target.l1_bytes:  # each strip reads L2
-            step *= max(1, _FEWEST_ROWS_FROM_L2 / self.mr)
-        cycles = step * (steps * (1 + 0.01 / self.unroll + 0.005 * self.prefetch) + 8 * positions)
+        item_bytes = self.microkernel.data.nbytes
+        cycles = sum(itertools.starmap(self._product_cycles, itertools.product(*p.point_runs)))
         part = min(filters, image.part_width(filters, self.split, self.panels * self.nr))
         parts = ceil_div(filters, part)
         each = 0.3 + sum(form.points * 0.2 for form in (down, across) if form.m > 1)
@@ -160,6 +166,18 @@ class Winograd(Tiled[Conv2d]):
         largest = parts * part / filters * bands * p.band / rows if threads > 1 else 1  # of a task
         tasks = parts * w.N * w.groups * bands
         return w.N * w.groups * cycles * min(1, largest * imbalance(tasks, threads))
+
+    def _product_cycles(self, down: Points, across: Points) -> float:
+        p, loop, filters = self.patching, self.microkernel, self.workload.K // self.workload.groups
+        terms, step = down.phases * across.phases * p.channels, 0.0
+        for rows, bands in pieces(down.patches, p.band):
+            runs, run = p.runs(rows, across.patches)
+            for height, strips in even_pieces(run, self.mr):
+                step += bands * runs * strips * loop.step_cycles(height, filters)
+        if loop.data.size(terms * self.nr) > self.target.l1_bytes:  # each strip reads L2
+            step *= max(1, _FEWEST_ROWS_FROM_L2 / self.mr)
+        steps = terms / loop.depth * (1 + 0.01 / self.unroll + 0.005 * self.prefetch) + 8
+        return len(down.numbers) * len(across.numbers) * step * steps
 
     def pack(self, code: Code, arguments: Arguments) -> None:
         self.layout.pack(code, arguments)

@@ -3,6 +3,7 @@
 F(m, r) gives m outputs of a filter of r taps from m + r - 1 products, one at each point. A filter
 with a stride is a sum of filters of stride 1, one for each phase, whose products are added before
 they are transformed back. A phase with a tap fewer than the others has no product at infinity.
+Only a patch's last output reads that product, so a patch that the image's edge cuts short has none.
 
 An exact form is for integers. Its divisions wait until the end, so it gives a multiple of each sum.
 """
@@ -33,6 +34,14 @@ _POINTS = {
 }
 _WHOLE_POINTS = {1: (), 3: (1.0,), 4: (1.0,), 5: (1.0, 2.0), 6: (1.0, 2.0)}  # more overflow int16
 MOST_OUTPUTS = max(_POINTS) - 1
+
+
+class Points(NamedTuple):
+    """Points at each of which so many phases of so many patches have a product."""
+
+    numbers: range
+    phases: int
+    patches: int
 
 
 class Form(NamedTuple):
@@ -69,13 +78,12 @@ class Form(NamedTuple):
     def phases_at(self, point: int) -> int:
         return self.phases if point < self.points - 1 else self.whole_phases
 
-    @property
-    def point_runs(self) -> list[tuple[range, int]]:
-        """The points, and how many phases have a product at each."""
-        if self.whole_phases == self.phases:
-            return [(range(self.points), self.phases)]
-        last = self.points - 1
-        return [(range(last), self.phases), (range(last, last + 1), self.whole_phases)]
+    def point_runs(self, outputs: int) -> list[Points]:
+        every = Points(range(self.points), self.phases, ceil_div(outputs, self.m))
+        last = Points(every.numbers[-1:], self.whole_phases, outputs // self.m)
+        if last[1:] == every[1:]:
+            return [every]
+        return [run for run in (every._replace(numbers=every.numbers[:-1]), last) if run.patches]
 
     @property
     def phase_runs(self) -> list[tuple[range, int]]:

@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
-from rlens_tvm.backends.blocks import ceil_div, round_up
+from rlens_tvm.backends.blocks import ceil_div, even_pieces, round_up
 from rlens_tvm.backends.cpu.code import Arguments, Code, Index, Pointer, Vector
 from rlens_tvm.backends.cpu.templates import image, tile
 from rlens_tvm.backends.cpu.templates.epilogue import Quantization, store_tile
@@ -24,7 +24,7 @@ from rlens_tvm.backends.cpu.templates.image import Image
 from rlens_tvm.backends.cpu.templates.moves import Block, clear, copy
 from rlens_tvm.backends.cpu.templates.patch_guard import Guard
 from rlens_tvm.backends.cpu.templates.tile import Ahead, Tile
-from rlens_tvm.backends.cpu.templates.winograd_forms import Transforms, both_ways, divided
+from rlens_tvm.backends.cpu.templates.winograd_forms import Points, Transforms, both_ways, divided
 from rlens_tvm.backends.cpu.templates.winograd_weights import Layout, Weights
 from rlens_tvm.ir.dtypes import FLOAT32, DType
 
@@ -101,8 +101,8 @@ class Nest:
         with image.share_parts(code, arguments, tasks, filters, part) as (task, first, extent):
             outer, number = code.divide(task, bands)
             item, group = code.divide(outer, w.groups)
-            self.top = number * (p.band * p.down.m)
-            self.rows = code.minimum(p.band, p.grid[0] - number * p.band)
+            self.above, self.top = number * p.band, number * (p.band * p.down.m)
+            self.rows = code.minimum(p.band, p.grid[0] - self.above)
             self.height = code.minimum(p.band * p.down.m, w.OH - self.top)
             self._stage(
                 image.input_image(w, arguments, item).moved(c=group * p.channels),
@@ -117,8 +117,7 @@ class Nest:
             for within, width in code.tiles(filters, nr, extent):
                 weights = self.layout.at(arguments.packed, group, first + within)
                 channel = group * filters + first + within
-                for _, count in code.tiles(p.grid[0], p.band, self.rows):
-                    self._multiply(weights.transformed, count, width)
+                self._multiply(weights.transformed, width)
                 self._finish(weights, item, channel, width)
 
     def _stage(self, source: Image, masks: Pointer, follows: Index) -> None:
@@ -158,10 +157,11 @@ class Nest:
                         self._patch(y, x).moved(down, phase),
                         self.inputs.moved(y, x, phase * p.channels + down * self.input_plane).start,
                         self.zero,
+                        self._lag(y, self.inputs),
                     )
 
     def _transform_input(
-        self, size: tuple[int, int], source: Image, to: Pointer, zero: Pointer | None
+        self, size: tuple[int, int], source: Image, to: Pointer, zero: Pointer | None, lag: Index
     ) -> None:
         code, p, (down, across) = self.code, self.p, self.w.stride
         length, position = source.row if self.slides else p.channels, self._position_stride
@@ -172,55 +172,73 @@ class Nest:
 
         with _each_vector(code, length) as c:
             for y, x, value in both_ways([own.input for own in self.transforms], size, read):
-                code.store(to + ((y * p.across.points + x) * position + c), value, length)
+                place = (y * p.across.points + x) * position - lag * (x == p.across.points - 1)
+                code.store(to + (place + c), value, length)
+
+    def _lag(self, y: Index, plane: Image) -> Index:
+        """How much earlier a row of patches lies at infinity across, where each may lack its last.
+
+        The next row overwrites what that patch stores, and no output depends on what it loads.
+        """
+        return y * plane.pixel if self.w.OW % self.p.across.m else 0
 
     @property
     def _position_stride(self) -> int:
         return self.p.down.phases * self.input_plane
 
-    def _multiply(self, weights: Pointer, rows: int, width: int) -> None:
+    def _multiply(self, weights: Pointer, width: int) -> None:
         code, p, nr = self.code, self.p, self.layout.nr
-        for down, phases in p.down.point_runs:
-            with code.loop(len(down)) as i:
-                for across, columns in p.across.point_runs:
-                    with code.loop(len(across)) as j:
-                        y, x = down.start + i, across.start + j
-                        b = self.loop.panel(weights + self.layout.before(y, x, phases) * nr)
-                        terms, share = (phases, columns * p.channels), len(down) * len(across)
-                        self._use_position(y * p.across.points + x, b, terms, rows, width, share)
+        for down in p.point_runs[0]:
+            left = code.minimum(p.band, down.patches - self.above)
+            for _, rows in code.tiles(down.patches, p.band, left):
+                with code.loop(len(down.numbers)) as i:
+                    for across in p.point_runs[1]:
+                        with code.loop(len(across.numbers)) as j:
+                            y, x = down.numbers.start + i, across.numbers.start + j
+                            b = weights + self.layout.before(y, x, down.phases) * nr
+                            position = y * p.across.points + x
+                            self._use_position(
+                                position, b, down._replace(patches=rows), across, width
+                            )
 
     def _use_position(
-        self, position: Index, b: Block, terms: tuple[int, int], rows: int, block: int, share: int
+        self, position: Index, weights: Pointer, down: Points, across: Points, block: int
     ) -> None:
-        code, p, mr, nr = self.code, self.p, self.loop.mr, self.layout.nr
-        runs, run = (rows, p.run) if self.slides else (1, rows * p.grid[1])
-        strips = ceil_div(p.run, mr)
+        code, p, nr, b = self.code, self.p, self.layout.nr, self.loop.panel(weights)
+        (runs, run), terms = p.runs(down.patches, across.patches), across.phases * p.channels
+        strips, chain = ceil_div(run, self.loop.mr), down.phases * terms
         for j, width in code.tiles(block, nr):
             panel = b._replace(start=b.start + j * p.terms)
-            following = terms[0] * terms[1] * nr  # the first panel's next position, after the last
+            following = chain * nr  # the first panel's next position, after the last
             following += code.indicator(j + nr < block) * ((j + nr) * p.terms - following)
             with code.loop(runs) as y:
-                for x, height in code.tiles(run, mr):
-                    ahead, strip = None, y * strips + code.divide(x, mr)[0]
-                    if self.knobs.prefetch:
-                        wanted = Block(b.start + following, nr)
-                        ahead = tile.share_run(
-                            code,
-                            wanted,
-                            terms[0] * terms[1],
-                            self.loop.depth,
-                            strips * p.runs,
-                            strip,
-                        )
+                for strip, x, height, count in self._strips(run):
+                    ahead, pace = None, runs * strips * self.knobs.prefetch
+                    if pace:
+                        wanted, turn = Block(b.start + following, nr), y * strips + strip
+                        ahead = tile.share_run(code, wanted, chain, self.loop.depth, pace, turn)
                     code.call(
-                        f"tile_{height}x{width}_{terms[0]}x{terms[1]}",
-                        partial(self._tile, height, width, *terms),
+                        f"tile_{height}x{width}_{down.phases}x{terms}_of_{pace}",
+                        partial(self._tile, height, width, down.phases, terms),
                         self.inputs.moved(y, x, position * self._position_stride).pixels,
                         panel,
                         self.products.moved(y, x, position * self.product_plane + j).pixels,
                         ahead,
-                        work=share * runs * height * (run // mr if height == mr else 1) * width,
+                        work=len(down.numbers)
+                        * len(across.numbers)
+                        * runs
+                        * count
+                        * height
+                        * width,
                     )
+
+    def _strips(self, run: int) -> Iterator[tuple[Index, Index, int, int]]:
+        """Yields each one's number, first patch and height, and how many have that height."""
+        number = first = 0
+        for height, count in even_pieces(run, self.loop.mr):
+            with self.code.loop(count) as strip:
+                yield number + strip, first + strip * height, height, count
+            number, first = number + count, first + count * height
 
     def _tile(
         self,
@@ -257,6 +275,7 @@ class Nest:
                 self.products.moved(y),
                 corner.moved(y * m, 0),
                 self.height - y * m,
+                self._lag(y, self.products),
             )
         if self.guard:
             self._mend(self.guard, weights, corner, width)
@@ -279,7 +298,9 @@ class Nest:
                     code.minimum(n, w.OW - x * n),
                 )
 
-    def _transform_output(self, width: int, row: Image, to: _Outputs, rows_left: Index) -> None:
+    def _transform_output(
+        self, width: int, row: Image, to: _Outputs, rows_left: Index, lag: Index
+    ) -> None:
         code, w, down, across = self.code, self.w, self.p.down, self.p.across
         with code.loop(self.p.grid[1]) as patch, _each_vector(code, width) as k:
             plane, left = self.product_plane, patch * across.m
@@ -287,7 +308,7 @@ class Nest:
             for y, x, value in both_ways(
                 [own.output for own in self.transforms],
                 (down.points, across.points),
-                lambda y, x: code.load(products.at(y, x)),
+                lambda y, x: code.load(products.at(y, x) + -lag * (x == across.points - 1)),
             ):
                 inside = (
                     y < (w.OH % down.m or down.m) or rows_left > y,
