@@ -257,7 +257,8 @@ class Code(Statements):
         return tirx.call_pure_extern(sums.ty, name, sums, a, b)
 
     def lane_numbers(self, first: Index = 0) -> Vector:
-        return tirx.Ramp(tirx.Cast("int32", self._index(first)), 1, self.lanes)
+        # TVM would build a ramp from an unknown start lane by lane.
+        return self.spread(tirx.Cast("int32", self._index(first))) + tirx.Ramp(0, 1, self.lanes)
 
     def as_float(self, value: Vector) -> Vector:
         return self._convert(value, self.dtype_of(value), FLOAT32)

@@ -2,8 +2,9 @@
 
 for each head of keys and strip of mr of the queries that share it, shared among threads
   for each block of kc keys
-    for each query: its scores as dot products along D, and then their exponentials
-    results: tiles of the strip by nv vectors of the values
+    scores: dot products along D of the strip and a few keys, while the values are fetched
+    weights: their exponentials
+    results: tiles of the strip by nv vectors of the values, while the next keys are fetched
 """
 
 import math
@@ -18,6 +19,7 @@ from rlens_tvm.backends.cpu.code import Arguments, Code, Index, Pointer
 from rlens_tvm.backends.cpu.templates import online_softmax, tile
 from rlens_tvm.backends.cpu.templates.microkernel import Microkernel
 from rlens_tvm.backends.cpu.templates.moves import Block, across, clear, totals
+from rlens_tvm.backends.cpu.templates.tile import Ahead
 from rlens_tvm.backends.cpu.templates.tiled import Tiled
 from rlens_tvm.backends.template import knob
 from rlens_tvm.ir.dtypes import INT32
@@ -30,6 +32,7 @@ class _Strip(NamedTuple):
 
     results: Block
     scores: Block
+    weights: Block  # LLVM would mask scores in place by a masked store, which is slow on Zen
     largest: Block  # in every lane
     total: Block  # spread over the lanes
     fade: Block  # what this block scales the earlier results by
@@ -67,19 +70,21 @@ class Decode(Tiled[Attention]):
     def estimate(self, threads: int) -> float:
         w, lanes, rows = self.workload, self.target.lanes, self.workload.sharing * self.workload.T
         strips, blocks = ceil_div(rows, self.mr), ceil_div(w.S, self.block)
+        each = 0.55 + 0.25 / self._keys_at_once(self.mr)
         scoring = w.S * (
-            0.6 * ceil_div(w.D, lanes) + 1.5 + online_softmax.EXPONENTIAL_CYCLES / lanes
+            each * ceil_div(w.D, lanes) + 1.5 + online_softmax.EXPONENTIAL_CYCLES / lanes
         )
-        cycles = rows * (scoring + 60 * blocks)
-        cycles += self.microkernel.step_cycles(rows, w.D) * (w.S + 5 * blocks)
-        cycles *= 1.05 if 8 * self.block * w.D > self.target.l1_bytes else 1
+        cycles = rows * (scoring + 30 * blocks + 40)
+        cycles += self.microkernel.step_cycles(rows, w.D) * (w.S + 3 * blocks)
+        # What is fetched for a long block has left L1 again before its use.
+        cycles *= 1 + 0.08 * max(0, math.log2(16 * self.block * w.D / self.target.l1_bytes))
         cycles += strips * 8 * w.S * w.D * (0.015 if self.prefetch else 0.03)
         return w.B * w.G * cycles * imbalance(w.B * w.G * strips, threads)
 
     def run(self, code: Code, arguments: Arguments) -> None:
         w, lanes, (batch, queries, _) = self.workload, code.lanes, self._sizes(arguments)
         rows = w.sharing * queries
-        pitches = round_up(w.D, lanes), self.block, lanes, lanes, lanes
+        pitches = round_up(w.D, lanes), self.block, self.block, lanes, lanes, lanes
         strip = _Strip(*(Block(code.scratch(self.mr * pitch), pitch) for pitch in pitches))
         strips = code.cover(rows, self.mr)
         with code.share(batch * w.G * strips, arguments) as task:
@@ -115,35 +120,32 @@ class Decode(Tiled[Attention]):
             key = number * self.block
             keys, count = (group * (w.room or S) + key) * w.D, code.minimum(self.block, S - key)
             shift = S - T + 1 - key  # how many of this block's keys the first query sees
-            for j, length in code.tiles(count, code.lanes):
-                with code.loop(height) as i:
-                    if self.prefetch:
-                        self._fetch(
-                            code,
-                            k + keys + (j + 2 * code.lanes) * w.D,
-                            v + keys + j * w.D,
-                            i,
-                            height,
-                        )
-                    sides = (
-                        q + (first + i) * w.D,
-                        Block(k + keys + j * w.D, w.D),
-                        strip.scores.at(i, j),
-                    )
-                    code.call(f"scores_{length}", partial(self._score, code, length), *sides)
+            for j, length in code.tiles(count, self._keys_at_once(height)):
+                code.call(
+                    f"scores_{height}x{length}",
+                    partial(self._score, code, height, length),
+                    Block(q + first * w.D, w.D),
+                    Block(k + keys + j * w.D, w.D),
+                    v + keys + j * w.D,
+                    strip.scores._replace(start=strip.scores.at(0, j)),
+                )
             with code.loop(height) as i:
                 query = code.divide(first + i, T)[1]
                 corner = (code.divide(group, w.G)[0] * T + query) * S + key
                 masks = (arguments.named[name] + corner for name in w.masks)
                 seen = code.minimum(query + shift, count) if w.causal else count
                 code.call("weigh", partial(self._weigh, code), count, strip.row(i), seen, *masks)
+            room = w.room or S
+            following = code.select(key + count < S, keys + count * w.D, (group + 1) * room * w.D)
             for d, width in code.tiles(w.D, self.nv * code.lanes):
+                lines = range(0, width * self.prefetch, tile.LINE_BYTES // 4)
                 code.call(
                     f"tile_{height}x{width}",
                     partial(self._mix, code, height, width),
                     count,
                     strip._replace(results=strip.results._replace(start=strip.results.at(0, d))),
                     Block(v + keys + d, w.D),
+                    Ahead(k + following + d, w.D, lines),
                     *(first, T, shift) * (w.causal and (w.T > 1 or bool(arguments.sizes))),
                     work=height * width,
                 )
@@ -156,35 +158,52 @@ class Decode(Tiled[Attention]):
                     out + (first + i) * w.D + d, code.load(strip.results.at(i, d)) * scale, width
                 )
 
-    def _fetch(self, code: Code, keys: Pointer, values: Pointer, i: Index, height: int) -> None:
-        """Each query asks for its share of the rows that come next."""
-        line = tile.LINE_BYTES // 4
-        lines = ceil_div(ceil_div(code.lanes * self.workload.D, line), height)
-        with code.loop(lines) as n:
-            for start in (keys, values):
-                code.prefetch(start + (i * lines + n) * line)
+    def _keys_at_once(self, height: int) -> int:
+        """A power of two, so that a query's scores share a vector."""
+        keys = self.target.lanes
+        while keys > 1 and height * keys + min(height, keys) >= self.target.registers:
+            keys //= 2
+        return keys
 
-    def _score(self, code: Code, count: int, query: Pointer, keys: Block, to: Pointer) -> None:
-        w, sums = self.workload, [code.cell(code.constant(0)) for _ in range(count)]
+    def _score(
+        self,
+        code: Code,
+        height: int,
+        count: int,
+        queries: Block,
+        keys: Block,
+        values: Pointer,
+        to: Block,
+    ) -> None:
+        w, each = self.workload, self._keys_at_once(height)
+        sums = [[code.cell(code.constant(0)) for _ in range(each)] for _ in range(height)]
         for d, width in code.tiles(w.D, code.lanes):
-            held = code.load(query + d, width)
-            for key, cell in enumerate(sums):
-                code.assign(cell, code.fma(code.load(keys.at(key, d), width), held, cell.value))
-        (scores,) = totals(code, [cell.value for cell in sums])
-        code.store(to, scores * code.constant(online_softmax.query_scale(w)))
+            for offset in range(0, count * width * self.prefetch, tile.LINE_BYTES // 4):
+                code.prefetch(values + (count * d + offset))
+            held = [code.load(queries.at(i, d), width) for i in range(height)]
+            for j in range(count):
+                key = code.load(keys.at(j, d), width)
+                for query, row in zip(held, sums, strict=True):
+                    code.assign(row[j], code.fma(key, query, row[j].value))
+        scale = code.constant(online_softmax.query_scale(w))
+        scores = [code.let(x * scale) for x in totals(code, [c.value for row in sums for c in row])]
+        for i in range(height):
+            vector, lane = divmod(i * each, code.lanes)
+            code.store_lanes(to.at(i), scores[vector], range(lane, lane + each))
 
     def _weigh(self, code: Code, count: Index, row: _Strip, seen: Index, *masks: Pointer) -> None:
         w, before = self.workload, code.load(row.largest.start)
         peaks, sums = code.cell(before), code.cell(code.constant(0))
         for j, length in code.tiles(count, code.lanes):
             own = {n: code.load(mask + j, length) for n, mask in zip(w.masks, masks, strict=True)}
-            score = online_softmax.masked(code, code.load(at := row.scores.at(0, j)), own)
+            score = online_softmax.masked(code, code.load(row.scores.at(0, j)), own)
             is_seen = code.lane_numbers(j - seen) < code.constant(0, INT32)
-            code.store(at, score := code.let(code.select(is_seen, score, code.constant(-math.inf))))
+            score = code.let(code.select(is_seen, score, code.constant(-math.inf)))
+            code.store(row.weights.at(0, j), score)
             code.assign(peaks, code.maximum(score, peaks.value))
         peak = across(code, code.maximum, peaks.value)
         with code.loop(code.cover(count, code.lanes)) as vector:
-            at = row.scores.at(0, vector * code.lanes)
+            at = row.weights.at(0, vector * code.lanes)
             code.store(at, weight := online_softmax.weight(code, w, code.load(at), peak))
             code.assign(sums, sums.value + weight)
         fade = online_softmax.fade(code, w, before, peak)
@@ -200,6 +219,7 @@ class Decode(Tiled[Attention]):
         count: Index,
         strip: _Strip,
         values: Block,
+        ahead: Ahead,
         first: Index = None,
         queries: Index = None,
         shift: Index = None,
@@ -214,9 +234,9 @@ class Decode(Tiled[Attention]):
             return code.maximum(code.minimum(query + shift, count), 0)
 
         shared = count if first is None else seen(0)
-        sums.multiply(strip.scores, values, code.steps(shared, 1), padded=False)
+        sums.multiply(strip.weights, values, code.steps(shared, 1), padded=False, ahead=ahead)
         for i in range(0 if first is None else height):
             own = code.steps(seen(code.divide(first + i, queries)[1]) - shared, 1)
             steps = ((shared + start, size) for start, size in own)
-            sums.multiply(strip.scores, values, steps, padded=False, rows=range(i, i + 1))
+            sums.multiply(strip.weights, values, steps, padded=False, rows=range(i, i + 1))
         sums.add_faded(strip.results, strip.fade._replace(column=0))
