@@ -99,8 +99,14 @@ def _transpose(code: Code, to: Block, source: Block, rows: int, columns: int, pl
 
 
 def exchange(code: Code, a: Vector, b: Vector, span: int) -> tuple[Vector, Vector]:
-    """One butterfly step of a transpose: swaps a's odd runs of `span` lanes with b's even ones."""
+    """One butterfly step of a transpose: swaps a's odd runs of `span` lanes with b's even ones.
+
+    The last two steps zip each four lanes instead. That ends alike, and x86 has no such swap of 1.
+    """
     lanes = range(code.lanes)
+    if span < 4:
+        low = [i & ~3 | i >> 1 & 1 | code.lanes * (i & 1) for i in lanes]
+        return code.shuffle([a, b], low), code.shuffle([a, b], [i + 2 for i in low])
     even = [i + code.lanes - span if i & span else i for i in lanes]
     odd = [i + code.lanes if i & span else i + span for i in lanes]
     return code.shuffle([a, b], even), code.shuffle([a, b], odd)
