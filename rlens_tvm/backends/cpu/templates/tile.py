@@ -113,6 +113,20 @@ class Tile:
             if held:
                 self._move_to(held)
 
+    def short_sum(self, terms: int, step: int) -> Iterator[tuple[Index, int]]:
+        """Steps for a tile's only `multiply`, with both ends outside the loop.
+
+        Sums that start at -0 start with a plain product, and the last steps hide the stores. On
+        Zen 3 a tile of over eight vectors otherwise loses some 25 cycles.
+        """
+        code, inner = self._code, terms - 3
+        for row in self._sums:
+            for cell in row:
+                code.assign(cell, code.constant(-0.0))
+        yield 0, 1
+        yield from ((1 + start, count) for start, count in code.tiles(inner, step))
+        yield 1 + inner, 2
+
     def _move_to(self, held: Block) -> None:
         code = self._code
         for i, row in enumerate(self._running):

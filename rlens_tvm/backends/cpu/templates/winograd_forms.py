@@ -151,7 +151,8 @@ class Transforms:
         out = [self._sum(whole, d[0::2])] if zero else []
         for p in self._pairs:
             low, high = (self._sum(self._vanishing(but=p), d[zero + n :: 2]) for n in (0, 1))
-            out += [self._sum((sign * p, 1), (low, high)) for sign in (1, -1)]
+            low = self._sum([p], [low])  # two multiply-adds would need a copy of `high`
+            out += [self._sum((1, sign), (high, low)) for sign in (1, -1)]
         return out if len(d) < self._form.points else [*out, self._sum(whole, d[zero::2])]
 
     def weights(self, g: Sequence[Vector]) -> list[Vector]:

@@ -29,6 +29,7 @@ from rlens_tvm.backends.cpu.templates.winograd_weights import Layout, Weights
 from rlens_tvm.ir.dtypes import FLOAT32, DType
 
 _PLAIN_SUMS = 12  # that the plain path keeps in registers
+_SHORT_SUMS = range(8, 257)
 
 
 class Knobs(NamedTuple):
@@ -252,11 +253,13 @@ class Nest:
         ahead: Ahead | None,
     ) -> None:
         code, sums = self.code, self.loop.tile(self.code, height, width)
+        is_short = phases == self.loop.depth == 1 and terms in _SHORT_SUMS
+        steps = sums.short_sum if is_short else code.tiles
         with code.loop(phases) as phase:
             sums.multiply(
                 a._replace(start=a.start + phase * self.input_plane),
                 b._replace(start=b.at(phase * terms)),
-                code.tiles(terms, self.knobs.unroll * self.loop.depth),
+                steps(terms, self.knobs.unroll * self.loop.depth),
                 ahead=ahead and ahead.moved(phase * terms),
             )
         sums.finish(b, Quantization())
