@@ -198,10 +198,11 @@ class Flash(Tiled[Attention]):
         blind: Index,
     ) -> None:
         w, sums = self.workload, self.microkernel.tile(code, height, width)
-        for offset in range(0, height * w.D * self.prefetch, tile.LINE_BYTES // 4):
-            code.prefetch(values + offset)
-            code.prefetch(keys.at(self.block, offset), level=2)
-        sums.multiply(keys, panel.queries, code.tiles(w.D, self.unroll))
+        for d, count in code.tiles(w.D, self.unroll):
+            for offset in range(0, height * count * self.prefetch, tile.LINE_BYTES // 4):
+                code.prefetch(values + (d * height + offset))
+                code.prefetch(keys.at(self.block, d * height + offset), level=2)
+            sums.multiply(keys, panel.queries, iter([(d, count)]))
         for j, column in zip(
             range(0, width, code.lanes), zip(*sums.values, strict=True), strict=True
         ):
