@@ -110,7 +110,5 @@ def is_far(w: Workload, nbytes: float) -> bool:
 
 def with_weights(w: Workload, cycles: float, nbytes: float, fetches: bool) -> float:
     """So many cycles, when weights that may come from main memory are read beside them."""
-    if not is_far(w, nbytes):
-        return cycles
-    wait = nbytes * _CYCLES_A_BYTE
+    wait = (nbytes if w.cold else max(0, nbytes - _FAR_BYTES)) * _CYCLES_A_BYTE
     return max(cycles, wait) + min(cycles, wait) * (0.25 if fetches else 0.6)

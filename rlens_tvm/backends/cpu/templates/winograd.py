@@ -153,6 +153,8 @@ class Winograd(Tiled[Conv2d]):
             item_bytes * round_up(filters, self.nr) * p.terms,
             self.panels * self.nr,
         )
+        if w.layout == "nhwc":  # each block goes back to every pixel of the output
+            cycles += 5 * w.OH * w.OW * ceil_div(filters, block)
         input_bytes, output_bytes = (
             p.band * columns * n for n in (item_bytes * inputs, 4 * positions * block)
         )
@@ -174,7 +176,7 @@ class Winograd(Tiled[Conv2d]):
             runs, run = p.runs(rows, across.patches)
             for height, strips in even_pieces(run, self.mr):
                 step += bands * runs * strips * loop.step_cycles(height, filters)
-        if loop.data.size(terms * self.nr) > self.target.l1_bytes:  # each strip reads L2
+        if loop.data.size(terms * self.nr) > self.target.l1_bytes / 2:  # each strip reads L2
             step *= max(1, _FEWEST_ROWS_FROM_L2 / self.mr)
         steps = terms / loop.depth * (1 + 0.01 / self.unroll + 0.005 * self.prefetch) + 8
         return len(down.numbers) * len(across.numbers) * step * steps
