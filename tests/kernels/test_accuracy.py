@@ -96,6 +96,19 @@ def test_winograds_margins_hold_as_an_outlier_grows(shop, window, patch, channel
         assert_keeps_the_rule(spec, kernel, [x, w])
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize(("size", "band"), [((7, 7), 1), ((14, 9), 3), ((8, 3), 2), ((3, 13), 1)])
+def test_patches_that_the_edge_cuts_short_need_no_product_at_infinity(shop, size, band, stride):
+    height, width = (n * stride for n in size)
+    spec = f"conv2d:N=2,C=9,H={height},W={width},K=20,R=3,S=3,pad=1,stride={stride}"
+    schedule, (x, w) = f"winograd:m=4,mr=3,band={band},prefetch=1", random_inputs(spec)
+    assert not watch(shop, spec, schedule)(x, w).any()
+    # A row's last patch loads the next row's first product in place of its own.
+    x[0, :, -1, 0] = np.nan
+    for threads in (1, 2):
+        assert_keeps_the_rule(spec, shop.kernel(spec, schedule, threads=threads), [x, w])
+
+
 def test_a_pixel_beyond_the_last_window_spoils_nothing(shop):
     spec = "conv2d:N=1,C=16,H=8,W=8,K=8,R=3,S=3,stride=2"
     x, w = random_inputs(spec)

@@ -113,19 +113,20 @@ class Tile:
             if held:
                 self._move_to(held)
 
-    def short_sum(self, terms: int, step: int) -> Iterator[tuple[Index, int]]:
-        """Steps for a tile's only `multiply`, with both ends outside the loop.
+    def short_sum(
+        self, terms: int, step: int, opens: bool, closes: bool
+    ) -> Iterator[tuple[Index, int]]:
+        """Steps for `multiply`, with the first and last of the tile's whole sum outside the loop.
 
         Sums that start at -0 start with a plain product, and the last steps hide the stores. On
         Zen 3 a tile of over eight vectors otherwise loses some 25 cycles.
         """
-        code, inner = self._code, terms - 3
-        for row in self._sums:
-            for cell in row:
-                code.assign(cell, code.constant(-0.0))
-        yield 0, 1
-        yield from ((1 + start, count) for start, count in code.tiles(inner, step))
-        yield 1 + inner, 2
+        code, head, tail = self._code, int(opens), 2 * closes
+        for cell in (cell for row in self._sums for cell in row if opens):
+            code.assign(cell, code.constant(-0.0))
+        yield 0, head
+        yield from ((head + k, count) for k, count in code.tiles(terms - head - tail, step))
+        yield terms - tail, tail
 
     def _move_to(self, held: Block) -> None:
         code = self._code

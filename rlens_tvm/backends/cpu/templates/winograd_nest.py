@@ -253,15 +253,17 @@ class Nest:
         ahead: Ahead | None,
     ) -> None:
         code, sums = self.code, self.loop.tile(self.code, height, width)
-        is_short = phases == self.loop.depth == 1 and terms in _SHORT_SUMS
-        steps = sums.short_sum if is_short else code.tiles
-        with code.loop(phases) as phase:
-            sums.multiply(
-                a._replace(start=a.start + phase * self.input_plane),
-                b._replace(start=b.at(phase * terms)),
-                steps(terms, self.knobs.unroll * self.loop.depth),
-                ahead=ahead and ahead.moved(phase * terms),
-            )
+        step = self.knobs.unroll * self.loop.depth
+        is_short = not self.w.is_quantized and phases <= 2 and phases * terms in _SHORT_SUMS
+        for first, count in code.tiles(phases, phases if is_short else 1):
+            for n in range(count):
+                phase, ends = first + n, (n == 0, n == count - 1)
+                sums.multiply(
+                    a._replace(start=a.start + phase * self.input_plane),
+                    b._replace(start=b.at(phase * terms)),
+                    sums.short_sum(terms, step, *ends) if is_short else code.tiles(terms, step),
+                    ahead=ahead and ahead.moved(phase * terms),
+                )
         sums.finish(b, Quantization())
         store_tile(code, sums.values, out, round_up(width, code.lanes))
 
