@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -76,6 +76,12 @@ class Workshop:
 
     def build(self, spec, schedule=None, target=None):
         return self.builder.emit(self.lower(spec, schedule, target))
+
+    def build_like(self, cpu, spec, schedule, edit=str):
+        """That CPU's loops, in this machine's instructions."""
+        lowered = self.lower(spec, schedule, self.cpu(cpu))
+        ir = re.sub(r'"target-(cpu|features)"="[^"]*"', "", edit(lowered.ir))
+        return self.builder.emit(replace(lowered, ir=ir, target=self.target))
 
     def kernel(self, spec, schedule=None, target=None, threads=1):
         return self.load(spec, self.build(spec, schedule, target), threads)

@@ -6,7 +6,7 @@ import pytest
 from accuracy import random_inputs, torch_answer
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from strategies import FAMILY_CASES, INT8, attentions, convs, matmuls, softmaxes
+from strategies import FAMILY_CASES, FLOATS, INT8, attentions, convs, matmuls, scheduled, softmaxes
 from support import CPUS, assert_right_and_in_bounds
 
 from rlens_tvm.backends import catalog
@@ -29,6 +29,16 @@ def test_any_schedule_computes_any_workload(shop, family, data, threads):
     spec, schedule = data.draw(FAMILY_CASES[family])
     target = data.draw(st.sampled_from(shop.runnable))
     assert_right_and_in_bounds(shop, spec, shop.build(spec, schedule, target), threads)
+
+
+@pytest.mark.parametrize("family", ["winograd", "flash", "decode"])
+@settings(max_examples=6)
+@given(data=st.data())
+def test_shuffles_of_sixteen_lanes_on_any_cpu(shop, family, data):
+    workloads = convs("winograd", FLOATS[:1]) if family == "winograd" else attentions()
+    spec, schedule = data.draw(scheduled(workloads, family))
+    spec = re.sub(r",(out|b)=\w+", "", spec)
+    assert_right_and_in_bounds(shop, spec, shop.build_like("znver5", spec, schedule))
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """The paired inner loop. AVX-512's form also runs on a CPU that lacks it, in narrower vectors."""
 
 import re
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -21,9 +20,7 @@ pytestmark = pytest.mark.parametrize("cpu", TILES)
 
 
 def build(shop, cpu, spec, schedule=None, edit=str):
-    lowered = shop.lower(spec, schedule or f"{TILES[cpu]},kc=384", shop.cpu(cpu))
-    ir = re.sub(r'"target-(cpu|features)"="[^"]*"', "", edit(lowered.ir))
-    return shop.builder.emit(replace(lowered, ir=ir, target=shop.target))
+    return shop.build_like(cpu, spec, schedule or f"{TILES[cpu]},kc=384", edit)
 
 
 def without_plain_tiles(ir):
