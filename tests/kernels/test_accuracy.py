@@ -73,7 +73,7 @@ def test_an_output_does_not_feel_a_pixel_that_it_does_not_read(shop, schedule):
         ("R=3,S=3,pad=1,stride=2", "m=2,n=5", 100),
         ("R=5,S=5,pad=2", "m=3", 40),
         ("R=1,S=7,pad=0x3", "m=4", 40),
-        ("R=7,S=7,pad=3,stride=2", "m=5,n=1", 3),
+        *(("R=7,S=7,pad=3,stride=2", "m=5,n=1", c) for c in (1, 3)),
     ],
 )
 def test_winograds_margins_hold_as_an_outlier_grows(shop, window, patch, channels):
@@ -144,16 +144,37 @@ def test_ordinary_data_stays_on_winograds_path(shop, window, schedule):
     plain = watch(shop, spec := f"conv2d:N=1,C=40,H=15,W=21,K=20,{window}", schedule)
     x, w = random_inputs(spec)
     unread = w * (np.arange(40) % 4 > 0)[:, None, None]
-    for inputs in (
-        [x, w],
-        [x.clip(0), w],
-        [abs(x), abs(w)],
-        [x * 0, w],
-        [x.clip(0.5) - 0.5, unread],
-    ):
+    for inputs in ([x, w], [x.clip(0), w], [x * 0, w], [x, unread]):
         assert not plain(*inputs).any()
+    for inputs in ([abs(x), abs(w)], [x.clip(0.5) - 0.5, unread]):
+        assert plain(*inputs).mean() < 0.1  # windows at the edge have few values
     x[0, :, 6, 6] = 1e6
     assert 0 < plain(x, w).mean() < (0.5 if "stride" in window else 0.1)
+
+
+def test_one_weight_near_zero_does_not_turn_a_filter_of_one_channel_away(shop):
+    spec, random = "conv2d:N=1,C=1,H=40,W=60,K=32,R=5,S=20,stride=2", np.random.default_rng(0)
+    x, w = (np.float32(random.normal(size=a.shape)) for a in random_inputs(spec))
+    w[:, 0, 2, 7] = 0
+    assert watch(shop, spec, "winograd:m=5,n=1")(x, w).mean() < 0.01
+
+
+@pytest.mark.parametrize("channels", [1, 2, 24])
+@pytest.mark.parametrize(("taps", "patch"), [(3, "m=4"), (3, "m=3,n=5"), (5, "m=5,n=1")])
+def test_windows_that_meet_only_a_pattern_of_weak_weights(shop, taps, patch, channels):
+    spec = f"conv2d:N=8,C={channels},H=18,W=18,K=8,R={taps},S={taps}"
+    kernel, random = shop.kernel(spec, f"winograd:{patch}"), np.random.default_rng(0)
+    down, across = np.mgrid[:18, :18]
+    for turn in range(120):
+        (x, w), period = random_inputs(spec, turn), random.choice([2, 3, taps])
+        lattice = random.choice([across, down + across, down % period | across % period]) % period
+        # Those channels have data only where some windows meet those filters' weak weights.
+        used, filters = random.integers(1, channels + 1), random.choice([4, 8])
+        weakness = 2 ** -random.uniform(3, 9)
+        w[:filters, :used] *= np.where(lattice[:taps, :taps], 1, weakness)
+        x[:, used:] = 0
+        x *= (lattice == 0) * np.where(random.random((8, 1, 18, 18)) < 0.06, 2 ** (turn % 6), 1)
+        assert_keeps_the_rule(spec, kernel, [x, w])
 
 
 def test_a_row_of_outliers_stays_in_its_row(shop):

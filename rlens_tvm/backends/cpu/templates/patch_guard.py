@@ -10,8 +10,12 @@ patch and each filter is summed up in three numbers, and the test compares those
 The estimate of S fails where the few values that make up a window meet weights near zero. Call a
 weight's shortfall the share by which it is under 1/_FAINT of the mean. By Cauchy and Schwarz,
 `risk` = |shortfalls| * |window| / the window's 1-norm bounds how much of a window can lie on such
-weights, so for any data S is at least 1/_FAINT of its estimate. A NaN, an infinity or an overflow
-fails the test, since every comparison with a NaN is false.
+weights, so for any data S is at least 1/_FAINT of its estimate.
+
+Data meets many weak weights at once where they form a pattern, so patterns count sooner: more
+weights under 1/_WEAK than chance gives, and places under 1/_WEAK_IN_ALL in a vector of filters.
+
+A NaN, an infinity or an overflow fails the test, since every comparison with a NaN is false.
 """
 
 import math
@@ -24,7 +28,7 @@ from typing import NamedTuple
 from rlens_tvm.backends.blocks import ceil_div, round_up
 from rlens_tvm.backends.cpu.code import Code, Index, Pointer, Vector
 from rlens_tvm.backends.cpu.templates.image import Image
-from rlens_tvm.backends.cpu.templates.moves import Block, copy, totals
+from rlens_tvm.backends.cpu.templates.moves import Block, across, copy, totals
 from rlens_tvm.backends.cpu.templates.winograd_forms import Form, Points
 from rlens_tvm.ir.dtypes import FLOAT32, INT32
 from rlens_tvm.ops.conv2d import Conv2d
@@ -32,13 +36,15 @@ from rlens_tvm.ops.workload import ACCURACY
 
 # The least margin, and that for each unit of amplification; test_accuracy.py sweeps through them.
 _LEAST_MARGIN, _MARGIN = 4.0, 4.4
-_FAINT = 128.0
+_FAINT, _WEAK, _WEAK_IN_ALL = 32.0, 8.0, 4.0
+_USUAL_CAUTION = 33  # just over F(4x4, 3x3)'s
+_CHANCE = 0.05  # a weight's square shortfall under 1/_WEAK, where a normal one's averages 0.03
 _FEW = 1.25  # added to the shortfalls: a window of a value or two may meet any weak weight
 _LEAST = 2.0**-126
 _LARGEST_ERROR = 1e33  # beyond it, a transformed product may overflow where a plain one would not
 _UNDERFLOW = 1e-34  # stands for the squares that were too small for float32
-# A channel that no filter reads would count as a risk to all of them, so it is left out of the
-# 1-norms. These masks give a value's size, and one that is under 2**-63.
+# A channel that the filters hardly read would count as a risk to all of them, so it is left out of
+# the 1-norms. These masks give a value's size, and one that is under 2**-63.
 _READ, _UNREAD = 0x7FFFFFFF, 0x1FFFFFFF
 _TAPS_AT_ONCE = 9
 _SAMPLED_FILTERS = 16  # any choice of channels is sound, so a few filters may make it
@@ -143,7 +149,7 @@ def mark_channels(code: Code, p: Patching, weights: Pointer, masks: Pointer) -> 
         code.store(masks + c, use.value, 1)
         code.assign(whole, whole.value + use.value)
     for c, width in code.tiles(p.channels, code.lanes):
-        is_idle = code.load(masks + c, width) * code.constant(_FAINT * p.channels) < whole.value
+        is_idle = code.load(masks + c, width) * code.constant(_WEAK * p.channels) < whole.value
         mask = code.select(is_idle, *(code.constant(bits, INT32) for bits in (_UNREAD, _READ)))
         code.store(masks + c, code.reinterpret(FLOAT32, mask))
 
@@ -151,11 +157,14 @@ def mark_channels(code: Code, p: Patching, weights: Pointer, masks: Pointer) -> 
 def measure_filters(code: Code, p: Patching, weights: Block, masks: Pointer, to: Filters) -> None:
     """For one vector of filters, whose `weights` have a row for each channel and tap."""
     zero, one, taps = code.constant(0), code.constant(1), p.w.R * p.w.S
-    signed, whole, inverses, squares, shortfalls = (code.cell(zero) for _ in range(5))
+    signed, whole, inverses, squares = (code.cell(zero) for _ in range(4))
 
     def some_taps(c: Index, first: Index, count: int) -> list[Vector]:
         return [code.load(weights.at(c * taps + first + tap)) for tap in range(count)]
 
+    # A lone weight is often near 0 by chance, so such taps are pooled, and judged more strictly.
+    together, faint = (1, _FAINT) if p.channels > 1 else (3, _WEAK)
+    faint *= min(1, _USUAL_CAUTION / p.caution)  # a larger patch's margin has less to spare
     for first, count in code.tiles(taps, _TAPS_AT_ONCE):
         sizes = [code.cell(zero) for _ in range(count)]
         with code.loop(p.channels) as c:
@@ -163,19 +172,25 @@ def measure_filters(code: Code, p: Patching, weights: Block, masks: Pointer, to:
             for cell, value in zip(sizes, values, strict=True):
                 code.assign(cell, cell.value + code.absolute(value))
         code.assign(whole, _total(code, [cell.value for cell in (whole, *sizes)]))
-        code.assign(inverses, inverses.value + _total(code, [one / cell.value for cell in sizes]))
+        for tap in range(0, count, together):
+            own = [cell.value for cell in sizes[tap : tap + together]]
+            code.assign(inverses, inverses.value + code.constant(len(own) ** 2) / _total(code, own))
     # A harmonic mean, since at an edge of the image a window may have only the weakest taps.
     mean = code.let(code.constant(taps / p.channels) / inverses.value)
     unit = code.let(one / code.maximum(code.constant(_LEAST), mean))
+    lacks = [code.cell(zero) for _ in range(3)]
     with code.loop(p.channels) as c:
         for first, count in code.tiles(taps, _TAPS_AT_ONCE):
-            square = short = zero
-            for size in (code.let(code.absolute(x) * unit) for x in some_taps(c, first, count)):
-                lack = code.maximum(code.fma(size, code.constant(-_FAINT), one), zero)
-                square, short = code.fma(size, size, square), code.fma(lack, lack, short)
-            code.assign(squares, squares.value + square)
-            short = _masked(code, short, code.broadcast(masks + c))
-            code.assign(shortfalls, shortfalls.value + short)
+            scaled = [code.let(code.absolute(x) * unit) for x in some_taps(c, first, count)]
+            code.assign(squares, squares.value + _total(code, [size * size for size in scaled]))
+            largest = [across(code, code.maximum, size) for size in scaled]
+            tests = (scaled, faint, 0), (scaled, _WEAK, _CHANCE), (largest, _WEAK_IN_ALL, 0)
+            for cell, (values, fraction, chance) in zip(lacks, tests, strict=True):
+                parts = _lacking(code, values, fraction), code.constant(count * chance)
+                found, usual = (_masked(code, x, code.broadcast(masks + c)) for x in parts)
+                code.assign(cell, cell.value + (found - usual))
+    few, many, shared = (cell.value for cell in lacks)
+    shortfalls = code.maximum(code.maximum(few, shared), (many - one) * code.constant(2))
     chain = p.down.phases * p.across.phases * p.channels
     margin = p.margin * min(1, chain / 16) ** 0.25 * FLOAT32.epsilon / ACCURACY
     # Where weights share a sign, a sum's roundings may too, and then grow with its length.
@@ -184,7 +199,16 @@ def measure_filters(code: Code, p: Patching, weights: Block, masks: Pointer, to:
     norm = code.sqrt(squares.value) * code.constant(16) / unit  # infinite if a transform overflows
     code.store(to.error, norm * lean * code.constant(margin / 16))
     code.store(to.mean, mean)
-    code.store(to.shortfall, code.sqrt(shortfalls.value) + code.constant(_FEW))
+    code.store(to.shortfall, code.sqrt(shortfalls) + code.constant(_FEW))
+
+
+def _lacking(code: Code, sizes: list[Vector], fraction: float) -> Vector:
+    """The sum of the squares of the shares by which they are under 1 / `fraction`."""
+    total = zero = code.constant(0)
+    for size in sizes:
+        lack = code.maximum(code.fma(size, code.constant(-fraction), code.constant(1)), zero)
+        total = code.let(code.fma(lack, lack, total))
+    return total
 
 
 def _masked(code: Code, value: Vector, mask: Vector) -> Vector:
