@@ -34,7 +34,7 @@ def pieces(total: int, step: int) -> list[tuple[int, int]]:
 
 
 def even_pieces(total: int, most: int) -> list[tuple[int, int]]:
-    """As many pieces, whose sizes differ by one at most."""
+    """The same for the fewest pieces of up to `most`, whose sizes differ by one at most."""
     count = ceil_div(total, most)
     size, larger = divmod(total, max(1, count))
     return [piece for piece in ((size + 1, larger), (size, count - larger)) if all(piece)]

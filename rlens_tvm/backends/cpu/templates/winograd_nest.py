@@ -29,7 +29,7 @@ from rlens_tvm.backends.cpu.templates.winograd_weights import Layout, Weights
 from rlens_tvm.ir.dtypes import FLOAT32, DType
 
 _PLAIN_SUMS = 12  # that the plain path keeps in registers
-_SHORT_SUMS = range(8, 257)
+_SHORT_SUMS = range(8, 257)  # terms; a longer sum hides its ends
 
 
 class Knobs(NamedTuple):
@@ -208,6 +208,7 @@ class Nest:
         code, p, nr, b = self.code, self.p, self.layout.nr, self.loop.panel(weights)
         (runs, run), terms = p.runs(down.patches, across.patches), across.phases * p.channels
         strips, chain = ceil_div(run, self.loop.mr), down.phases * terms
+        positions = len(down.numbers) * len(across.numbers)
         for j, width in code.tiles(block, nr):
             panel = b._replace(start=b.start + j * p.terms)
             following = chain * nr  # the first panel's next position, after the last
@@ -225,12 +226,7 @@ class Nest:
                         panel,
                         self.products.moved(y, x, position * self.product_plane + j).pixels,
                         ahead,
-                        work=len(down.numbers)
-                        * len(across.numbers)
-                        * runs
-                        * count
-                        * height
-                        * width,
+                        work=positions * runs * count * height * width,
                     )
 
     def _strips(self, run: int) -> Iterator[tuple[Index, Index, int, int]]:
