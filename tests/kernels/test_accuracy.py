@@ -98,7 +98,7 @@ def test_winograds_margins_hold_as_an_outlier_grows(shop, window, patch, channel
 
 @pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize(("size", "band"), [((7, 7), 1), ((14, 9), 3), ((8, 3), 2), ((3, 13), 1)])
-def test_patches_that_the_edge_cuts_short_need_no_product_at_infinity(shop, size, band, stride):
+def test_patches_that_the_edge_cuts_short_keep_the_rule(shop, size, band, stride):
     height, width = (n * stride for n in size)
     spec = f"conv2d:N=2,C=9,H={height},W={width},K=20,R=3,S=3,pad=1,stride={stride}"
     schedule, (x, w) = f"winograd:m=4,mr=3,band={band},prefetch=1", random_inputs(spec)

@@ -1,6 +1,7 @@
 """The register tile: rows of broadcast scalars times a few vectors, summed in registers."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from rlens_tvm.backends.blocks import ceil_div, round_up
@@ -122,8 +123,9 @@ class Tile:
         Zen 3 a tile of over eight vectors otherwise loses some 25 cycles.
         """
         code, head, tail = self._code, int(opens), 2 * closes
-        for cell in (cell for row in self._sums for cell in row if opens):
-            code.assign(cell, code.constant(-0.0))
+        if opens:
+            for cell in chain.from_iterable(self._sums):
+                code.assign(cell, code.constant(-0.0))
         yield 0, head
         yield from ((head + k, count) for k, count in code.tiles(terms - head - tail, step))
         yield terms - tail, tail
