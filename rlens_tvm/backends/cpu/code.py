@@ -17,6 +17,8 @@ __all__ = ["Arguments", "Cell", "Code", "Index", "Pointer", "Vector"]
 
 Vector = Any  # a vector expression of float32, or of int32
 _SIZES = MAX_TENSORS + 1  # as in native/model/step.h
+# A core's prefetcher runs past the end of its scratch, and would take the next thread's lines.
+_SCRATCH_GAP = 8192
 
 
 @dataclass(frozen=True)
@@ -170,7 +172,8 @@ class Code(Statements):
         assert self._scratch is not None
         lines = -(-dtype.size(elements) // 64)
         self._scratch, claimed = self._scratch + lines * 16, self._scratch
-        self.scratch_bytes = max(self.scratch_bytes, 4 * self._scratch.offset)
+        if lines:
+            self.scratch_bytes = max(self.scratch_bytes, 4 * self._scratch.offset + _SCRATCH_GAP)
         return self.retyped(claimed, dtype)
 
     def retyped(self, pointer: Pointer, dtype: DType) -> Pointer:

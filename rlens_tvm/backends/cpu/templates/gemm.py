@@ -21,6 +21,8 @@ from rlens_tvm.ops.workload import Workload
 _STREAMS = 16  # the rows of B that a hardware prefetcher follows at once
 _NEW_STREAM = 15  # the cycles until it follows another piece of a row
 _END_STEPS = 6  # what starting and storing a tile cost
+_SHARED_LINE = 50  # the cycles that a core loses to a line of the output that another wants
+_ROWS_OVERRUN = 4
 _MOST_SLICES, _LONG_SLICE = 1024, 256
 _MOST_SUMS = 4  # that scratch memory holds between slices, in sizes of L2
 _MOST_OF_L1 = 0.75  # for a panel of B, where a narrower or shorter one would cost more
@@ -198,9 +200,10 @@ class Gemm(Tiled[WeightedSum]):
         if p.a.column == 1 and item_bytes * p.m * p.k > self.target.l2_bytes:
             cycles += _NEW_STREAM * p.m * slices
         cycles += row_blocks * self._waits_for_b(threads)
-        if threads > 1 and column_blocks > 1:  # two threads write the cache line at each seam
-            writes = slices if self.sums_in_output else 1
-            cycles += 100 * p.m * writes * min(threads, column_blocks)
+        if threads > 1:
+            # Two threads write the lines at a seam, and a prefetcher runs on past the last row.
+            lines = p.m * (column_blocks > 1) + _ROWS_OVERRUN * p.n / 16 * (row_blocks > 1)
+            cycles += _SHARED_LINE * lines * threads * (slices if self.sums_in_output else 1)
         cycles += step * steps * 0.005 * self.prefetch
         if self.mode == PackB.NEVER and not p.b_fixed:
             cycles += b_vectors * strips * 0.15
