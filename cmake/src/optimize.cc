@@ -43,6 +43,13 @@ static void prepare(Function &F, bool Exported) {
   F.addFnAttr("min-legal-vector-width", "512");
 }
 
+/// Instruction selection would gather a loop's neighbouring loads, and hold them all at once.
+static void pinLoads(Function &F) {
+  for (Instruction &I : instructions(F))
+    if (auto *Load = dyn_cast<LoadInst>(&I); Load && Load->getType()->isVectorTy())
+      Load->setVolatile(is_contained(successors(I.getParent()), I.getParent()));
+}
+
 static void addLinked(Module &Whole, Request R, const TargetMachine &Machine) {
   for (const std::string &Encoded : R.Linked) {
     R.IR = decoded(Encoded);
@@ -79,6 +86,8 @@ json::Object optimize(const Request &R) {
       "simplifycfg,loop-mssa(loop-rotate,licm),loop(indvars,loop-deletion),early-cse<memssa>,"
       "instcombine<no-verify-fixpoint>,simplifycfg),globaldce",
       *Source);
+  if (R.InOrder)
+    for_each(*Source, pinLoads);
   return json::Object{{"ir", to_string(*Source)}};
 }
 

@@ -19,6 +19,7 @@ from rlens_tvm.ir.result import SCHEMA
 from rlens_tvm.ir.spec import whole_number
 from rlens_tvm.models import checks
 from rlens_tvm.models.codegen.loaded import LoadedModel
+from rlens_tvm.models.codegen.program import typical_sizes
 from rlens_tvm.models.compiler import compile_program, read_model
 from rlens_tvm.models.frontend import probes
 from rlens_tvm.models.frontend.probes import Probe
@@ -44,7 +45,7 @@ def bench_models(
 
 
 def _sizes(graph: Graph, text: str) -> dict[str, int]:
-    sizes, dims = checks.typical_sizes(graph), {dim.name: dim for dim in graph.dims}
+    sizes, dims = typical_sizes(graph.dims), {dim.name: dim for dim in graph.dims}
     for item in filter(str.strip, text.split(",")):
         name, _, size = (part.strip() for part in item.rpartition("="))
         if name not in dims:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rlens_tvm.ir.dtypes import FLOAT16, FLOAT32, INT8, UINT8
 from rlens_tvm.models.codegen.loaded import LoadedModel
-from rlens_tvm.models.codegen.program import TYPICAL
+from rlens_tvm.models.codegen.program import typical_sizes
 from rlens_tvm.models.frontend import probes
 from rlens_tvm.models.frontend.probes import Probe
 from rlens_tvm.models.graph.leeway import distance, leeways, longest_sum
@@ -33,14 +33,6 @@ def tolerance(graph: Graph, precision: str) -> float:
 def _quantizes(graph: Graph) -> bool:
     nodes = in_order(graph.ends)
     return any(node.op is quantized.QUANTIZE or node.attrs.get("rounds") for node in nodes)
-
-
-def typical_sizes(graph: Graph) -> dict[str, int]:
-    """One item of a batch, and about as many tokens as the kernels were tuned for."""
-    return {
-        dim.name: max(dim.low, 1 if "batch" in dim.name.lower() else min(dim.high, TYPICAL))
-        for dim in graph.dims
-    }
 
 
 def compare(graph: Graph, model: LoadedModel, precision: str) -> dict[str, float]:
@@ -187,7 +179,7 @@ class _Comparison:
 
 def profile(graph: Graph, model: LoadedModel) -> list[dict[str, Any]]:
     """The time in each kind of step, the most first."""
-    sizes = typical_sizes(graph)
+    sizes = typical_sizes(graph.dims)
     for probe in probes.for_model(graph, sizes):
         with suppress(ValueError):
             given = model.prepare({name: probe[x] for name, x in graph.inputs.items()}, sizes)

@@ -76,6 +76,7 @@ def test_an_encoder_takes_any_sentence(shop, tmp_path, form, attend, opset):
     graph = read(path, "batch=1..3", "length=1..200")
     assert [w.kind for w in kinds_of(graph)].count("attention") == 1
     assert [getattr(step, "name", "") for step in plan(graph).steps].count("layer norm") == 2
+    assert not any(layer.kind.plain for layer in plan(graph).layers if layer.workload.const)
     library = loaded(shop, graph, threads=3)
     for sizes in [(1, 1), (3, 200), (2, 131), *((1, length) for length in range(2, 35))]:
         assert_same(library(inputs := sentence(*sizes)), model(*inputs))
@@ -88,8 +89,9 @@ def test_a_decoder_with_its_cache_writes_torchs_tokens(shop, tmp_path, form):
         {"input_ids": {1: "new"}, "keys": {2: "past"}, "values": {2: "past"}},
     )
     example = sentence(1, 3)[0], torch.randn(1, 2, 5, 8), torch.randn(1, 2, 5, 8)
-    graph = read(saved(tmp_path, form, model, example, axes), "new=1..16", "past=0..64")
+    graph = read(saved(tmp_path, form, model, example, axes), "new=1..48", "past=0..64")
     assert [w.G for w in kinds_of(graph) if w.kind == "attention"] == [2, 2]  # few queries, many
+    assert all(layer.kind.plain for layer in plan(graph).layers)
     library, empty = loaded(shop, graph), torch.empty(1, 2, 0, 8)
     ours = theirs = [sentence(1, 9)[0], empty, empty]
     for _ in range(20):

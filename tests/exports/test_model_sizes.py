@@ -191,11 +191,22 @@ def test_a_folder_with_a_tuned_kernel_still_loads_as_that(tmp_path):
     assert rlens_tvm.load(tmp_path / "model.json").inputs == ["ids"]
 
 
-@pytest.mark.parametrize(("rows", "family"), [("128", "paired_gemm"), ("1..512", "gemm")])
-def test_a_product_whose_rows_vary_keeps_plain_tiles(shop, tmp_path, rows, family):
-    nodes, constants = [node("MatMul", "x,w", "y")], {"w": weights(768, 768)}
-    path = onnx_file(tmp_path / "m.onnx", nodes, {"x": ["rows", 768]}, constants)
-    options = Options(dim=[f"rows={rows}"], out=tmp_path)
+@pytest.mark.parametrize(
+    ("dim", "is_fixed", "family"),
+    [
+        ("tokens=1..512", True, "paired_gemm"),
+        ("batch=1..512", True, "gemm"),
+        ("batch=64..512", True, "paired_gemm"),
+        ("tokens=1..512", False, "gemm"),
+    ],
+)
+def test_a_product_that_mostly_has_few_rows_keeps_plain_tiles(
+    shop, tmp_path, dim, is_fixed, family
+):
+    inputs = {"x": [dim.partition("=")[0], 768]} | ({} if is_fixed else {"w": [768, 768]})
+    constants = {"w": weights(768, 768)} if is_fixed else {}
+    path = onnx_file(tmp_path / "m.onnx", [node("MatMul", "x,w", "y")], inputs, constants)
+    options = Options(dim=[dim], out=tmp_path)
     program = plan(read_model(path, options))
     (choice,) = choose(program, shop.cpu("znver3"), shop.builder, options).layers.values()
     assert choice.candidate.schedule.family == family

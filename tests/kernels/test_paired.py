@@ -86,6 +86,17 @@ def test_ordinary_data_is_paired_and_one_bad_value_costs_its_own_tiles(shop, cpu
     assert 0.9 < share_paired(kernel, SQUARE, a, b) < 1
 
 
+@pytest.mark.parametrize("spoilt", [np.nan, np.eye(96)[0]], ids=["nan", "one-hot"])
+def test_any_bad_column_sends_its_whole_panel_the_plain_way(shop, cpu, spoilt):
+    kernel = shop.load(SQUARE, build(shop, cpu, SQUARE, edit=without_plain_tiles))
+    a, b = random_inputs(SQUARE)
+    for column in range(96):
+        (own := b.copy())[:, column] = spoilt
+        out = kernel(a, own, out=np.full((96, 96), 12345, np.float32))
+        assert (out[:, column] == 12345).all()
+        assert (out != 12345).mean() > 0.4
+
+
 @pytest.mark.parametrize("terms", [5, 384])
 def test_the_margin_holds_as_features_move_apart(shop, cpu, terms):
     """Large data meets small weights, so the rule allows least. Some signs undo the flipping."""
@@ -131,8 +142,9 @@ def test_the_default_is_paired_only_where_the_core_adds_apart(shop, cpu):
 
 
 def test_the_best_tiles_have_no_spill_and_no_copy(shop, cpu):
-    for mr, nv in {"znver3": [(5, 2), (3, 3), (2, 5)], "znver5": [(10, 2), (8, 2), (6, 3)]}[cpu]:
-        schedule = f"paired_gemm:mr={mr},nv={nv},kc=192"
+    tiles = {"znver3": [(5, 2), (3, 3), (2, 5)], "znver5": [(10, 2), (8, 2), (6, 3)]}[cpu]
+    for (mr, nv), unroll in [*((tile, 1) for tile in tiles), (tiles[0], 2)]:
+        schedule = f"paired_gemm:mr={mr},nv={nv},kc=192,unroll={unroll}"
         for spec in ("matmul:M=120,N=960,K=700", "matmul:M=120,N=960,K=128,const=1,bias=1"):
             registers = shop.build(spec, schedule, shop.cpu(cpu)).registers
             assert (registers.hot_spills, registers.hot_copies) == (0, 0)

@@ -20,7 +20,7 @@ def ordered(shop, lowered, **switches):
 
 
 def test_our_orders_fit_a_loop_that_llvms_scheduler_makes_spill(shop):
-    lowered = shop.lower(SPEC, "paired_gemm:mr=5,nv=2,unroll=2", shop.cpu("znver3"))
+    lowered = shop.lower("matmul:M=20,N=64,K=96", "paired_gemm:mr=4,nv=4", shop.cpu("znver5"))
     stock = shop.builder.emit(lowered).registers.hot_spills
     for order in ORDERS[1:]:
         assert ordered(shop, lowered, misched=order).registers.hot_spills == 0 < stock

@@ -6,15 +6,22 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from rlens_tvm.backends.cpu.templates.paired import FEWEST_COLD_ROWS
 from rlens_tvm.ir.dtypes import FLOAT16
 from rlens_tvm.ir.stages import Stage
 from rlens_tvm.models.codegen.views import View
-from rlens_tvm.models.graph.sizes import Dim, Extent, bounds, product
+from rlens_tvm.models.graph.sizes import Dim, Extent, product
 from rlens_tvm.ops.workload import Operator
 
 Op = TypeVar("Op", bound=Operator)
 TYPICAL = 128  # rows or tokens, that a kernel is tuned for when their number varies
+
+
+def typical_sizes(dims: Sequence[Dim]) -> dict[str, int]:
+    """One item of a batch, and about as many tokens as the kernels were tuned for."""
+    return {
+        dim.name: max(dim.low, 1 if "batch" in dim.name.lower() else min(dim.high, TYPICAL))
+        for dim in dims
+    }
 
 
 class Kind(NamedTuple):
@@ -22,7 +29,7 @@ class Kind(NamedTuple):
 
     workload: Operator
     varying: bool
-    plain: bool  # Winograd would lose on its fewest rows, or would widen its weights
+    plain: bool  # Winograd would lose on its few rows, or would widen its weights
 
 
 @dataclass(eq=False)
@@ -38,12 +45,12 @@ class Layer(Generic[Op]):
     sizes: tuple[Extent, ...] = ()
     times: Extent = 1  # it is called for each item of a batch whose size varies
     when: Extent = 1  # 0 at the sizes where another layer does its work
+    has_few_rows: bool = False  # in most calls, though their number varies
 
     @property
     def kind(self) -> Kind:
-        is_few = any(bounds(size)[0] < FEWEST_COLD_ROWS for size in self.sizes)
         is_half = getattr(self.workload, "b", None) == FLOAT16
-        return Kind(self.workload, bool(self.sizes), is_few or is_half)
+        return Kind(self.workload, bool(self.sizes), self.has_few_rows or is_half)
 
     def step(self, operand: View, name: str) -> Extent:
         """The bytes from one item of the batch to the next. Filters serve every item."""

@@ -3,12 +3,14 @@
 from collections import Counter
 from dataclasses import replace
 
+from rlens_tvm.backends.cpu.templates.paired import LEAST_SIDE
 from rlens_tvm.ir.dtypes import BFLOAT16, FLOAT16
 from rlens_tvm.models.codegen.places import Places
-from rlens_tvm.models.codegen.program import Layer, Program, Routine
+from rlens_tvm.models.codegen.program import Layer, Program, Routine, typical_sizes
 from rlens_tvm.models.codegen.terms import Literal
 from rlens_tvm.models.codegen.views import View
 from rlens_tvm.models.graph.nodes import Graph, Node, in_order
+from rlens_tvm.models.graph.sizes import at, bounds
 from rlens_tvm.models.graph.torch_types import CARRIED
 from rlens_tvm.models.passes.bands import run_depth_first
 from rlens_tvm.models.passes.fusion import OpenLayers
@@ -72,6 +74,16 @@ def mark_cold(places: Places) -> None:
             layer.workload = replace(layer.workload, cold=True)
 
 
+def mark_few_rows(places: Places) -> None:
+    """Paired tiles gain a tenth on many rows. On few they lose less, unless they must pack B."""
+    layers, typical = places.program.layers, typical_sizes(places.graph.dims)
+    writes_tokens = any(layer.when != 1 for layer in layers)
+    for layer in layers:
+        goes_by_typical = layer.workload.const and not writes_tokens
+        rows = (at(size, typical) if goes_by_typical else bounds(size)[0] for size in layer.sizes)
+        layer.has_few_rows = any(count < LEAST_SIDE for count in rows)
+
+
 # Buffers get their addresses later, for each target, in backends/arena.py.
 PASSES = (
     match_patterns,  # attention, layer norm, GELU, SiLU, products of integers; twins become one
@@ -83,6 +95,7 @@ PASSES = (
     replace_states,
     keep_halves,
     mark_cold,
+    mark_few_rows,
     run_depth_first,
 )
 

@@ -190,7 +190,8 @@ class Gemm(Tiled[WeightedSum]):
         cycles += step * slices * _END_STEPS * (1.5 if self.sums_in_output else 1)
         b_vectors = p.k * ceil_div(p.n, lanes)
         strips, (a_packing, b_packing) = ceil_div(p.m, self.mr), self.microkernel.packing_cycles(kc)
-        room = self.target.l1_bytes * (_MOST_OF_L1 if slices == 1 or self._walks_down_b else 0.7)
+        may_fill = (slices == 1 or self._walks_down_b) and self.loop.packs != Packs.BOTH
+        room = self.target.l1_bytes * (_MOST_OF_L1 if may_fill else 0.7)
         if strips > 1 and item_bytes * kc * self.nr > room:
             each = self.microkernel.ports(self.mr, self.nv).multiply / (self.mr * self.nv)
             cycles += 0.06 * b_vectors * strips * each / self.microkernel.depth
@@ -255,7 +256,9 @@ class Gemm(Tiled[WeightedSum]):
                 if_long = 4 if shares_sets else 2 if threads == 1 else 0
                 each = 2 + shares_sets + if_long * (kc > _LONG_SLICE)
                 cycles = p.k * ceil_div(p.n, self.target.lanes) * passes * each
-        cycles += nbytes * 0.055 * (self.loop.packs == Packs.BOTH)  # its loop has no slack
+        if self.loop.packs == Packs.BOTH:  # its loop has no slack, and its packer keeps up with L3
+            cycles += nbytes * 0.055
+            hidden = hidden if p.b_fixed else self.prefetch == self.b_is_far
         return cycles + nbytes * (0.015 if hidden else 0.04) * min(threads, 2)
 
     def pack(self, code: Code, arguments: Arguments) -> None:

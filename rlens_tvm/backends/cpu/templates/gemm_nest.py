@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from rlens_tvm.backends.cpu.templates.gemm import Gemm
 
 _FAR = 16  # an operand this many times the size of L2 is taken to come from main memory
+_MANY_STRIPS = 16  # with fewer, a tile that asks at once for its share of fixed weights stalls
 
 
 class PackB(IntEnum):
@@ -158,24 +159,30 @@ class Nest:
     def _ahead(self, following: Block, strip: Index) -> Ahead | None:
         code, gemm, own = self.code, self.gemm, self.microkernel
         strips = code.cover(self.rows if self.arguments.sizes else self.mc, gemm.mr)
-        if self.p.b_fixed:
+        has_many = isinstance(strips, int) and strips >= _MANY_STRIPS
+        if gemm.loop.packs == Packs.BOTH and (has_many or not self.p.b_fixed):
+            self._fetch_next_panel(following, strip, strips)
+        elif self.p.b_fixed:
             return tile.share_run(code, following, self.kc, own.depth, strips, strip)
-        if gemm.loop.packs == Packs.BOTH:
-            self._fetch_next_panel(following, strip)
         elif following.column == own.depth:
             width, far = own.pitch * own.depth, gemm.b_is_far
             return tile.share_columns(code, following, width, self.mc // gemm.mr, strip, far)
         return None
 
-    def _fetch_next_panel(self, panel: Block, strip: Index) -> None:
+    def _fetch_next_panel(self, panel: Block, strip: Index, strips: Index) -> None:
         """Each tile asks for its share before it starts, where its loop has no slot to spare."""
-        lines, length = (self.kc, self.gemm.nr) if panel.column == 1 else (self.gemm.nr, self.kc)
+        code, own = self.code, self.microkernel
+        rows, length = (self.kc, self.gemm.nr) if panel.column == 1 else (self.gemm.nr, self.kc)
+        if self.p.b_fixed:
+            panel, rows, length = Block(panel.start + -own.head, 0), 1, own.panel_elements(self.kc)
         line, pitch = panel.start.dtype.held_by(tile.LINE_BYTES), max(panel.row, panel.column)
         across = ceil_div(length, line)
-        each = ceil_div(lines * across, self.mc // self.gemm.mr)
-        with self.code.loop(each) as number:
-            row, part = self.code.divide(strip * each + number, across)
-            self.code.prefetch(panel.start + (row * pitch + part * line), level=2)
+        each = code.cover(rows * across, strips)
+        with code.loop(each) as number:
+            row, part = 0, strip * each + number
+            if rows > 1:
+                row, part = code.divide(part, across)
+            code.prefetch(panel.start + (row * pitch + part * line), level=2)
 
     def _fetch_next_slice(self, i: Index, height: int, panel: Index) -> None:
         """Copying a slice of A from main memory is all waiting, so each tile asks for one row."""
@@ -196,7 +203,7 @@ class Nest:
                 code.prefetch(at, level=2)
 
     def _use_tile(self, role: str, site: _Site, i: Index, height: int, width: int) -> None:
-        doubt = self.microkernel.is_unsafe(self.code, site.a, site.b, width)
+        doubt = self.microkernel.is_unsafe(self.code, site.a, site.b)
         for is_unsafe in self.code.cases(doubt):
             own = site._replace(a=self._strip(i, copied=False)) if is_unsafe else site
             self._call_tile("plain" if is_unsafe else role, own, height, width)

@@ -88,7 +88,7 @@ class Microkernel:
         """Over a slice of `extent` terms, in a sum of `total`."""
         return code.tiles(total, unroll * self.depth, extent)
 
-    def is_unsafe(self, code: Code, strip: Block, panel: Block, width: int) -> Any:
+    def is_unsafe(self, code: Code, strip: Block, panel: Block) -> Any:
         """Whether its step may break the rule on accuracy for these packed operands."""
         return False
 

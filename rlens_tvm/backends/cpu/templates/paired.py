@@ -26,8 +26,7 @@ from rlens_tvm.ir.target import Target
 from rlens_tvm.ops.workload import Workload
 from rlens_tvm.support.errors import InputError
 
-_LEAST_SIDE = 32  # a smaller product cannot repay the packing
-FEWEST_COLD_ROWS = 64  # with fewer, waiting for the weights is the limit
+LEAST_SIDE = 32  # a smaller product cannot repay the packing
 
 
 @dataclass(frozen=True)
@@ -41,9 +40,9 @@ class Paired(Microkernel):
 
     @classmethod
     def suits(cls, workload: Workload, target: Target) -> bool:
-        if not (p := as_product(workload)) or (workload.cold and p.m < FEWEST_COLD_ROWS):
+        if not (p := as_product(workload)):
             return False
-        return min(p.m, p.n, p.k) >= _LEAST_SIDE and target.isa in ("avx2", "avx512")
+        return min(p.m, p.n, p.k) >= LEAST_SIDE and target.isa in ("avx2", "avx512")
 
     @classmethod
     def make(cls, workload: Workload, target: Target, mr: int, nv: int, keeps_type: bool) -> Self:
@@ -79,8 +78,9 @@ class Paired(Microkernel):
 
     def ports(self, rows: int, vectors: int) -> Ports:
         # Each row makes the chains of running sums longer, and two vectors cannot hide that.
-        cells, waits = rows * vectors, rows * (0.5 if vectors > 2 else 1.6) * self.runs_down
-        return Ports(2 * cells, load=TERMS * (rows + vectors), add=2 * cells + waits, chain=2)
+        cells, waits = rows * vectors, rows * (0.3 * rows if vectors > 2 else 1.6)
+        adds = 2 * cells + waits * self.runs_down
+        return Ports(2 * cells, load=TERMS * (rows + vectors), add=adds, chain=2)
 
     def packing_cycles(self, terms: int) -> tuple[float, float]:
         """The data takes a store for each step, and sums across the lanes for each strip."""
@@ -104,8 +104,8 @@ class Paired(Microkernel):
     def pack_data(self, code: Code, strip: Block, source: Block, rows: int, terms: int) -> None:
         paired_packing.pack_rows(code, strip, source, rows, terms, self.runs_down)
 
-    def is_unsafe(self, code: Code, strip: Block, panel: Block, width: int) -> Any:
-        return paired_packing.is_unsafe(code, strip, panel, width)
+    def is_unsafe(self, code: Code, strip: Block, panel: Block) -> Any:
+        return paired_packing.is_unsafe(code, strip, panel)
 
     def plain_tile(self, code: Code, rows: int, width: int) -> Tile:
         return _PlainTile(code, rows, width)
@@ -126,6 +126,9 @@ class _PairedTile(Tile):
         **_: Any,
     ) -> None:
         self._strip = a
+        for cells in self._sums:
+            for j, cell in zip(self._columns, cells, strict=True):
+                self._code.assign(cell, self._code.load(Head.of_columns(b, j).offset))
         for start, count in steps:
             for k in (start + turn for turn in range(0, count, TERMS)):
                 self._fetch(ahead, k)
@@ -133,13 +136,15 @@ class _PairedTile(Tile):
 
     def finish(self, panel: Block, quantization: Quantization) -> None:
         code, zero = self._code, self._code.constant(0)
-        for j, cells in zip(self._columns, zip(*self._sums, strict=True), strict=True):
-            column = Head.of_columns(panel, j)
-            excess, unit = code.load(column.excess), code.load(column.unit)
-            for i, cell in enumerate(cells):
-                row = Head.of_row(self._strip, len(cells), i)
-                sums = (cell.value - excess - code.broadcast(row.excess)) * code.broadcast(row.unit)
-                code.assign(cell, code.fma(sums, unit, zero))  # no zero gets a sign
+        for i, cells in enumerate(self._sums):
+            row = Head.of_row(self._strip, len(self._sums), i)
+            unit, offset = code.broadcast(row.unit), code.broadcast(row.offset)
+            for cell in cells:
+                code.assign(cell, code.fma(cell.value, unit, offset))
+        for j, column in zip(self._columns, zip(*self._sums, strict=True), strict=True):
+            unit = code.load(Head.of_columns(panel, j).unit)
+            for cell in column:
+                code.assign(cell, code.fma(cell.value, unit, zero))  # no zero gets a sign
 
     def _step_whole(self, a: Block, b: Block) -> None:
         code, (b1, b2, b3) = self._code, (self._term(b, k) for k in range(TERMS))
@@ -151,11 +156,11 @@ class _PairedTile(Tile):
 
     def _step_by_rows(self, a: Block, b: Block) -> None:
         self._add_term(a, 2, self._term(b, 2))
-        code, factors = self._code, [self._term(b, 1), self._term(b, 0)]
+        code, factors = self._code, [list[Vector](), list[Vector]()]
         for i, cells in enumerate(self._sums):
             for k, sums in enumerate(factors):
                 difference = code.broadcast(a.at(i, k))
-                sums[:] = [code.let(value + difference) for value in sums]
+                sums[:] = [code.let(value + difference) for value in sums or self._term(b, 1 - k)]
             for cell, s, t in zip(cells, *factors, strict=True):
                 code.assign(cell, code.fma(s, t, cell.value))
 

@@ -35,8 +35,8 @@ class Head(NamedTuple):
     """Of a row, at the start of its strip; or of a vector of columns, before their panel."""
 
     unit: Pointer  # undoes the scale
-    excess: Pointer  # the sum of its pairs' own products
-    density: Pointer  # the least mean |a| of the strip's rows, or the least that a column needs
+    offset: Pointer  # takes its pairs' own products away: a column's first, a row's after its unit
+    density: Pointer  # the least mean |a| of the strip's rows, or in a first vector, what all need
 
     @classmethod
     def of_row(cls, strip: Block, rows: int, i: Index) -> "Head":
@@ -52,10 +52,9 @@ def step_of(strip: Block, rows: int, k: Index) -> Block:
     return Block(strip.start + (4 + k) * rows, TERMS)
 
 
-def is_unsafe(code: Code, strip: Block, panel: Block, width: int) -> Any:
+def is_unsafe(code: Code, strip: Block, panel: Block) -> Any:
     density = code.broadcast(Head.of_row(strip, 1, 0).density)
-    needs = [code.load(Head.of_columns(panel, j).density) for j in range(0, width, code.lanes)]
-    return code.any_fails(code.all(*(need <= density for need in needs)), code.lanes)
+    return code.any_fails(code.load(Head.of_columns(panel, 0).density) <= density, code.lanes)
 
 
 def sign_of_step(code: Code, step: Index) -> Vector:
@@ -143,7 +142,7 @@ def _scale_rows(
         head = Head.of_row(strip, rows, i)
         code.store(scales + i, scale, rows - i)
         code.store(head.unit, unit, rows - i)
-        code.store(head.excess, excess * scale * scale, rows - i)
+        code.store(head.offset, -excess * scale, rows - i)
         density = size * mean / root - _drift(code, excess, square, terms)
         density = code.let(code.select(size <= zero, one, density))
         least = code.select(density > zero, code.minimum(density, least), zero)
@@ -190,10 +189,13 @@ def _pack_columns(code: Code, panel: Block, source: Block | None, terms: int, wi
     for j, sums in _measure_columns(code, panel, source, terms, width).items():
         for n, vector in enumerate(sums):
             code.store(held.at(n, j), vector)
+    most, beyond = code.cell(code.constant(0)), code.constant(math.inf)
     with code.loop(vectors) as number:
         squares, excess, bits = (code.load(held.at(n, number * code.lanes)) for n in range(3))
         own = panel._replace(start=panel.at(0, number * code.lanes))
-        _scale_columns(code, own, terms, squares, excess, code.reinterpret(INT32, bits))
+        need = _scale_columns(code, own, terms, squares, excess, code.reinterpret(INT32, bits))
+        code.assign(most, code.maximum(code.select(need < beyond, need, beyond), most.value))
+    code.store(Head.of_columns(panel, 0).density, most.value + code.constant(_MARGIN))
 
 
 def _measure_columns(
@@ -226,7 +228,8 @@ def _measure_columns(
 
 def _scale_columns(
     code: Code, panel: Block, terms: int, squares: Vector, excess: Vector, bits: Vector
-) -> None:
+) -> Vector:
+    """Gives the density that each needs of a row, less the margin."""
     zero, mean, head = code.constant(0), code.constant(1 / terms), Head.of_columns(panel, 0)
     is_zero = (bits & code.constant(2**31 - 1, INT32)) <= code.constant(0, INT32)
     scale, unit, root = _scale(code, square := code.let(squares * mean), is_zero)
@@ -241,7 +244,6 @@ def _scale_columns(
     for k in range(terms, round_up(terms, TERMS)):
         code.store(panel.at(k), zero)
     shortfall = code.sqrt(sum((cell.value for cell in lacks), zero) * mean) / faint
-    need = code.select(is_zero, zero, shortfall + _drift(code, excess, square, terms))
     code.store(head.unit, unit)
-    code.store(head.excess, excess * scale * scale)
-    code.store(head.density, need + code.constant(_MARGIN))
+    code.store(head.offset, -excess * scale * scale)
+    return code.let(code.select(is_zero, zero, shortfall + _drift(code, excess, square, terms)))
