@@ -113,7 +113,7 @@ double pace(ArrayRef<Operation> Operations,
 
 double simulate(ArrayRef<Operation> Operations, const TargetSchedModel &Model) {
   std::vector<std::vector<unsigned>> Busy(Model.getNumProcResourceKinds()); // by port and cycle
-  std::vector<unsigned> Started;
+  std::vector<unsigned> Started, Open(Busy.size()); // a port has no room before its open cycle
   double Entry = 0;
   auto Load = [&](unsigned Port, unsigned Cycle) -> unsigned & {
     if (Cycle >= Busy[Port].size())
@@ -128,6 +128,12 @@ double simulate(ArrayRef<Operation> Operations, const TargetSchedModel &Model) {
     if (Started.size() >= Window)
       Entry = std::max<double>(Entry, Started[Started.size() - Window]);
     unsigned Start = std::max<unsigned>(Ready, Entry);
+    for (const MCWriteProcResEntry &Use : Op.Ports) {
+      unsigned &First = Open[Use.ProcResourceIdx];
+      for (First = std::max<unsigned>(First, Entry); IsFull(Use.ProcResourceIdx, First);)
+        ++First;
+      Start = std::max(Start, First);
+    }
     while (any_of(Op.Ports, [&](auto &Use) { return IsFull(Use.ProcResourceIdx, Start); }))
       ++Start;
     for (const MCWriteProcResEntry &Use : Op.Ports)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from typing import Any
 
 from rlens_tvm.backends.lazy_tvm import tvm
@@ -11,6 +12,7 @@ from rlens_tvm.ir.target import Target
 _KERNEL = 'extern "C" __global__'
 
 
+@lru_cache(16)
 def tvm_target(target: Target, **options: Any) -> Any:
     if target.gpu:
         return tvm.target.Target({"kind": "cuda", "arch": target.mcpu})

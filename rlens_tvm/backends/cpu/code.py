@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
-from rlens_tvm.backends.lazy_tvm import tirx
+from rlens_tvm.backends.lazy_tvm import ir, tirx
 from rlens_tvm.backends.statements import Index, Pointer, Statements, pointer_type
 from rlens_tvm.ir.dtypes import BFLOAT16, FLOAT32, INT4, INT8, INT32, DType
 from rlens_tvm.ir.target import Target
@@ -68,6 +68,18 @@ class _Function(NamedTuple):
             parameters, tirx.SeqStmt([*known, self.body]) if known else self.body
         )
         return function.with_attr({"global_symbol": name, "tirx.noalias": True})
+
+
+def _intrinsic(result: Any, name: str, *arguments: Any) -> Any:
+    """One of LLVM's. TVM's own function would look it up anew, at twice the cost."""
+    op, number = _look_up(name)
+    return ir.Call(op, (number, *arguments), ret_ty=result)
+
+
+@cache
+def _look_up(name: str) -> tuple[Any, Any]:
+    call = tirx.call_llvm_intrin("void", name)
+    return call.op, call.args[0]
 
 
 def _map_parameters(arguments: Sequence[Any], change: Callable[[Any], Any]) -> list[Any]:
@@ -153,11 +165,13 @@ class Code(Statements):
     ) -> None:
         """The same for a module's function, which is written once for every kernel that calls it.
 
-        It gets a Code of its own, with no scratch and no calls, and then these arguments, whose
-        only parameters are pointers.
+        It gets a Code of its own, with no scratch and no calls, and then these arguments. No index
+        may lie inside a named tuple.
         """
-        assert all(isinstance(value, Pointer) for value in _passed(arguments))
-        kinds = _map_parameters(arguments, lambda value: Pointer(None, value.dtype))
+        kinds = _map_parameters(
+            arguments, lambda value: Pointer(None, value.dtype) if isinstance(value, Pointer) else 0
+        )
+        assert len(_passed(kinds)) == len(_passed(arguments))
         self._functions.setdefault(name, _shared(self.target, body, *kinds, **constants))
         self.call(name, body, *arguments)
 
@@ -252,7 +266,7 @@ class Code(Statements):
         )
 
     def fma(self, a: Vector, b: Vector, c: Vector) -> Vector:
-        return tirx.call_llvm_pure_intrin(c.ty, "llvm.fmuladd", a, b, c)
+        return _intrinsic(c.ty, "llvm.fmuladd", a, b, c)
 
     def instruction(self, name: str, sums: Vector, a: Vector, b: Vector) -> Vector:
         """One of those in dots.py."""
@@ -276,16 +290,16 @@ class Code(Statements):
         return DType(str(value.ty).partition("x")[0])
 
     def absolute(self, value: Vector) -> Vector:
-        return tirx.call_llvm_pure_intrin(value.ty, "llvm.fabs", value)
+        return _intrinsic(value.ty, "llvm.fabs", value)
 
     def sqrt(self, value: Vector) -> Vector:
-        return tirx.call_llvm_pure_intrin(value.ty, "llvm.sqrt", value)
+        return _intrinsic(value.ty, "llvm.sqrt", value)
 
     def any_fails(self, holds: Any, count: int) -> Any:
         """Whether a comparison of vectors is false in one of its first `count` lanes."""
         no, yes = (self.constant(bits, INT32) for bits in (0, -1))
         fails = self.first_lanes(self.select(holds, no, yes), count, no)
-        return tirx.call_llvm_pure_intrin("int32", "llvm.vector.reduce.or", fails) < 0
+        return _intrinsic("int32", "llvm.vector.reduce.or", fails) < 0
 
     def reinterpret(self, dtype: str, value: Vector) -> Vector:
         return tirx.reinterpret(f"{dtype}x{self.lanes}", value)
@@ -318,7 +332,7 @@ class Code(Statements):
             value = tirx.BufferLoad(source.buffer, [self._ramp(source)])
         else:
             zero = self.constant(0, source.dtype.storage)
-            value = tirx.call_llvm_intrin(
+            value = _intrinsic(
                 zero.ty, "llvm.masked.load", self._address(source), self._mask(count, skip), zero
             )
         return self.let(self._convert(value, source.dtype, source.dtype.wide))
@@ -340,7 +354,7 @@ class Code(Statements):
             self.store_lanes(to, value, range(count))
         else:
             arguments = value, self._address(to), self._mask(count)
-            self.add(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.masked.store", *arguments)))
+            self.add(tirx.Evaluate(_intrinsic("void", "llvm.masked.store", *arguments)))
 
     def store_lanes(self, to: Pointer, value: Vector, lanes: range) -> None:
         part = self.shuffle([value], lanes)
@@ -373,7 +387,7 @@ class Code(Statements):
     def prefetch(self, at: Pointer, level: int = 1) -> None:
         """Asks for a cache line in L1 or L2. The address need not be valid."""
         arguments = self._address(at), 0, 4 - level, 1
-        self.add(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", *arguments)))
+        self.add(tirx.Evaluate(_intrinsic("void", "llvm.prefetch", *arguments)))
 
     def _halves(self, bytes_: Vector, count: int) -> Vector:
         """The first so many int4 values in some bytes, as int8."""

@@ -155,7 +155,7 @@ class Flash(Tiled[Attention]):
                         blind if masks else None,
                         work=0 if masks else work,
                     )
-            code.call(f"weigh_{whole}", partial(self._weigh, code, whole), panel, count)
+            code.call_shared(f"weigh_{whole}", _weigh, panel, count, w=w, width=whole)
             blind = code.let(key - (first + S - T))
             for is_unsafe in code.cases(
                 w.causal and self._hides_nans(code, v + keys, count, blind)
@@ -168,10 +168,8 @@ class Flash(Tiled[Attention]):
                     strip = panel._replace(
                         results=panel.results._replace(start=panel.results.at(d))
                     )
-                    body, values = (
-                        partial(self._mix, code, height, whole),
-                        Block(v + keys + d, 1, w.D),
-                    )
+                    body = partial(self._mix, code, height, whole)
+                    values = Block(v + keys + d, 1, w.D)
                     code.call(f"tile_{height}x{whole}_results", body, strip, values, count)
         self._scale(
             code,
@@ -219,23 +217,6 @@ class Flash(Tiled[Attention]):
                 peak = code.maximum(score, peak)
             code.store(panel.peak + j, peak)
 
-    def _weigh(self, code: Code, width: int, panel: _Panel, count: Index) -> None:
-        w, columns = self.workload, range(0, width, code.lanes)
-        peaks = [code.load(panel.peak + j) for j in columns]
-        sums = [code.cell(code.constant(0)) for _ in columns]
-        with code.loop(count) as key:
-            for j, peak, cell in zip(columns, peaks, sums, strict=True):
-                weight = online_softmax.weight(
-                    code, w, code.load(at := panel.scores.at(key, j)), peak
-                )
-                code.store(at, weight)
-                code.assign(cell, cell.value + weight)
-        for j, peak, cell in zip(columns, peaks, sums, strict=True):
-            fade = online_softmax.fade(code, w, code.load(panel.largest + j), peak)
-            code.store(panel.total + j, code.fma(code.load(panel.total + j), fade, cell.value))
-            code.store(panel.largest + j, peak)
-            code.store(panel.fade + j, fade)
-
     def _mix(
         self, code: Code, height: int, width: int, panel: _Panel, values: Block, count: Index
     ) -> None:
@@ -265,3 +246,19 @@ class Flash(Tiled[Attention]):
                 is_blind = code.lane_numbers(j - blind - key) < code.constant(0, INT32)
                 code.assign(sums, code.select(is_blind, sums.value, more))
             code.store(at, sums.value)
+
+
+def _weigh(code: Code, panel: _Panel, count: Index, w: Attention, width: int) -> None:
+    columns = range(0, width, code.lanes)
+    peaks = [code.load(panel.peak + j) for j in columns]
+    sums = [code.cell(code.constant(0)) for _ in columns]
+    with code.loop(count) as key:
+        for j, peak, cell in zip(columns, peaks, sums, strict=True):
+            weight = online_softmax.weight(code, w, code.load(at := panel.scores.at(key, j)), peak)
+            code.store(at, weight)
+            code.assign(cell, cell.value + weight)
+    for j, peak, cell in zip(columns, peaks, sums, strict=True):
+        fade = online_softmax.fade(code, w, code.load(panel.largest + j), peak)
+        code.store(panel.total + j, code.fma(code.load(panel.total + j), fade, cell.value))
+        code.store(panel.largest + j, peak)
+        code.store(panel.fade + j, fade)

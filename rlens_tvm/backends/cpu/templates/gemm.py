@@ -148,7 +148,8 @@ class Gemm(Tiled[WeightedSum]):
     def block(self) -> tuple[int, int, int]:
         """mc, nc and kc as whole tiles, and no larger than the product."""
         p = self.product
-        kc = round_up(min(self.kc, self.longest_slice), self.unroll * self.microkernel.depth)
+        steps = math.lcm(self.unroll, 2)  # so that unrolling twice needs no other packers
+        kc = round_up(min(self.kc, self.longest_slice), steps * self.microkernel.depth)
         mc, nc = round_up(min(self.mc, p.m), self.mr), round_up(min(self.nc, p.n), self.nr)
         return mc, nc, min(kc, p.k)
 

@@ -211,7 +211,7 @@ class Nest:
     def _call_tile(self, role: str, site: _Site, height: int, width: int) -> None:
         code, p, gemm = self.code, self.p, self.gemm
 
-        def body(site: _Site, k: Index) -> None:
+        def body(site: _Site, k: Index, depth: Index) -> None:
             own = self.microkernel
             sums = (own.plain_tile if role == "plain" else own.tile)(code, height, width)
             between = site.partial or site.out
@@ -219,9 +219,8 @@ class Nest:
                 sums.prefetch(between)
             if site.residual:
                 sums.prefetch(site.residual)
-            depth = code.minimum(self.kc, p.k - k) if self.sliced else None
             if role == "plain":
-                steps = code.tiles(p.k, gemm.unroll * own.depth, depth)
+                steps = code.tiles(p.k, own.depth, depth)
             else:
                 steps = own.steps(code, site.a, p.k, depth, gemm.unroll)
             sums.multiply(
@@ -238,7 +237,7 @@ class Nest:
                     sums.add(between)
             act = gemm.workload.act
             plain = not (site.partial or site.bias or site.residual or act != "none")
-            for last in code.cases(plain or not self.sliced or k + self.kc >= p.k):
+            for last in code.cases(plain or not self.sliced or k + depth >= p.k):
                 if last:
                     last_steps = site.bias, act, site.residual, site.quantization
                     store_tile(code, sums.values, site.out, width, *last_steps)
@@ -248,4 +247,5 @@ class Nest:
         strips = 0.5 if site.keep else p.m // gemm.mr if height == gemm.mr else 1
         work = height * strips * width * (p.n // gemm.nr if width == gemm.nr else 1)
         work *= role != "plain"
-        code.call(f"tile_{height}x{width}_{role}", body, site, self.k, work=work)
+        depth = self.depth if self.sliced else None  # so that schedules with any kc share a tile
+        code.call(f"tile_{height}x{width}_{role}", body, site, self.k, depth, work=work)
