@@ -39,6 +39,7 @@ STRAINED_FROM = 0.6  # the last schedules are tiles at or over the limit, for th
 HINT_TRIALS = 48
 HINT_TRIALS_CLEAN = 8  # for a loop with no spills and no copies, unless one of them is PROMISING
 PROMISING = 1.015
+HURRIED_TRIALS = 16  # a budget with time for no more is better spent on schedules than on those
 MOST_TIES = 20  # hints that give known code are no trials, and so many in a row end a policy's turn
 CONTENDER = 0.85  # a spilling schedule this close to the best may overtake it with hints
 FINALIST = 0.96  # of the best speed; no mere bad luck puts a timing further behind
@@ -223,10 +224,12 @@ class Search:
         had = Counter(t.schedule for t in (*self.trials, *self._flying) if t.hints is not None)
         hinted = (t for t in self.trials if t.hints is not None)
         worthy = strained | {t.schedule for t in hinted if (t.speedup or 0) > PROMISING}
+        is_hurried = self._limits.trials == math.inf and len(self.trials) < HURRIED_TRIALS
+        clean = 0 if is_hurried else HINT_TRIALS_CLEAN
         due = [
             schedule
             for schedule in (ranked[0], *contenders[:1])
-            if had[schedule] < (HINT_TRIALS if schedule in worthy else HINT_TRIALS_CLEAN)
+            if had[schedule] < (HINT_TRIALS if schedule in worthy else clean)
             and schedule not in self._exhausted
         ]
         return min(due, key=had.__getitem__, default=None)

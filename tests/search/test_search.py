@@ -26,6 +26,7 @@ from rlens_tvm.policy.baselines import RandomSearch
 from rlens_tvm.policy.policies import Policies
 from rlens_tvm.search.job import Task, TuningContext
 from rlens_tvm.search.kernel_job import KernelJob
+from rlens_tvm.search.loop import Search
 from rlens_tvm.search.records import best_known
 from rlens_tvm.search.runner import Candidate, Runner
 from rlens_tvm.search.tuner import tune_each
@@ -63,6 +64,20 @@ def test_when_every_hint_is_slower_stock_is_kept(shop, tune, monkeypatch, capsys
     assert result.speedup["hints"] == 1.0
     print_results([result])
     assert "hints gained nothing" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("trials", "gets_hints"), [(12, False), (30, True)])
+def test_a_short_budget_spends_nothing_on_hints_for_a_clean_loop(
+    tune, monkeypatch, trials, gets_hints
+):
+    def prepare(_, candidate, baseline, effort):  # the default stays far ahead
+        a = 1.0 if candidate.stock == baseline else 2.0
+        return lambda: Timing((Round(a * 1e-4, a * 1e5, 1e-4, 1e5),) * 9, Clock.PMU_CYCLES)
+
+    monkeypatch.setattr(Runner, "prepare", prepare)
+    monkeypatch.setattr(Search, "progress", property(lambda own: len(own.trials) / trials))
+    result = tune(trials=None, budget=600)
+    assert ("hints" not in result.untried) == gets_hints
 
 
 def test_hints_that_give_known_code_use_no_trial(shop, tune, tmp_path, monkeypatch):
