@@ -5,6 +5,7 @@ for each block of the output, mc rows by nc columns, shared among threads
     copy the block's rows of A                  (if copy_a; they stay in L2)
     for each panel of nv vectors of B           (packed on first use; it stays in L1 or L2)
       for each strip of mr rows: one register tile
+      for each strip that the inner loop's guard turned away: one plain tile
 """
 
 from enum import IntEnum
@@ -62,6 +63,7 @@ class Nest:
             self.picked = Block(code.scratch(self.mc * self.pitch, self.p.a.dtype), self.pitch)
         elements = own.panel_elements(self.kc) * (gemm.mode != PackB.NEVER)
         self.panel = own.panel(code.scratch(elements, own.weights))
+        self.unpacked = Block(code.scratch(self.kc * gemm.nr), gemm.nr) if own.rounds_more else None
         self.partial = None
         if self.sliced and not gemm.sums_in_output:
             self.partial = Block(code.scratch(self.mc * self.nc, own.data.wide), gemm.nr)
@@ -120,44 +122,70 @@ class Nest:
         return self.microkernel.panel(self.arguments.packed + before)
 
     def _use_panel(self, j: Index, width: int) -> None:
-        code, p, gemm = self.code, self.p, self.gemm
+        code, p, gemm, own = self.code, self.p, self.gemm, self.microkernel
         source, following = self._source_panel(j), self._source_panel(j + gemm.nr)
         # B's rows need not start on a cache line, and we hold their first already.
         if not p.b_fixed and source.column == 1:
             following = following._replace(start=following.start + 15)
         if gemm.mode == PackB.PANEL:
-            self.microkernel.open_panel(code, self.panel)
+            own.open_panel(code, self.panel)
             for _, count in code.tiles(p.k, self.kc, self.depth):
-                self.microkernel.pack(code, self.panel, 0, source, count, width)
+                own.pack(code, self.panel, 0, source, count, width)
+        turned_away = code.cell(code.indicator(False))
         for i, height in code.tiles(self.m, gemm.mr, self.rows):
-            out = p.output(self.arguments, self.item, self.row + i, self.column + j)
-            site = _Site(
-                a=self._strip(i, copied=gemm.copies_a),
-                b=source,
-                keep=None,
-                out=out,
-                partial=self.partial
-                and self.partial._replace(start=self.partial.at(i, j * self.mc)),
-                bias=p.bias(self.arguments, self.row + i, self.column + j),
-                residual=residual_for(self.arguments, out),
-                ahead=None,
-                quantization=Quantization.at(self.arguments, self.column + j),
-            )
-            if gemm.prefetch:
-                site = site._replace(ahead=self._ahead(following, code.divide(i, gemm.mr)[0]))
+            site = self._site(i, j)
             self._fetch_next_slice(i, height, code.divide(j, gemm.nr)[0])
-            # An edge strip may be its block's only one, so it cannot count on a fused copy.
-            if gemm.mode == PackB.NEVER or (gemm.mode == PackB.FUSED and height < gemm.mr):
-                self._use_tile("source", site, i, height, width)
-                continue
-            for packs in code.cases(code.all(gemm.mode == PackB.FUSED, i == 0)):
-                if packs:
-                    self._call_tile("packing", site._replace(keep=self.panel), height, width)
+            for is_unsafe in code.cases(own.is_unsafe(code, site.a, site.b)):
+                if is_unsafe:
+                    code.assign(turned_away, code.indicator(True))
                 else:
-                    self._use_tile("panel", site._replace(b=self.panel), i, height, width)
+                    self._use_tile(site._replace(ahead=self._ahead(following, i)), i, height, width)
+        if self.unpacked:
+            with code.when(turned_away.value > 0):
+                self._use_plain_tiles(self.unpacked, following, j, width)
 
-    def _ahead(self, following: Block, strip: Index) -> Ahead | None:
+    def _site(self, i: Index, j: Index) -> _Site:
+        p, gemm, arguments = self.p, self.gemm, self.arguments
+        out = p.output(arguments, self.item, self.row + i, self.column + j)
+        return _Site(
+            a=self._strip(i, copied=gemm.copies_a),
+            b=self.panel if gemm.mode == PackB.PANEL else self._source_panel(j),
+            keep=None,
+            out=out,
+            partial=self.partial and self.partial._replace(start=self.partial.at(i, j * self.mc)),
+            bias=p.bias(arguments, self.row + i, self.column + j),
+            residual=residual_for(arguments, out),
+            ahead=None,
+            quantization=Quantization.at(arguments, self.column + j),
+        )
+
+    def _use_tile(self, site: _Site, i: Index, height: int, width: int) -> None:
+        mode = self.gemm.mode
+        # An edge strip may be its block's only one, so it cannot count on a fused copy.
+        if mode == PackB.NEVER or (mode == PackB.FUSED and height < self.gemm.mr):
+            self._call_tile("source", site, height, width)
+            return
+        for packs in self.code.cases(self.code.all(mode == PackB.FUSED, i == 0)):
+            if packs:
+                self._call_tile("packing", site._replace(keep=self.panel), height, width)
+            else:
+                self._call_tile("panel", site._replace(b=self.panel), height, width)
+
+    def _use_plain_tiles(self, spare: Block, following: Block, j: Index, width: int) -> None:
+        """They follow all the others, since L1 has no room for the panel in both forms."""
+        code, own = self.code, self.microkernel
+        weights = own.unpack(code, spare, self._site(0, j).b, self.depth, width)
+        for i, height in code.tiles(self.m, self.gemm.mr, self.rows):
+            site = self._site(i, j)
+            with code.when(own.is_unsafe(code, site.a, site.b)):
+                a, ahead = self._strip(i, copied=False), self._ahead(following, i)
+                self._call_tile("plain", site._replace(a=a, b=weights, ahead=ahead), height, width)
+
+    def _ahead(self, following: Block, i: Index) -> Ahead | None:
         code, gemm, own = self.code, self.gemm, self.microkernel
+        if not gemm.prefetch:
+            return None
+        strip = code.divide(i, gemm.mr)[0]
         strips = code.cover(self.rows if self.arguments.sizes else self.mc, gemm.mr)
         has_many = isinstance(strips, int) and strips >= _MANY_STRIPS
         if gemm.loop.packs == Packs.BOTH and (has_many or not self.p.b_fixed):
@@ -202,32 +230,26 @@ class Nest:
                 at = self._strip(i, copied=False).at(panel, self.kc + number * line)
                 code.prefetch(at, level=2)
 
-    def _use_tile(self, role: str, site: _Site, i: Index, height: int, width: int) -> None:
-        doubt = self.microkernel.is_unsafe(self.code, site.a, site.b)
-        for is_unsafe in self.code.cases(doubt):
-            own = site._replace(a=self._strip(i, copied=False)) if is_unsafe else site
-            self._call_tile("plain" if is_unsafe else role, own, height, width)
-
     def _call_tile(self, role: str, site: _Site, height: int, width: int) -> None:
         code, p, gemm = self.code, self.p, self.gemm
 
         def body(site: _Site, k: Index, depth: Index) -> None:
             own = self.microkernel
-            sums = (own.plain_tile if role == "plain" else own.tile)(code, height, width)
+            sums = (tile.Tile if role == "plain" else own.tile)(code, height, width)
             between = site.partial or site.out
             if self.sliced:
                 sums.prefetch(between)
             if site.residual:
                 sums.prefetch(site.residual)
             if role == "plain":
-                steps = code.tiles(p.k, own.depth, depth)
+                steps = code.tiles(p.k, 1, depth)
             else:
                 steps = own.steps(code, site.a, p.k, depth, gemm.unroll)
             sums.multiply(
                 site.a,
                 site.b,
                 steps,
-                padded=role == "panel" or p.b_fixed,
+                padded=role in ("panel", "plain") or p.b_fixed,
                 keep=site.keep,
                 ahead=site.ahead,
             )

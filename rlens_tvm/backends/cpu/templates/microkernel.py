@@ -92,9 +92,9 @@ class Microkernel:
         """Whether its step may break the rule on accuracy for these packed operands."""
         return False
 
-    def plain_tile(self, code: Code, rows: int, width: int) -> Tile:
-        """For where it may. It takes the data as it lies, and the packed weights."""
-        return Tile(code, rows, width)
+    def unpack(self, code: Code, to: Block, panel: Block, terms: Index, width: int) -> Block:
+        """Where it may, a plain tile reads the data as it lies, and these weights. `to` is free."""
+        return panel
 
     def hot_loop(self, unroll: int) -> HotLoop:
         return HotLoop(self.mr * self.nv, self.nv, self.mr, unroll, chain=unroll)

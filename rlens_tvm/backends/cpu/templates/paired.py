@@ -107,8 +107,9 @@ class Paired(Microkernel):
     def is_unsafe(self, code: Code, strip: Block, panel: Block) -> Any:
         return paired_packing.is_unsafe(code, strip, panel)
 
-    def plain_tile(self, code: Code, rows: int, width: int) -> Tile:
-        return _PlainTile(code, rows, width)
+    def unpack(self, code: Code, to: Block, panel: Block, terms: Index, width: int) -> Block:
+        code.call_shared(f"unpack_{width}", paired_packing.unpack, to, panel, terms, width=width)
+        return to
 
 
 class _PairedTile(Tile):
@@ -181,19 +182,3 @@ class _PairedTile(Tile):
 
     def _term(self, b: Block, k: int) -> list[Vector]:
         return [self._code.load(b.at(k, j)) for j in self._columns]
-
-
-class _PlainTile(Tile):
-    """It reads A as it lies, and takes the scales and signs out of the packed B."""
-
-    def multiply(self, a: Block, b: Block, steps: Iterator[tuple[Index, int]], **_: Any) -> None:
-        code = self._code
-        units = [code.load(Head.of_columns(b, j).unit) for j in self._columns]
-        for start, count in steps:
-            for turn in range(count):
-                k, own = start + turn, units
-                if turn % TERMS == 0:
-                    sign = paired_packing.sign_of_step(code, code.divide(k, TERMS)[0])
-                    own = [unit * sign for unit in units]
-                columns = zip(self._columns, own, strict=True)
-                self._add_term(a, k, [code.let(code.load(b.at(k, j)) * by) for j, by in columns])

@@ -57,11 +57,6 @@ def is_unsafe(code: Code, strip: Block, panel: Block) -> Any:
     return code.any_fails(code.load(Head.of_columns(panel, 0).density) <= density, code.lanes)
 
 
-def sign_of_step(code: Code, step: Index) -> Vector:
-    one = code.constant(1)
-    return code.let(code.select(code.divide(step, 2)[1] > 0, code.constant(-1), one))
-
-
 def _scale(code: Code, square: Vector, is_zero: Any) -> tuple[Vector, Vector, Vector]:
     """For a mean square: the scale, what undoes it, and the root, which is NaN if out of range."""
     number, one = partial(code.constant, dtype=INT32), code.constant(1)
@@ -247,3 +242,13 @@ def _scale_columns(
     code.store(head.unit, unit)
     code.store(head.offset, -excess * scale * scale)
     return code.let(code.select(is_zero, zero, shortfall + _drift(code, excess, square, terms)))
+
+
+def unpack(code: Code, to: Block, panel: Block, terms: Index, width: int) -> None:
+    """Takes the scales and the signs out again, which is exact."""
+    units = {j: code.load(Head.of_columns(panel, j).unit) for j in range(0, width, code.lanes)}
+    with code.loop(terms) as k:
+        is_flipped = code.divide(k + TERMS, _PERIOD)[1] < 1
+        sign = code.let(code.select(is_flipped, code.constant(-1), code.constant(1)))
+        for j, unit in units.items():
+            code.store(to.at(k, j), code.load(panel.at(k, j)) * unit * sign)
