@@ -47,7 +47,8 @@ static void prepare(Function &F, bool Exported) {
 static void pinLoads(Function &F) {
   for (Instruction &I : instructions(F))
     if (auto *Load = dyn_cast<LoadInst>(&I); Load && Load->getType()->isVectorTy())
-      Load->setVolatile(is_contained(successors(I.getParent()), I.getParent()));
+      if (is_contained(successors(I.getParent()), I.getParent()))
+        Load->setVolatile(true);
 }
 
 static void addLinked(Module &Whole, Request R, const TargetMachine &Machine) {
